@@ -1,0 +1,1 @@
+"""An auto-parallel compiler for neural networks."""

@@ -1,0 +1,32 @@
+"""The errors and warnings that parcomp shows to its users."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class ParcompError(Exception):
+    """Bad input. The text gives the cause and the mend; `place` is `file:line:column` or less."""
+
+    def __init__(self, message: str, place: str | None = None) -> None:
+        super().__init__(message, place)
+        self.message = message
+        self.place = place
+
+    def __str__(self) -> str:
+        return f"{self.place}: error: {self.message}" if self.place else f"error: {self.message}"
+
+
+class ParcompWarning(UserWarning):
+    """The result is right, but probably slower than the user expects."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The mend for an unknown name: the nearest known one, or else a few of them."""
+    names = list(known)
+    if close := difflib.get_close_matches(word, names, n=1):
+        return f"did you mean {close[0]!r}?"
+    if not names:
+        return "remove it"
+    return "use one of " + ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
