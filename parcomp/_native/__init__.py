@@ -1,0 +1,1 @@
+"""The solver's kernels, in Cython. `parcomp.solver` is their only caller."""

@@ -1,0 +1,6 @@
+from typing import Any
+
+class Graph:
+    count: int
+    def __init__(self, *arrays: Any) -> None: ...
+    def cost(self, choices: Any) -> int: ...
