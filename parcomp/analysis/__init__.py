@@ -1,0 +1,1 @@
+"""Facts about a program that planning needs, on integers rather than IR."""

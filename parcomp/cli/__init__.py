@@ -1,0 +1,1 @@
+"""The `parcomp` and `parcomp-opt` commands."""

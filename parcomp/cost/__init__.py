@@ -1,0 +1,1 @@
+"""What a plan costs: the classic model and the time model."""

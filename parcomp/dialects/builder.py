@@ -1,0 +1,124 @@
+"""Appends ops to a block: `b.matmul(x, w, transpose_b=True)`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from xdsl.dialects.builtin import UNKNOWN_LOC, FileLineColLoc, IntAttr, StringAttr
+from xdsl.ir import Attribute, Block
+
+from parcomp.dialects.attributes import Value, convert, spec_of, tensor_type
+from parcomp.dialects.op import NOTES, Op, Signature, note_attribute, place_of, signature
+from parcomp.errors import ParcompError, suggest
+from parcomp.sharding.spec import BOOL, Dims, DType, Spec
+
+KINDS: dict[str, type[Op]] = {}
+"""Every op class by its full name."""
+
+
+def register(kind: type[Op]) -> Any:
+    """A class decorator that makes an op known to the builder and the parser."""
+    KINDS[kind.name] = kind
+    return kind
+
+
+def location(file: str, line: int, column: int = 1) -> Attribute:
+    return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column))
+
+
+class Builder:
+    """Each `nn` op is a method of its name, and each `dist` op one with the prefix `dist_`.
+
+    A Python number among the operands becomes a scalar of the dtype of the last tensor there
+    that is not boolean. `name=` and `strategy=` name and pin the op.
+    """
+
+    def __init__(self) -> None:
+        self.block = Block()
+        self.location: Attribute = UNKNOWN_LOC
+        self.notes: Mapping[str, Attribute] = {}
+        """Written on every new op."""
+        self._scalars: dict[Signature, Value] = {}
+
+    def input(self, spec: Spec) -> Value:
+        return self.block.insert_arg(tensor_type(spec), len(self.block.args))
+
+    def emit(
+        self,
+        found: Signature,
+        operands: Sequence[Value],
+        notes: Mapping[str, Attribute] | None = None,
+    ) -> Value:
+        """The quick way in, for callers that hold a signature for these operands."""
+        op = found.kind.make(found, operands, self.notes if notes is None else notes, self.location)
+        self.block.add_op(op)
+        return op.result
+
+    def op(self, kind: type[Op], *operands: Value | float, **attrs: Any) -> Value:
+        values: Any = operands
+        if not all(isinstance(operand, Value) for operand in operands):
+            dtypes = [spec_of(x).dtype for x in operands if isinstance(x, Value)] or ["f32"]
+            dtype = next((dtype for dtype in reversed(dtypes) if dtype != BOOL), BOOL)
+            values = [x if isinstance(x, Value) else self.scalar(x, dtype) for x in operands]
+        try:
+            notes = dict(self.notes)
+            for key in [key for key in attrs if key in NOTES]:
+                if (value := attrs.pop(key)) is not None:
+                    notes[key] = note_attribute(key, convert(key, NOTES[key], value))
+            found = signature(kind, tuple(map(spec_of, values)), attrs)
+        except ParcompError as error:
+            raise ParcompError(error.message, place_of(self.location)) from None
+        return self.emit(found, values, notes)
+
+    def __getattr__(self, name: str) -> Callable[..., Value]:
+        full = name.replace("_", ".", 1) if name.startswith("dist_") else f"nn.{name}"
+        if full not in KINDS:
+            raise AttributeError(f"there is no op {full}; {suggest(full, KINDS)}")
+        return partial(self.op, KINDS[full])
+
+    def full(self, shape: Dims, value: Any, dtype: DType) -> Value:
+        """A constant from one number or an array."""
+        return self.emit(self._constant(shape, value, dtype), (), {})
+
+    def scalar(self, value: Any, dtype: DType) -> Value:
+        found = self._constant((), value, dtype)
+        if found not in self._scalars:
+            self._scalars[found] = self.emit(found, (), {})
+        return self._scalars[found]
+
+    def _constant(self, shape: Dims, value: Any, dtype: DType) -> Signature:
+        kind = KINDS["nn.constant"]
+        try:
+            # Packed before the look-up, as 0.0 and -0.0 are one key.
+            return signature(kind, (), kind.read({"value": value, "shape": shape, "dtype": dtype}))
+        except ParcompError as error:
+            raise ParcompError(error.message, place_of(self.location)) from None
+
+    def zeros_like(self, x: Value) -> Value:
+        return self.full(spec_of(x).shape, 0, spec_of(x).dtype)
+
+    def to(self, x: Value, dtype: DType) -> Value:
+        """`cast`, unless it would change nothing."""
+        return x if spec_of(x).dtype == dtype else self.cast(x, dtype=dtype)
+
+    def shaped(self, x: Value, shape: Sequence[int]) -> Value:
+        """`reshape`, unless it would change nothing."""
+        return x if spec_of(x).shape == tuple(shape) else self.reshape(x, shape=tuple(shape))
+
+    def permuted(self, x: Value, perm: Sequence[int]) -> Value:
+        """`transpose`, unless it would change nothing."""
+        return x if list(perm) == sorted(perm) else self.transpose(x, perm=tuple(perm))
+
+    def expanded(self, x: Value, shape: Sequence[int]) -> Value:
+        """`x` broadcast to `shape` as NumPy would."""
+        if spec_of(x).shape == tuple(shape):
+            return x
+        dims = tuple(range(len(shape) - spec_of(x).ndim, len(shape)))
+        return self.broadcast(x, dims=dims, shape=tuple(shape))
+
+    def positions(self, shape: Sequence[int], dim: int, dtype: DType = "i32") -> Value:
+        """The indices along `dim`, with size 1 in the other dims."""
+        thin = tuple(size if d == dim else 1 for d, size in enumerate(shape))
+        return self.iota(dim=dim, shape=thin, dtype=dtype)

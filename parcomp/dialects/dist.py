@@ -1,0 +1,221 @@
+"""The `dist` dialect: what a per-device program needs beyond `nn` ops on local shapes.
+
+`over` lists axes, major first. The devices that differ only on them form a group, ordered by
+their coordinates. `collect` gives an op's meaning on the operands of all devices at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from parcomp.dialects.attributes import DimAxes, Reduction
+from parcomp.dialects.builder import register
+from parcomp.dialects.nn.reductions import reduced
+from parcomp.dialects.op import Op, require
+from parcomp.sharding import pieces
+from parcomp.sharding.layout import Axes, Layout, coordinate, count, fits, groups, with_coordinate
+from parcomp.sharding.spec import Dims, DType, Spec
+
+Arrays = Sequence[np.ndarray]
+
+
+class DistOp(Op):
+    """An op whose result depends on the rank, or on other devices."""
+
+    communicates: ClassVar[bool] = True
+
+    if TYPE_CHECKING:
+        collect: ClassVar[Callable[..., list[np.ndarray]]]
+
+    @property
+    def kind(self) -> str:
+        return self.name.removeprefix("dist.")
+
+
+def _scaled(x: Spec, over: Axes, gather: int | None = None, split: int | None = None) -> Spec:
+    require(over and all(axis.stride for axis in over), "over must list axes such as [8:1]")
+    shape = list(x.shape)
+    for dim in (gather, split):
+        require(dim is None or 0 <= dim < x.ndim, f"{x} has no dim {dim}")
+    if gather is not None:
+        shape[gather] *= count(over)
+    if split is not None:
+        shape[split], rest = divmod(shape[split], count(over))
+        require(not rest, f"dim {split} of {x} does not divide by {count(over)}; pad it first")
+    return Spec(tuple(shape), x.dtype)
+
+
+def _by_group(xs: Arrays, over: Axes, meet: Callable[[Arrays], Arrays]) -> list[np.ndarray]:
+    results = list(xs)
+    for group in groups(over, len(xs)):
+        for rank, result in zip(group, meet([xs[rank] for rank in group])):
+            results[rank] = np.array(result)
+    return results
+
+
+def _check_layout(dims: DimAxes, whole: Dims) -> None:
+    require(len(dims) == len(whole), f"a layout of {list(whole)} needs {len(whole)} dims")
+    require(all(map(fits, whole, dims)), f"{Layout(dims)} does not fit {list(whole)}")
+
+
+@register
+class AllReduceOp(DistOp):
+    """Gives every device of a group the reduction of the group's operands."""
+
+    name = "dist.all_reduce"
+
+    @staticmethod
+    def infer(x: Spec, *, over: Axes, reduce: Reduction = "sum") -> Spec:
+        return _scaled(x, over)
+
+    @staticmethod
+    def collect(xs: Arrays, *, over: Axes, reduce: Reduction) -> list[np.ndarray]:
+        return _by_group(xs, over, lambda g: [reduced(np.stack(g), reduce, (0,))] * len(g))
+
+
+@register
+class AllGatherOp(DistOp):
+    """Gives every device of a group the group's operands, joined along `dim`."""
+
+    name = "dist.all_gather"
+
+    @staticmethod
+    def infer(x: Spec, *, over: Axes, dim: int) -> Spec:
+        return _scaled(x, over, gather=dim)
+
+    @staticmethod
+    def collect(xs: Arrays, *, over: Axes, dim: int) -> list[np.ndarray]:
+        return _by_group(xs, over, lambda g: [np.concatenate(g, dim)] * len(g))
+
+
+@register
+class ReduceScatterOp(DistOp):
+    """Reduces a group's operands, and gives each device its part along `dim`."""
+
+    name = "dist.reduce_scatter"
+
+    @staticmethod
+    def infer(x: Spec, *, over: Axes, dim: int, reduce: Reduction = "sum") -> Spec:
+        return _scaled(x, over, split=dim)
+
+    @staticmethod
+    def collect(xs: Arrays, *, over: Axes, dim: int, reduce: Reduction) -> list[np.ndarray]:
+        return _by_group(
+            xs, over, lambda g: np.split(reduced(np.stack(g), reduce, (0,)), len(g), dim)
+        )
+
+
+@register
+class AllToAllOp(DistOp):
+    """Cuts dim `split` into a part for each device, and joins what arrives along `gather`."""
+
+    name = "dist.all_to_all"
+
+    @staticmethod
+    def infer(x: Spec, *, over: Axes, gather: int, split: int) -> Spec:
+        require(gather != split, "gather and split must be different dims")
+        return _scaled(x, over, gather, split)
+
+    @staticmethod
+    def collect(xs: Arrays, *, over: Axes, gather: int, split: int) -> list[np.ndarray]:
+        return _by_group(xs, over, lambda g: np.split(np.concatenate(g, gather), len(g), split))
+
+
+@register
+class PermuteOp(DistOp):
+    """The device at coordinate `c` on `over` sends to the one at `c + shift` on `to`.
+
+    Both list the same digits, in any order, and the coordinate wraps around.
+    """
+
+    name = "dist.permute"
+
+    @staticmethod
+    def infer(x: Spec, *, over: Axes, to: Axes, shift: int = 0) -> Spec:
+        require(count(over) == count(to), "over and to must list the same digits")
+        return _scaled(x, over)
+
+    @staticmethod
+    def senders(devices: int, *, over: Axes, to: Axes, shift: int) -> list[int]:
+        """For each rank, the rank whose operand it gets."""
+        return [
+            with_coordinate(rank, over, (coordinate(rank, to) - shift) % count(over))
+            for rank in range(devices)
+        ]
+
+    @staticmethod
+    def collect(xs: Arrays, **attrs: Any) -> list[np.ndarray]:
+        return [xs[sender].copy() for sender in PermuteOp.senders(len(xs), **attrs)]
+
+
+@register
+class ExchangeOp(DistOp):
+    """Takes a tensor of shape `whole` between any two layouts; a device gets only what it lacks.
+
+    The result's padding is zero.
+    """
+
+    name = "dist.exchange"
+
+    @staticmethod
+    def infer(x: Spec, *, whole: Dims, source: DimAxes, target: DimAxes) -> Spec:
+        _check_layout(source, whole)
+        _check_layout(target, whole)
+        require(Layout(source).local_shape(whole) == x.shape, f"{x} is no piece of the source")
+        return Spec(Layout(target).local_shape(whole), x.dtype)
+
+    @staticmethod
+    def collect(xs: Arrays, *, whole: Dims, source: DimAxes, target: DimAxes) -> list[np.ndarray]:
+        results = [np.zeros(Layout(target).local_shape(whole), x.dtype) for x in xs]
+        for sender, receiver, take, put in pieces.transfers(whole, source, target, len(xs)):
+            results[receiver][np.ix_(*put)] = xs[sender][np.ix_(*take)]
+        return results
+
+
+@register
+class SliceOp(DistOp):
+    """Keeps this device's part along `dim`."""
+
+    name = "dist.slice"
+    communicates = False
+
+    @staticmethod
+    def infer(x: Spec, *, over: Axes, dim: int) -> Spec:
+        return _scaled(x, over, split=dim)
+
+    @staticmethod
+    def collect(xs: Arrays, *, over: Axes, dim: int) -> list[np.ndarray]:
+        parts = (np.split(x, count(over), dim) for x in xs)
+        return [part[coordinate(rank, over)].copy() for rank, part in enumerate(parts)]
+
+
+@register
+class OffsetOp(DistOp):
+    """This device's coordinate on `over`, times `step`, as a scalar."""
+
+    name = "dist.offset"
+    communicates = False
+
+    @staticmethod
+    def infer(*, over: Axes, step: int = 1, dtype: DType = "i32") -> Spec:
+        require(dtype in ("i32", "i64"), f"gives i32 or i64, not {dtype}")
+        require(abs(step) * count(over) < 1 << int(dtype[1:]) - 1, f"overflows {dtype}; use i64")
+        return _scaled(Spec((), dtype), over)
+
+    @staticmethod
+    def on(rank: int, *, over: Axes, step: int, dtype: DType) -> np.ndarray:
+        return np.array(coordinate(rank, over) * step, f"int{dtype[1:]}")
+
+
+@register
+class ReshardOp(DistOp):
+    """A change of layout that `shard` asks for and `insert-collectives` carries out."""
+
+    name = "dist.reshard"
+
+    @staticmethod
+    def infer(x: Spec, *, whole: Dims, source: Layout, target: Layout) -> Spec:
+        return ExchangeOp.infer(x, whole=whole, source=source.dims, target=target.dims)

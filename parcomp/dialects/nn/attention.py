@@ -1,0 +1,179 @@
+"""Attention stays one op, so that engines can use kernels that never store the score matrix."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from parcomp.dialects.attributes import Value, spec_of
+from parcomp.dialects.builder import Builder, register
+from parcomp.dialects.nn.base import (
+    Gradients,
+    TensorOp,
+    check_same_shape,
+    common_dtype,
+    summed_to,
+    widened,
+)
+from parcomp.dialects.op import require
+from parcomp.sharding.rule import Dim, Factor, Rule
+from parcomp.sharding.spec import FLOATS, Spec
+
+_OPERANDS = ("query", "key", "value")
+# A fused backward kernel does five products where the forward one does two.
+_BACKWARD_SHARE = {"query": 0.5, "key": 1.0, "value": 1.0}
+
+
+def _dims(q: Spec, k: Spec, v: Spec, bias: Spec | None, causal: bool) -> tuple[list[Any], Any, int]:
+    """The dims of the operands and of the result, and the forward arithmetic."""
+    require(
+        q.ndim == k.ndim == v.ndim > 1, "query, key and value need equally many dims, 2 or more"
+    )
+    common_dtype(q, k, v, *([bias] if bias else []), among=FLOATS)
+    *batch, queries, width = q.shape
+    keys = k.shape[-2]
+    check_same_shape("key", k.shape, (*batch, keys, width))
+    check_same_shape("value", v.shape, (*batch, keys, v.shape[-1]))
+    lead = [Factor(size) for size in batch]
+    rows: Dim = queries if causal else Factor(queries, even=True)
+    operands = [[*lead, rows, width], [*lead, keys, width], [*lead, keys, v.shape[-1]]]
+    if bias:
+        scores = (*batch, queries, keys)
+        stretches = bias.ndim == q.ndim and all(n in (1, m) for n, m in zip(bias.shape, scores))
+        require(stretches, f"the bias {bias} must have the shape {list(scores)}, or 1 in a dim")
+        operands.append(
+            [d if n == m else 1 for d, n, m in zip([*lead, rows, keys], bias.shape, scores)]
+        )
+    flops = 2 * math.prod(batch) * queries * keys * (width + v.shape[-1])
+    return operands, [*lead, rows, v.shape[-1]], flops // 2 if causal else flops
+
+
+def _weights(q: np.ndarray, k: np.ndarray, bias: Any, scale: float, causal: bool) -> np.ndarray:
+    scores = q @ k.mT * scale + bias
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    top = scores.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - np.where(top == -np.inf, 0, top))
+    return weights / np.where(top == -np.inf, 1, weights.sum(-1, keepdims=True))
+
+
+def _build_weights(
+    b: Builder, q: Value, k: Value, *bias: Value, scale: float, causal: bool
+) -> Value:
+    scores = b.mul(b.matmul(widened(b, q), widened(b, k), transpose_b=True), scale)
+    if bias:
+        scores = b.add(scores, widened(b, bias[0]))
+    shape = spec_of(scores).shape
+    last = len(shape) - 1
+    if causal:
+        visible = b.compare(b.positions(shape, last), b.positions(shape, last - 1), test="le")
+        scores = b.select(visible, scores, -math.inf)
+    top = b.reduce_max(scores, axes=(last,), keep_dims=True)
+    blind = b.compare(top, -math.inf, test="eq")
+    weights = b.exp(b.sub(scores, b.select(blind, 0, top)))
+    return b.div(weights, b.select(blind, 1, b.reduce_sum(weights, axes=(last,), keep_dims=True)))
+
+
+def _score_gradient(b: Builder, g: Value, v: Value, weights: Value) -> Value:
+    pulled = b.matmul(widened(b, g), widened(b, v), transpose_b=True)
+    level = b.reduce_sum(b.mul(pulled, weights), axes=(spec_of(g).ndim - 1,), keep_dims=True)
+    return b.mul(weights, b.sub(pulled, level))
+
+
+@register
+class AttentionOp(TensorOp):
+    """`softmax(query @ key^T * scale + bias) @ value` over the last two dims.
+
+    The optional `bias` has as many dims as the scores. If `causal`, query `i` sees keys up to `i`.
+    A query whose scores are all minus infinity gives zeros.
+    """
+
+    name = "nn.attention"
+
+    @staticmethod
+    def rule(
+        query: Spec,
+        key: Spec,
+        value: Spec,
+        bias: Spec | None = None,
+        *,
+        scale: float,
+        causal: bool = False,
+    ) -> Rule:
+        operands, result, flops = _dims(query, key, value, bias, causal)
+        return Rule(operands, result, query.dtype, flops=flops)
+
+    @staticmethod
+    def evaluate(
+        q: np.ndarray, k: np.ndarray, v: np.ndarray, bias: Any = 0, **attrs: Any
+    ) -> np.ndarray:
+        return _weights(q, k, bias, **attrs) @ v
+
+    @staticmethod
+    def vjp(b: Builder, g: Value, y: Value, *operands: Value, **attrs: Any) -> Gradients:
+        grads = [b.attention_gradient(g, *operands, of=of, **attrs) for of in _OPERANDS]
+        q, k, v, *bias = operands
+        if bias:
+            scores = _score_gradient(b, g, v, _build_weights(b, q, k, *bias, **attrs))
+            grads.append(b.to(summed_to(b, scores, bias[0]), spec_of(g).dtype))
+        return grads
+
+    @staticmethod
+    def decompose(b: Builder, q: Value, k: Value, v: Value, *bias: Value, **attrs: Any) -> Value:
+        weights = _build_weights(b, q, k, *bias, **attrs)
+        return b.to(b.matmul(weights, widened(b, v)), spec_of(q).dtype)
+
+
+@register
+class AttentionGradientOp(TensorOp):
+    """The gradient `of` the `query`, `key` or `value` of an `attention` whose result's is `g`."""
+
+    name = "nn.attention_gradient"
+
+    @staticmethod
+    def rule(
+        g: Spec,
+        query: Spec,
+        key: Spec,
+        value: Spec,
+        bias: Spec | None = None,
+        *,
+        of: str,
+        scale: float,
+        causal: bool = False,
+    ) -> Rule:
+        require(of in _OPERANDS, f"of must be query, key or value, not {of}")
+        operands, result, flops = _dims(query, key, value, bias, causal)
+        check_same_shape("g", g.shape, (*query.shape[:-1], value.shape[-1]))
+        wanted, share = operands[_OPERANDS.index(of)], _BACKWARD_SHARE[of]
+        return Rule([result, *operands], wanted, common_dtype(g, query), flops=int(flops * share))
+
+    @staticmethod
+    def evaluate(
+        g: np.ndarray,
+        q: np.ndarray,
+        k: np.ndarray,
+        v: np.ndarray,
+        bias: Any = 0,
+        *,
+        of: str,
+        **attrs: Any,
+    ) -> np.ndarray:
+        weights = _weights(q, k, bias, **attrs)
+        if of == "value":
+            return weights.mT @ g
+        pulled = g @ v.mT
+        scores = weights * (pulled - (pulled * weights).sum(-1, keepdims=True)) * attrs["scale"]
+        return scores @ k if of == "query" else scores.mT @ q
+
+    @staticmethod
+    def decompose(
+        b: Builder, g: Value, q: Value, k: Value, v: Value, *bias: Value, of: str, **attrs: Any
+    ) -> Value:
+        left, right = _build_weights(b, q, k, *bias, **attrs), g
+        if of != "value":
+            left = b.mul(_score_gradient(b, g, v, left), attrs["scale"])
+            right = k if of == "query" else q
+        return b.to(b.matmul(left, widened(b, right), transpose_a=of != "query"), spec_of(g).dtype)

@@ -1,0 +1,66 @@
+"""Small programs that stand for one op: its decomposition, its gradient or its updates.
+
+A template is traced once for a signature and then replayed, which is far quicker than tracing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from parcomp.dialects.attributes import Value
+from parcomp.dialects.builder import Builder
+from parcomp.dialects.function import erase_unused
+from parcomp.dialects.op import Op, Signature
+from parcomp.sharding.spec import Dims, Spec
+
+
+class Template(NamedTuple):
+    """Values are numbered: first the inputs, then the result of each step."""
+
+    inputs: tuple[Spec, ...]
+    steps: tuple[tuple[Signature, Dims], ...]
+    outputs: tuple[int | None, ...]
+
+    def replay(
+        self, inputs: Sequence[Value], emit: Callable[[int, Signature, list[Value]], Value]
+    ) -> list[Value | None]:
+        """Calls `emit(position, signature, operands)` for each step, and gives the outputs."""
+        values = list(inputs)
+        for position, (found, operands) in enumerate(self.steps):
+            values.append(emit(position, found, [values[i] for i in operands]))
+        return [None if i is None else values[i] for i in self.outputs]
+
+
+def trace(inputs: Sequence[Spec], build: Callable[..., Sequence[Value | None]]) -> Template:
+    """Records `build(b, *inputs)`, less what is repeated or unused."""
+    b = Builder()
+    values = [b.input(spec) for spec in inputs]
+    outputs = build(b, *values)
+    erase_unused(b, (output for output in outputs if output is not None))
+    numbers = {value: i for i, value in enumerate(values)}
+    steps: dict[tuple[Signature, Dims], int] = {}
+    for op in b.block.ops:
+        assert isinstance(op, Op)
+        step = op.signature, tuple(numbers[operand] for operand in op.inputs)
+        numbers[op.result] = steps.setdefault(step, len(inputs) + len(steps))
+    ends = tuple(None if output is None else numbers[output] for output in outputs)
+    return Template(tuple(inputs), tuple(steps), ends)
+
+
+@lru_cache(maxsize=1 << 12)
+def decomposition(found: Signature) -> Template:
+    kind: Any = found.kind
+    return trace(found.operands, lambda b, *xs: [kind.decompose(b, *xs, **found.attrs)])
+
+
+def expand(
+    b: Builder, found: Signature, operands: Sequence[Value], known: Container[type[Op]]
+) -> Value:
+    """Emits an op, decomposed until only `known` kinds and kinds that cannot be are left."""
+    if found.kind in known or getattr(found.kind, "decompose", None) is None:
+        return b.emit(found, operands)
+    (result,) = decomposition(found).replay(operands, lambda _, s, xs: expand(b, s, xs, known))
+    assert result is not None
+    return result

@@ -1,0 +1,251 @@
+"""Reading and printing IR. Every use of a private member of xDSL's parser and printer is here."""
+
+from __future__ import annotations
+
+import re
+from io import StringIO
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import UNKNOWN_LOC, Builtin, DictionaryAttr, ModuleOp
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Attribute, Operation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import ParseError
+
+from parcomp.dialects.attributes import (
+    MAX_NESTING,
+    LayoutAttr,
+    LiteralAttr,
+    Value,
+    quoted,
+    spec_of,
+)
+from parcomp.dialects.builder import KINDS, location
+from parcomp.dialects.function import FORMAT_VERSION, Function, from_attribute, to_attribute
+from parcomp.dialects.op import Op, Signature, note_attribute
+from parcomp.dialects.wellformed import name_ops, verify
+from parcomp.errors import ParcompError, suggest
+
+MAX_OPS = 2_000_000
+
+_BRACKET = re.compile(r'"(?:[^"\\\n]|\\.)*"|//.*|->|[][(){}<>]')
+_IDENTIFIER = re.compile(r"[A-Za-z_$.][\w$.-]*", re.ASCII)
+_NAME = r"%(\d+|[A-Za-z_$.][\w$.-]*)"
+_PLAIN_OP = re.compile(rf"{_NAME} = (\w+\.\w+)((?: {_NAME},?)*)( [^%\n]*>)\n", re.ASCII)
+
+
+def context() -> Context:
+    ctx = Context()
+    ctx.load_dialect(Builtin)
+    for op in (FuncOp, ReturnOp, *KINDS.values()):
+        ctx.load_op(op)
+    for attribute in (LiteralAttr, LayoutAttr):
+        ctx.load_attr_or_type(attribute)
+    return ctx
+
+
+class _Parser(Parser):
+    """Stamps each op with its place and its name, and parses a repeated line only once."""
+
+    def __init__(self, text: str, name: str, first_line: int) -> None:
+        self.text, self.file = text, name
+        self.position, self.line = 0, first_line
+        self.seen: dict[tuple[str, str], tuple[Signature, dict[str, Attribute]]] = {}
+        self.names: dict[Value, str] = {}
+        super().__init__(context(), text, name)
+
+    def locate(self, position: int) -> tuple[int, int]:
+        self.line += self.text.count("\n", self.position, position)
+        self.line -= self.text.count("\n", position, self.position)
+        self.position = position
+        return self.line, position - self.text.rfind("\n", 0, position)
+
+    def place(self, position: int) -> str:
+        return "{}:{}:{}".format(self.file, *self.locate(position))
+
+    def parse_operation(self) -> Operation:
+        start = self.pos
+        here: Any = location(self.file, *self.locate(start))
+        line = _PLAIN_OP.match(self.text, start)
+        try:
+            op = (line and self._repeated(line)) or super().parse_operation()
+        except ParcompError as error:
+            raise ParcompError(error.message, error.place or self.place(start)) from None
+        if line and isinstance(op, Op) and op.location is UNKNOWN_LOC:
+            if self.pos >= line.end() and not self.text[line.end() : self.pos].strip():
+                self.seen.setdefault((line[2], line[5]), (op.signature, dict(op.attributes)))
+        if op.location is UNKNOWN_LOC:
+            op.location = here
+        if isinstance(op, Op) and len(op.results) == 1 and op.result in self.names:
+            op.attributes.setdefault("name", note_attribute("name", self.names[op.result]))
+        return op
+
+    def _repeated(self, line: re.Match[str]) -> Op | None:
+        if not (known := self.seen.get((line[2], line[5]))):
+            return None
+        found, notes = known
+        groups = [self.ssa_values.get(name.strip(" %"), ()) for name in line[3].split(",") if name]
+        operands = [values[0] for values in groups if len(values) == 1]
+        if len(operands) != len(groups) or tuple(map(spec_of, operands)) != found.operands:
+            return None
+        span = self._current_token.span
+        self._resume_from(line.end())
+        op = found.kind.make(found, operands, notes)
+        op.location = self.parse_optional_location() or op.location
+        self._register_ssa_definition(line[1], op.results, span)
+        return op
+
+    def resolve_operand(self, operand: Any, type: Any) -> Any:
+        if operand.operand_name not in self.ssa_values:
+            name = f"%{operand.operand_name}"
+            mend = suggest(name, (f"%{known}" for known in self.ssa_values))
+            self.raise_error(f"{name} is not defined above this line; {mend}", operand.span)
+        return super().resolve_operand(operand, type)
+
+    def _register_ssa_definition(self, name: str, values: Any, span: Any) -> None:
+        if name in self.ssa_values:
+            self.raise_error(f"%{name} is defined twice; rename one", span)
+        self.ssa_values[name] = tuple(values)
+        if not name.isdigit():
+            self.names.update(dict.fromkeys(values, name))
+
+    def _get_op_by_name(self, name: str) -> type[Operation]:
+        if kind := self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack):
+            return kind
+        raise ParcompError(f"unknown op {name[:80]}; {suggest(name, ['func.func', *KINDS])}")
+
+
+def _check_size(text: str, name: str, first_line: int) -> None:
+    if text.count(" = ") > 4 * MAX_OPS:
+        raise ParcompError(f"over the limit of {MAX_OPS:,} ops; plan a part of the model", name)
+    depth = 0
+    for match in _BRACKET.finditer(text):
+        if len(token := match[0]) == 1:
+            depth = depth + 1 if token in "([{<" else max(depth - 1, 0)
+            if depth > MAX_NESTING:
+                place = f"{name}:{first_line + text.count(chr(10), 0, match.start())}"
+                raise ParcompError(f"brackets nest over {MAX_NESTING} deep; flatten them", place)
+
+
+def parse(text: str, name: str = "<string>", first_line: int = 1) -> ModuleOp:
+    """A verified module from IR text. `name` is the file that errors will cite."""
+    _check_size(text, name, first_line)
+    parser = _Parser.__new__(_Parser)
+    try:
+        parser.__init__(text, name, first_line)  # type: ignore[misc]
+        module = parser.parse_module()
+    except ParseError as error:
+        cause = " ".join(error.msg.split())[:300].rstrip(".!")
+        message = cause[:1].lower() + cause[1:] + ("" if ";" in cause else "; mend the syntax here")
+        raise ParcompError(message, parser.place(min(error.span.start, len(text)))) from None
+    except ParcompError:
+        raise
+    except Exception as error:
+        # xDSL's attributes refuse bad values with exceptions of many kinds, and with no place.
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise ParcompError(
+            f"invalid IR ({cause}); mend it here", parser.place(parser.pos)
+        ) from None
+    if module.location is UNKNOWN_LOC:
+        module.location = location(name, first_line)  # type: ignore[assignment]
+    _check_version(Function(module))
+    _name_arguments(Function(module), parser.names)
+    verify(module)
+    name_ops(Function(module))
+    return module
+
+
+def _check_version(function: Function) -> None:
+    version = function.setting("parcomp.version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        message = f"this parcomp reads IR of version {FORMAT_VERSION}, not {version}; upgrade it"
+        raise ParcompError(message, function.place)
+    function.set("parcomp.version", version)
+
+
+def _name_arguments(function: Function, names: dict[Value, str]) -> None:
+    func, empty = function.func, DictionaryAttr({})
+    entries = list(func.arg_attrs or [empty] * len(function.inputs))
+    for i, (value, entry) in enumerate(zip(function.inputs, entries)):
+        if value in names:
+            entries[i] = DictionaryAttr({"nn.name": to_attribute(names[value]), **entry.data})
+    func.arg_attrs = type(func.function_type.inputs)(entries)  # type: ignore[assignment, arg-type]
+
+
+def _value_names(function: Function) -> dict[Value, str]:
+    """A value goes by its op's or argument's name where MLIR allows that, or else by a number."""
+    labels = [(value, record.name) for value, record in zip(function.inputs, function.arguments)]
+    labels += [(op.result, op.label) for op in function.ops]
+    names, taken, unnamed = {}, set(), 0
+    for value, label in labels:
+        if label not in taken and _IDENTIFIER.fullmatch(label):
+            taken.add(label)
+            names[value] = f"%{label}"
+        else:
+            names[value] = f"%{unnamed}"
+            unnamed += 1
+    return names
+
+
+def _attribute_text(attribute: Attribute) -> str:
+    if isinstance(attribute, DictionaryAttr):
+        return _dictionary_text(attribute.data).strip() or "{}"
+    value = from_attribute(attribute)
+    if isinstance(attribute, LayoutAttr):
+        return f"#dist.layout<{value}>"
+    if isinstance(value, str):
+        return quoted(value)
+    if isinstance(value, tuple) and all(type(item) is int for item in value):
+        return str(list(value))
+    return str(value) if type(value) is int and abs(value) < 1 << 63 else str(attribute)
+
+
+def _dictionary_text(entries: Any, omit: str | None = None) -> str:
+    pairs = [
+        f"{key if _IDENTIFIER.fullmatch(key) and '-' not in key else quoted(key)} = {_attribute_text(value)}"
+        for key, value in entries.items()
+        if key != omit
+    ]
+    return " {" + ", ".join(pairs) + "}" if pairs else ""
+
+
+def _listed(items: list[str]) -> str:
+    if sum(map(len, items)) < 40:
+        return ", ".join(items)
+    return "".join(f"\n      {item}," for item in items)[:-1] + "\n  "
+
+
+def to_text(module: ModuleOp, *, generic: bool = False, locations: bool = False) -> str:
+    """IR text that `parse` reads back. Values go by the names of their ops."""
+    if generic:
+        stream = StringIO()
+        Printer(stream, print_generic_format=True, print_debuginfo=locations).print_op(module)
+        return stream.getvalue() + "\n"
+    function = Function(module)
+    function.annotate(function.arguments, function.results)
+    func, names = function.func, _value_names(function)
+    arguments = [
+        f"{names[value]}: {spec_of(value)}"
+        + _dictionary_text(
+            entry.data,
+            "nn.name" if names[value][1:] == record.name and not record.name.isdigit() else None,
+        )
+        for value, record, entry in zip(function.inputs, function.arguments, func.arg_attrs or ())
+    ]
+    types = [str(spec_of(output)) for output in function.outputs]
+    results = [t + _dictionary_text(entry.data) for t, entry in zip(types, func.res_attrs or ())]
+    symbol = func.sym_name.data
+    symbol = symbol if symbol.isascii() and symbol.isidentifier() else quoted(symbol)
+    lines = [
+        f"builtin.module attributes{_dictionary_text(module.attributes) or ' {}'} {{",
+        f"  func.func @{symbol}({_listed(arguments)}) -> ({_listed(results)}) {{",
+    ]
+    for op in function.ops:
+        name = names[op.result]
+        line = f"    {name} = {op.name}{op.text(names, with_name=name[1].isdigit())}"
+        lines.append(f"{line} {op.location}" if locations else line)
+    returned = ", ".join(names[output] for output in function.outputs)
+    lines.append(f"    func.return {returned} : {', '.join(types)}" if types else "    func.return")
+    return "\n".join([*lines, "  }", "}", ""])

@@ -1,0 +1,1 @@
+"""What runs a lowered program: the simulator, XLA and torch.distributed."""

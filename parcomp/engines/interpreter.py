@@ -1,0 +1,54 @@
+"""Runs ops on NumPy, as one device would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from parcomp.dialects.attributes import Value
+from parcomp.dialects.function import Function
+from parcomp.dialects.op import Op, Signature
+from parcomp.sharding.spec import numpy_dtype
+
+
+def evaluate(found: Signature, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """One `nn` op. 16-bit floats are computed in f32 and rounded once."""
+    if not getattr(found.kind, "reads_bits", False):
+        arrays = [
+            array.astype(np.float32) if spec.dtype in ("f16", "bf16") else array
+            for array, spec in zip(arrays, found.operands)
+        ]
+    with np.errstate(all="ignore"):
+        result = np.asarray(found.kind.evaluate(*arrays, **found.attrs))
+        result = result.astype(numpy_dtype(found.spec.dtype), copy=False)
+    assert result.shape == found.spec.shape, f"{found.kind.name} gave the shape {result.shape}"
+    return result
+
+
+def with_last_uses(function: Function) -> Iterator[tuple[Op, list[Value]]]:
+    """Each op, with the results of ops that nothing needs once it has run."""
+    last: dict[Value, Op | None] = {}
+    for op in function.ops:
+        last.update(dict.fromkeys((*op.inputs, op.result), op))
+    last.update(dict.fromkeys((*function.inputs, *function.outputs)))
+    for op in function.ops:
+        yield op, [value for value in dict.fromkeys((*op.inputs, op.result)) if last[value] is op]
+
+
+def interpret(
+    module: ModuleOp,
+    arrays: Sequence[np.ndarray],
+    observe: Callable[[Op, np.ndarray], None] | None = None,
+) -> list[np.ndarray]:
+    """The results of a single-device module, for one array of the right dtype an argument."""
+    function = Function(module)
+    values = dict(zip(function.inputs, map(np.asarray, arrays), strict=True))
+    for op, finished in with_last_uses(function):
+        values[op.result] = evaluate(op.signature, [values[operand] for operand in op.inputs])
+        if observe:
+            observe(op, values[op.result])
+        for value in finished:
+            del values[value]
+    return [values[output] for output in function.outputs]

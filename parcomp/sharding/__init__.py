@@ -1,0 +1,1 @@
+"""Layouts, rules and reshards as plain tuples. Nothing here knows xDSL."""

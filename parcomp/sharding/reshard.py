@@ -1,0 +1,226 @@
+"""The steps that take a tensor from one layout to another.
+
+The time model prices the very steps that the lowering emits. No step leaves a device with more
+than it holds at one of the two ends, padding aside.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from parcomp.sharding.layout import (
+    Axes,
+    Axis,
+    Layout,
+    as_set,
+    block,
+    count,
+    divided,
+    is_strided,
+    merged,
+)
+from parcomp.sharding.spec import Dims
+
+
+class Step(NamedTuple):
+    """One op of a reshard, and the local shape that it leaves.
+
+    `kind` is the name of a `dist` op, or one of three local steps: `reshape`, `resize` (add or
+    drop padding) and `keep_first` (turn copies into a pending sum).
+    """
+
+    kind: str
+    attrs: dict[str, Any]
+    shape: Dims = ()
+
+
+@lru_cache(maxsize=1 << 17)
+def plan_reshard(shape: Dims, source: Layout, target: Layout) -> tuple[Step, ...]:
+    if source == target:
+        return ()
+    if target.partial and (target.partial, target.reduce) != (source.partial, source.reduce):
+        kept = source.partial if source.reduce == "sum" else ()
+        digits = _common_digits([*kept, *target.partial])
+        fresh = set(_cut(target.partial, digits)) - set(_cut(kept, digits)) if digits else set()
+        if not digits or fresh:
+            copies = as_set(fresh) if digits else target.partial
+            pending = as_set(set(_cut(target.partial, digits)) - fresh) if digits else ()
+            last = Step("keep_first", {"over": copies}, target.local_shape(shape))
+            return (*plan_reshard(shape, source, Layout(target.dims, pending)), last)
+    if (view := _even_view(shape, source, target)) and (moves := _moves(*view[2:])) is not None:
+        return tuple(_through_view(shape, source, target, view[0], view[1], moves))
+    attrs = {"whole": shape, "source": source.dims, "target": target.dims}
+    return (
+        *plan_reshard(shape, source, source.settled),
+        Step("exchange", attrs, target.local_shape(shape)),
+        *plan_reshard(shape, target.settled, target),
+    )
+
+
+def _even_view(
+    shape: Dims, source: Layout, target: Layout
+) -> tuple[Dims, Dims, Layout, Layout] | None:
+    """A padded shape, and that cut into finer dims on which both layouts are even runs."""
+    padded: list[int] = []
+    fine: list[int] = []
+    sources: list[Axes] = []
+    targets: list[Axes] = []
+    for size, before, after in zip(shape, source.dims, target.dims):
+        extents = {block(size, axes) * count(axes) for axes in (before, after) if axes}
+        if len(extents) > 1:
+            return None
+        padded.append(extents.pop() if extents else size)
+        cuts = sorted({1, padded[-1], *_run_starts(before), *_run_starts(after)})
+        if size == 0 or len(cuts) <= 2:
+            sizes: Dims = (padded[-1],)
+        elif any(high % low for low, high in itertools.pairwise(cuts)):
+            return None
+        else:
+            sizes = tuple(high // low for low, high in itertools.pairwise(cuts))
+        for axes, shares in ((before, sources), (after, targets)):
+            parts = divided(sizes, axes[:-1] if axes and not axes[-1].stride else axes)
+            if parts is None:
+                return None
+            shares += parts
+        fine += sizes
+    views = source._replace(dims=tuple(sources)), target._replace(dims=tuple(targets))
+    return tuple(padded), tuple(fine), *views
+
+
+def _run_starts(axes: Axes) -> Iterator[int]:
+    """Where a device digit follows a kept one, as the product of the digits above it."""
+    if is_strided(axes):
+        for i, axis in enumerate(axes):
+            if not axis.stride:
+                yield math.prod(above.size for above in axes[: i + 1])
+
+
+def _through_view(
+    shape: Dims,
+    source: Layout,
+    target: Layout,
+    padded: Dims,
+    fine: Dims,
+    moves: tuple[tuple[Step, Layout, Layout], ...],
+) -> Iterator[Step]:
+    local = source.local_shape(padded)
+    if local != source.local_shape(shape):
+        yield Step("resize", {}, local)
+    for step, before, after in moves:
+        if local != before.local_shape(fine):
+            yield Step("reshape", {}, before.local_shape(fine))
+        local = after.local_shape(fine)
+        attrs = {**step.attrs, "whole": fine} if step.kind == "exchange" else step.attrs
+        yield Step(step.kind, attrs, local)
+    if local != target.local_shape(padded):
+        local = target.local_shape(padded)
+        yield Step("reshape", {}, local)
+    if local != target.local_shape(shape):
+        yield Step("resize", {}, target.local_shape(shape))
+
+
+def _common_digits(axes: list[Axis]) -> list[int]:
+    """The strides at which to cut `axes` into shared digits; empty if they do not nest."""
+    bounds = sorted({1, *(a.stride for a in axes), *(a.stride * a.size for a in axes)})
+    return [] if any(high % low for low, high in itertools.pairwise(bounds)) else bounds
+
+
+def _cut(axes: Axes, bounds: list[int]) -> list[Axis]:
+    digits = [Axis(high // low, low) for low, high in itertools.pairwise(bounds)][::-1]
+    return [d for axis in axes for d in digits if axis.stride <= d.stride < axis.stride * axis.size]
+
+
+@lru_cache(maxsize=1 << 16)
+def _moves(source: Layout, target: Layout) -> tuple[tuple[Step, Layout, Layout], ...] | None:
+    """Each collective with the layouts before and after it; None if the digits do not nest."""
+    bounds = _common_digits([*source.axes, *source.partial, *target.axes, *target.partial])
+    if not bounds:
+        return None
+    state = _State(source, target, bounds)
+    moves, before = [], source
+    while step := state.advance():
+        moves.append((step, before, before := state.layout()))
+    return tuple(moves)
+
+
+class _State:
+    """A layout on its way to the target, in digits that both ends share."""
+
+    def __init__(self, source: Layout, target: Layout, bounds: list[int]) -> None:
+        self.dims = [_cut(axes, bounds) for axes in source.dims]
+        self.wanted = [_cut(axes, bounds) for axes in target.dims]
+        self.pending = set(_cut(source.partial, bounds)) - set(_cut(target.partial, bounds))
+        self.reduce = source.reduce
+        self.fewest_pieces = min(count(source.axes), count(target.axes))
+
+    def layout(self) -> Layout:
+        return Layout(tuple(map(merged, self.dims)))
+
+    def advance(self) -> Step | None:
+        """Makes the first move that applies. Shrinking first keeps the later ones small."""
+        if self.dims == self.wanted and not self.pending:
+            return None
+        used = self.pending.union(*self.dims)
+        for d, missing in self._missing():
+            if free := list(itertools.takewhile(lambda digit: digit not in used, missing)):
+                self.dims[d] += free
+                return Step("slice", {"over": merged(free), "dim": d})
+        for d, missing in self._missing():
+            if summed := list(itertools.takewhile(self.pending.__contains__, missing)):
+                self.dims[d] += summed
+                self.pending -= set(summed)
+                attrs = {"over": merged(summed), "dim": d, "reduce": self.reduce}
+                return Step("reduce_scatter", attrs)
+        if self.pending:
+            over, self.pending = as_set(self.pending), set()
+            return Step("all_reduce", {"over": over, "reduce": self.reduce})
+        return self._all_to_all() or self._permute() or self._all_gather() or self._exchange()
+
+    def _missing(self) -> Iterator[tuple[int, list[Axis]]]:
+        """For each dim that is right so far, the digits that it still lacks."""
+        for d, (have, want) in enumerate(zip(self.dims, self.wanted)):
+            if len(have) < len(want) and want[: len(have)] == have:
+                yield d, want[len(have) :]
+
+    def _all_to_all(self) -> Step | None:
+        for d, missing in self._missing():
+            for e, have in enumerate(self.dims):
+                if missing[0] in have:
+                    tail = have[have.index(missing[0]) :]
+                    if tail == missing[: len(tail)]:
+                        del have[-len(tail) :]
+                        self.dims[d] += tail
+                        return Step("all_to_all", {"over": merged(tail), "gather": e, "split": d})
+        return None
+
+    def _permute(self) -> Step | None:
+        if any(count(tuple(a)) != count(tuple(b)) for a, b in zip(self.dims, self.wanted)):
+            return None
+        moved = [(a, b) for a, b in zip(self.dims, self.wanted) if a != b]
+        old, new = [d for a, _ in moved for d in a], [d for _, b in moved for d in b]
+        # Each side is completed with the other's digits, so that the move is one to one.
+        over, to = old + [d for d in new if d not in old], new + [d for d in old if d not in new]
+        self.dims = [list(want) for want in self.wanted]
+        return Step("permute", {"over": merged(over), "to": merged(to)})
+
+    def _all_gather(self) -> Step | None:
+        needed = set().union(*self.wanted)
+        pieces = count(tuple(itertools.chain(*self.dims)))
+        for d, (have, want) in enumerate(zip(self.dims, self.wanted)):
+            spare = list(itertools.takewhile(lambda digit: digit not in needed, reversed(have)))
+            rest = have[: len(have) - len(spare)]
+            # A dim that would be sliced again afterwards is better served by one exchange.
+            final = rest == want or not want
+            if spare and final and pieces >= self.fewest_pieces * count(tuple(spare)):
+                self.dims[d] = rest
+                return Step("all_gather", {"over": merged(reversed(spare)), "dim": d})
+        return None
+
+    def _exchange(self) -> Step:
+        source = self.layout().dims
+        self.dims = [list(want) for want in self.wanted]
+        return Step("exchange", {"source": source, "target": self.layout().dims})

@@ -1,0 +1,203 @@
+"""An op's rule: which dims move together, and which are reduced.
+
+A rule names the op's *factors* (its loop indices) and says which of them make up each dim.
+A *placement* gives device axes to the factors. Layouts, candidates, costs and the local op
+all follow from the two.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from parcomp.sharding.layout import (
+    Axes,
+    Layout,
+    as_set,
+    block,
+    count,
+    divided,
+    fits,
+    is_even,
+    is_strided,
+    joined,
+    nests,
+)
+from parcomp.sharding.spec import Dims, DType, Spec
+
+RESULT = -1
+"""The slot of an op's result, beside its operands' slots 0, 1, ..."""
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """A loop index. One that the result lacks is reduced."""
+
+    size: int
+    contiguous: bool = False
+    """The local op works from an offset, so a piece must be one run."""
+    even: bool = False
+    """Padding cannot be masked out, so the split must divide."""
+
+
+class Halo(NamedTuple):
+    """An operand dim that is read through a sliding window.
+
+    Index `i` of the factor reads `span` elements from `start + i * stride`, in the dim spread
+    out by `dilation`. Elements outside the dim are the identity of the rule's reduction.
+    """
+
+    factor: Factor
+    extent: int
+    start: int
+    stride: int
+    span: int
+    dilation: int = 1
+
+
+Dim = Factor | int | Halo | tuple[Factor | int, ...]
+"""A factor, a size that is never split, a window, or several parts with the major one first."""
+
+Part = tuple[int, int]
+"""A size and the position of its factor, or -1 for a part that is never split."""
+
+
+class Placement(NamedTuple):
+    """The axes of each factor. A linear op may also let a sum stay pending on `partial`."""
+
+    factors: tuple[Axes, ...]
+    partial: Axes = ()
+
+    @property
+    def counts(self) -> Dims:
+        return tuple(map(count, self.factors))
+
+    @property
+    def axes(self) -> Axes:
+        return tuple(a for a in itertools.chain(*self.factors, self.partial) if a.stride)
+
+
+def factors_of(x: Spec) -> list[Factor]:
+    return [Factor(size) for size in x.shape]
+
+
+class Rule:
+    """The dims of each operand and of the result, in terms of factors.
+
+    `order` is the order in which split counts take device digits; by default factors stand as
+    they first appear. `linear` promises that the op on sums is the sum of the ops. `flops`
+    counts the arithmetic of a contraction, and is 0 for ops that memory traffic bounds.
+    A `view` only renames elements, so an engine neither copies nor computes for it.
+    """
+
+    def __init__(
+        self,
+        operands: Sequence[Sequence[Dim]],
+        result: Sequence[Dim],
+        dtype: DType,
+        *,
+        order: Sequence[Factor] = (),
+        reduce: str = "sum",
+        linear: bool = False,
+        flops: int = 0,
+        view: bool = False,
+    ) -> None:
+        tensors = [*operands, result]
+        found = (part for dims in tensors for dim in dims for part in _parts(dim))
+        self.factors = tuple(dict.fromkeys([*order, *(f for f in found if isinstance(f, Factor))]))
+        self.reduce, self.linear, self.flops, self.view = reduce, linear, flops, view
+        self.halos = {
+            (slot, d): dim
+            for slot, dims in enumerate(operands)
+            for d, dim in enumerate(dims)
+            if isinstance(dim, Halo)
+        }
+        self.slots = tuple(tuple(map(self._numbered, dims)) for dims in tensors)
+        self.spec = Spec(self.shape(RESULT), dtype)
+        kept = {part for dim in result for part in _parts(dim)}
+        self.reduced = tuple(i for i, factor in enumerate(self.factors) if factor not in kept)
+        self._layouts: dict[Placement, tuple[Layout, ...] | None] = {}
+
+    def _numbered(self, dim: Dim) -> tuple[Part, ...]:
+        if isinstance(dim, Halo):
+            return ((dim.extent, self.factors.index(dim.factor)),)
+        parts = [
+            (p.size, self.factors.index(p)) if isinstance(p, Factor) else (p, -1)
+            for p in _parts(dim)
+        ]
+        if any(size == 0 for size, _ in parts):
+            return ((0, -1),)
+        return tuple(part for part in parts if part[0] > 1) or ((1, -1),)
+
+    def shape(self, slot: int) -> Dims:
+        return tuple(math.prod(size for size, _ in dim) for dim in self.slots[slot])
+
+    @property
+    def replicated(self) -> Placement:
+        return Placement(((),) * len(self.factors))
+
+    def layouts(self, placement: Placement) -> tuple[Layout, ...]:
+        """The layout of each operand, and last that of the result."""
+        layouts = self._layouts.get(placement) or self._derive(placement)
+        assert layouts is not None, f"illegal placement {placement}"
+        return layouts
+
+    def allows(self, placement: Placement, devices: int) -> bool:
+        known = placement in self._layouts
+        layouts = self._layouts[placement] if known else self._derive(placement)
+        return layouts is not None and nests(placement.axes, devices)
+
+    def _derive(self, placement: Placement) -> tuple[Layout, ...] | None:
+        self._layouts[placement] = None
+        if len(placement.factors) != len(self.factors) or (placement.partial and not self.linear):
+            return None
+        if not all(map(_accepts, self.factors, placement.factors)):
+            return None
+        layouts = []
+        for dims in self.slots:
+            axes = [
+                joined([(n, placement.factors[f] if f >= 0 else ()) for n, f in d]) for d in dims
+            ]
+            if None in axes:
+                return None
+            layouts.append(Layout(tuple(axes), placement.partial))  # type: ignore[arg-type]
+        summed = (axis for f in self.reduced for axis in placement.factors[f])
+        if pending := as_set([*placement.partial, *summed]):
+            layouts[RESULT] = Layout(layouts[RESULT].dims, pending, self.reduce)
+        self._layouts[placement] = result = tuple(layouts)
+        return result
+
+    def share(self, placement: Placement) -> float:
+        """The part of the op's work that falls to one device."""
+        pieces = zip(self.factors, placement.factors)
+        return math.prod(block(f.size, axes) / f.size for f, axes in pieces if axes)
+
+    def adopt(self, placement: Placement, slot: int, layout: Layout, devices: int) -> Placement:
+        """`placement`, with as much of a neighbour's layout as its unsplit factors can take."""
+        for dim, axes in zip(self.slots[slot], layout.dims):
+            shares = divided(tuple(size for size, _ in dim), axes) if axes else None
+            for (_, f), share in zip(dim, shares or ()):
+                if f >= 0 and share and not placement.factors[f]:
+                    factors = (*placement.factors[:f], share, *placement.factors[f + 1 :])
+                    if self.allows(trial := Placement(factors, placement.partial), devices):
+                        placement = trial
+        return placement
+
+
+def _parts(dim: Dim) -> tuple[Factor | int, ...]:
+    if isinstance(dim, Halo):
+        return (dim.factor,)
+    return dim if isinstance(dim, tuple) else (dim,)
+
+
+def _accepts(factor: Factor, axes: Axes) -> bool:
+    if not axes:
+        return True
+    if factor.size < 2 or not fits(factor.size, axes):
+        return False
+    if factor.contiguous and (is_strided(axes) or not axes[-1].stride):
+        return False
+    return not factor.even or is_even(factor.size, axes)
