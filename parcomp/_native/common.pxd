@@ -9,10 +9,20 @@ cdef extern from *:
 cdef enum:
     FRACTION_BITS = 32
 
+cdef extern from *:
+    const int64_t FORBIDDEN "1000000000000000000LL"
+
 
 cdef inline wide fixed(int64_t cost) noexcept nogil:
     """A cost in fixed point. The fraction holds a tie-break, or part of a price."""
-    return <wide>cost << FRACTION_BITS
+    return <wide>cost * (<wide>1 << FRACTION_BITS)
+
+
+cdef inline wide to_fixed(double value) noexcept nogil:
+    """Rounds towards zero, and stops at a size that leaves room for any sum of such values."""
+    if -2e9 < value < 2e9:
+        return <int64_t>(value * 4294967296.0)
+    return <wide>(max(-1e21, min(value, 1e21)) * 4294967296.0)
 
 
 cdef inline object to_python(wide value):
@@ -20,7 +30,14 @@ cdef inline object to_python(wide value):
 
 
 cdef inline wide from_python(object value) except? -1:
-    return (<wide><int64_t>(value >> 64) << 64) + <wide><uint64_t>(value & 0xFFFFFFFFFFFFFFFF)
+    cdef wide high = <int64_t>(value >> 64), low = <uint64_t>(value & 0xFFFFFFFFFFFFFFFF)
+    return high * (<wide>1 << 64) + low
+
+
+cdef inline object to_array(const void* data, size_t size, str dtype):
+    """A NumPy copy of `size` bytes."""
+    import numpy
+    return numpy.frombuffer(bytearray((<const char*>data)[:size] if size else b""), dtype)
 
 
 cdef inline uint64_t random_bits(uint64_t* state) noexcept nogil:

@@ -39,11 +39,11 @@ cdef class Buckets:
         self, vector[int]& sizes, vector[Pair]& pairs, vector[int]& order
     ) except -1 nogil:
         """Finds every table's scope and place, and counts `entries` and `work`."""
-        cdef int step, index, other, i, scope_at, count = order.size()
+        cdef int step, node, index, other, i, scope_at, count = order.size()
         cdef Pair pair
         cdef Factor factor
-        cdef double before
-        self.entries = self.work = 0
+        cdef double before, work
+        self.entries = 0
         self.step.assign(sizes.size(), -1)
         self.level.assign(count, -1)
         self.buckets.resize(count)
@@ -52,8 +52,9 @@ cdef class Buckets:
         self.pair_factor.clear()
         for step in range(count):
             self.step[order[step]] = step
-            self.buckets[step] = Bucket(order[step], sizes[order[step]], <int64_t>self.entries, -1, -1)
-            self.entries += sizes[order[step]]
+            node = order[step]
+            self.buckets[step] = Bucket(node, sizes[node], <int64_t>self.entries, -1, 0, -1)
+            self.entries += sizes[node]
         for pair in pairs:
             step, other = self.step[pair.u], self.step[pair.v]
             index = -1
@@ -62,7 +63,8 @@ cdef class Buckets:
                 self.scopes.push_back(min(step, other))
                 index = self.add_factor(self.scopes.size() - 2)
             self.pair_factor.push_back(index)
-        self.work = 2 * self.entries + 20 * pairs.size()
+        self.first_message = self.factors.size()
+        self.work = 0
 
         for step in range(count):
             scope_at = self.scopes.size()
@@ -79,13 +81,16 @@ cdef class Buckets:
             reverse(self.scopes.begin() + scope_at, self.scopes.end())
             before = self.entries
             self.buckets[step].message = self.add_factor(scope_at)
-            self.work += 150 + (self.entries - before) * (self.buckets[step].size + 4)
+            work = 80 + (self.entries - before) * (0.6 * self.buckets[step].size + 3)
+            self.buckets[step].work = <int64_t>work
+            self.work += work
         return 0
 
     cdef int add_factor(self, int scope_at) except -1 nogil:
         """A factor over the steps from `scope_at` to the end of `scopes`."""
         cdef int i, index = self.factors.size()
-        cdef Factor factor = Factor(<int64_t>self.entries, scope_at, self.scopes.size() - scope_at, -1)
+        cdef int arity = self.scopes.size() - scope_at
+        cdef Factor factor = Factor(<int64_t>self.entries, scope_at, arity, -1)
         cdef double entries = 1
         for i in range(factor.arity):
             entries *= self.buckets[self.scopes[scope_at + i]].size
@@ -107,24 +112,19 @@ cdef class Buckets:
         return &self.values[self.buckets[self.step[node]].unary_at]
 
     cdef void set_pair(
-        self,
-        int index,
-        Pair pair,
-        const int64_t* table,
-        int64_t width,
-        const int* rows,
-        const int* columns,
+        self, int index, Pair pair, const Arc* arc, const int* rows, const int* columns
     ) noexcept nogil:
-        """Fills an edge between two free nodes from some rows and columns of a table."""
+        """Fills an edge between two free nodes from some rows and columns of its table."""
         cdef wide* out = &self.values[self.factors[self.pair_factor[index]].at]
         cdef int outer = self.step[pair.u], inner = self.step[pair.v], i, j
-        cdef int64_t outer_by = width, inner_by = 1
+        cdef int64_t outer_by = arc.own_by, inner_by = arc.other_by
         if outer < inner:
-            outer, inner, rows, columns, outer_by, inner_by = inner, outer, columns, rows, 1, width
+            outer, inner, rows, columns = inner, outer, columns, rows
+            outer_by, inner_by = inner_by, outer_by
         cdef int size = self.buckets[inner].size
         for i in range(self.buckets[outer].size):
             for j in range(size):
-                out[j] = fixed(table[rows[i] * outer_by + columns[j] * inner_by])
+                out[j] = fixed(arc.table[rows[i] * outer_by + columns[j] * inner_by])
             out += size
 
     cdef int eliminate(self, int step) except -1 nogil:
@@ -161,7 +161,8 @@ cdef class Buckets:
             index = factor.next
 
         if message.arity:
-            by = <int64_t>size * self.buckets[self.scopes[message.scope_at + message.arity - 1]].size
+            other = self.scopes[message.scope_at + message.arity - 1]
+            by = <int64_t>size * self.buckets[other].size
             if <int64_t>self.block.size() < by:
                 self.block.resize(by)
             self.scan(message, 0, size, row, out)
@@ -186,7 +187,7 @@ cdef class Buckets:
         if level == message.arity - 1:
             total = cursors[strides[0].cursor]
             for i in range(1, uses):
-                add_rows(self.block.data(), total, cursors[strides[i].cursor], <int64_t>count * size)
+                add_rows(self.block.data(), total, cursors[strides[i].cursor], count * size)
                 total = self.block.data()
             least_sums(out, row, total, count, size)
             return out + count
@@ -215,28 +216,28 @@ cdef class Buckets:
             at = at * bucket.size + choices[bucket.node]
         return at
 
-    cdef wide decode(self, int* choices) noexcept nogil:
-        """Writes the best choice of each free node, the first on a tie, and returns their cost."""
-        cdef wide total = 0
+    cdef wide* row_given(self, int step, const int* choices) noexcept nogil:
+        """The least cost of each choice of a step and all below it, given the later steps'."""
+        cdef Bucket* bucket = &self.buckets[step]
         cdef wide* row = self.rows.data()
-        cdef Bucket* bucket
         cdef Factor* factor
-        cdef int step, index, i, best
         cdef int64_t at
+        cdef int index = bucket.first_factor
+        memcpy(row, &self.values[bucket.unary_at], bucket.size * sizeof(wide))
+        while index >= 0:
+            factor = &self.factors[index]
+            at = factor.at + bucket.size * self.offset(factor, factor.arity - 1, choices)
+            add_rows(row, row, &self.values[at], bucket.size)
+            index = factor.next
+        return row
+
+    cdef void decode(self, int* choices) noexcept nogil:
+        """Writes the best choice of each free node, the first on a tie."""
+        cdef wide* row
+        cdef int step, i, best
         for step in range(<int>self.buckets.size() - 1, -1, -1):
-            bucket = &self.buckets[step]
-            memcpy(row, &self.values[bucket.unary_at], bucket.size * sizeof(wide))
-            index = bucket.first_factor
-            while index >= 0:
-                factor = &self.factors[index]
-                at = factor.at + bucket.size * self.offset(factor, factor.arity - 1, choices)
-                add_rows(row, row, &self.values[at], bucket.size)
-                index = factor.next
-            best = 0
-            for i in range(1, bucket.size):
+            row, best = self.row_given(step, choices), 0
+            for i in range(1, self.buckets[step].size):
                 if row[i] < row[best]:
                     best = i
-            choices[bucket.node] = best
-            if not self.factors[bucket.message].arity:
-                total += row[best]
-        return total
+            choices[self.buckets[step].node] = best

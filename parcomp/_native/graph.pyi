@@ -1,6 +1,18 @@
-from typing import Any
+import numpy as np
+from numpy.typing import NDArray
 
 class Graph:
-    count: int
-    def __init__(self, *arrays: Any) -> None: ...
-    def cost(self, choices: Any) -> int: ...
+    nodes: int
+    edges: int
+    choices: int
+    entries: int
+    node_start: NDArray[np.int64]
+    def __init__(
+        self,
+        node_start: NDArray[np.int64],
+        node_costs: NDArray[np.int64],
+        edges: NDArray[np.int32],
+        table_start: NDArray[np.int64],
+        table_costs: NDArray[np.int64],
+    ) -> None: ...
+    def cost(self, choices: NDArray[np.int32]) -> int: ...

@@ -19,30 +19,51 @@ cdef class Graph:
         const int64_t[::1] table_start,
         const int64_t[::1] table_costs,
     ):
-        cdef Py_ssize_t i
-        self.count = node_start.shape[0] - 1
+        cdef int node, edge, u, v
+        cdef const int64_t* table
+        self.nodes, self.edges = node_start.shape[0] - 1, edges.shape[0]
+        self.choices = node_costs.shape[0]
         self.start, self.costs, self.table_costs = node_start, node_costs, table_costs
-        self.sizes.resize(self.count)
-        self.pairs.resize(edges.shape[0])
-        self.tables.resize(edges.shape[0])
-        for i in range(self.count):
-            self.sizes[i] = node_start[i + 1] - node_start[i]
-            while <int>self.identity.size() < self.sizes[i]:
+        self.sizes.resize(self.nodes)
+        self.first_arc.resize(self.nodes + 1)
+        for edge in range(self.edges):
+            self.first_arc[edges[edge, 0] + 1] += 1
+            self.first_arc[edges[edge, 1] + 1] += edges[edge, 0] != edges[edge, 1]
+        for node in range(self.nodes):
+            self.first_arc[node + 1] += self.first_arc[node]
+            self.sizes[node] = node_start[node + 1] - node_start[node]
+            while <int>self.identity.size() < self.sizes[node]:
                 self.identity.push_back(self.identity.size())
-        for i in range(edges.shape[0]):
-            self.pairs[i] = Pair(edges[i, 0], edges[i, 1])
-            self.tables[i] = &table_costs[table_start[edges[i, 2]]]
+
+        cdef vector[int] free = self.first_arc
+        self.arcs.resize(free.back())
+        for edge in range(self.edges):
+            u, v, table = edges[edge, 0], edges[edge, 1], &table_costs[table_start[edges[edge, 2]]]
+            self.entries += <int64_t>self.sizes[u] * self.sizes[v]
+            if u == v:
+                self.arcs[free[u]] = Arc(table, self.sizes[u] + 1, 0, u, free[u])
+            else:
+                self.arcs[free[u]] = Arc(table, self.sizes[v], 1, v, free[v])
+                self.arcs[free[v]] = Arc(table, 1, self.sizes[v], u, free[u])
+                free[v] += 1
+            free[u] += 1
+
+    @property
+    def node_start(self):
+        return self.start.base
 
     def cost(self, const int[::1] choices):
-        return to_python(self.total(&choices[0]))
+        cdef wide total
+        with nogil:
+            total = self.total(&choices[0])
+        return to_python(total)
 
     cdef wide total(self, const int* choices) noexcept nogil:
         cdef wide total = 0
-        cdef size_t i
-        cdef Pair pair
-        for i in range(self.sizes.size()):
-            total += self.costs[self.start[i] + choices[i]]
-        for i in range(self.pairs.size()):
-            pair = self.pairs[i]
-            total += self.tables[i][<int64_t>choices[pair.u] * self.sizes[pair.v] + choices[pair.v]]
+        cdef int node, at
+        for node in range(self.nodes):
+            total += self.costs[self.start[node] + choices[node]]
+            for at in range(self.first_arc[node], self.first_arc[node + 1]):
+                if self.arcs[at].other <= node:
+                    total += entry(&self.arcs[at], choices[node], choices[self.arcs[at].other])
         return total

@@ -159,6 +159,14 @@ class Infeasible(ParcompError):
         self.time = time
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped the search; `solution` is the best plan so far."""
+
+    def __init__(self, solution: Solution) -> None:
+        super().__init__(solution)
+        self.solution = solution
+
+
 def graph_of(problem: Problem) -> Graph:
     return Graph(
         problem.node_start,

@@ -1,23 +1,34 @@
-"""The entry point: exact elimination where it is affordable, else a search."""
+"""The entry point: exact elimination where it is affordable, else an anytime search."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from parcomp._native.exact import Exact
+from parcomp._native.graph import Graph
+from parcomp._native.memory import Memory
+from parcomp._native.region import Region
+from parcomp.errors import ParcompError
+from parcomp.solver.budget import Budget, Spent
+from parcomp.solver.exact import eliminate, plan_order
+from parcomp.solver.lane import Lane
 from parcomp.solver.problem import (
+    FORBIDDEN,
+    Choices,
     Infeasible,
+    Interrupted,
     Problem,
     Solution,
     checked_choices,
     graph_of,
     highest_usage,
 )
-
-DEFAULT_WORK = 2_000_000_000
+from parcomp.solver.record import ONE, UNBOUNDED, Record
+from parcomp.solver.reduction import Reduction, reduce
 
 
 def solve(
@@ -30,45 +41,157 @@ def solve(
     start: ArrayLike | None = None,
     progress: Callable[[Solution], object] | None = None,
 ) -> Solution:
-    """The best plan found within the budget. A unit of `work` is about a nanosecond."""
-    budget = DEFAULT_WORK if work is None else work
-    graph = graph_of(problem)
-    exact = Exact(graph, seed)
-    size = exact.plan(2**26, False, False)
-    if size is None or size[0] > 4000 * len(problem):
-        other = Exact(graph, seed)
-        if (tighter := other.plan(2**26, True, False)) and (size is None or tighter < size):
-            exact, size = other, tighter
-    narrow = size is not None and size[0] <= max(budget, 2000 * len(problem)) and size[1] < 3e7
-    limit = problem.usage_limit
-    first = np.zeros(len(problem), np.int32) if start is None else checked_choices(problem, start)
+    """The cheapest plan found that fits the memory limit, never worse than a `start` that fits.
 
-    def minimise(extra: np.ndarray | None, budget: float) -> np.ndarray:
-        choices = first.copy()
-        if narrow:
-            exact.minimise(choices, extra)
-            return choices
-        for _ in range(30):
-            budget -= 3 * exact.plan(1000, False, True)[0]
-            exact.minimise(choices, extra)
-            if budget < 0:
-                break
-        return choices
+    The search ends when the plan is within `gap` of the bound, after `time_limit` seconds, or
+    after `work` units (about a nanosecond of one core each; 4e9 if neither limit is given).
+    Without a time limit the result depends only on the arguments. `progress` is called with each
+    better plan or bound. Raises `Infeasible` if no plan fits, and `Interrupted` on Ctrl-C.
+    """
+    for name, value in (("time_limit", time_limit), ("gap", gap), ("work", work)):
+        if value is not None and not value >= 0:
+            raise ParcompError(f"{name} is {value}; use a number from 0")
+    if not isinstance(seed, Integral):
+        raise ParcompError(f"seed is {seed!r}; use a whole number")
+    search = _Search(problem, Budget(time_limit, work), gap, int(seed) % 2**64, progress)
+    if start is not None:
+        search.starts.append(checked_choices(problem, start))
+    try:
+        return search.run()
+    except Spent:
+        return search.solution()
+    except KeyboardInterrupt:
+        raise Interrupted(search.solution()) from None
 
-    best = minimise(None, budget)
-    cost, peak = graph.cost(best), problem.peak(best)
-    bound = cost if narrow else 0
-    if limit is None or problem.usages is None or peak <= limit:
-        return Solution(best, cost, bound, peak)
-    rows = np.split(problem.usages, problem.node_start[1:-1])
-    lean = np.array([row.argmin() for row in rows], np.int32)
-    least, time = highest_usage(problem.usages[problem.node_start[:-1] + lean], problem.intervals)
-    if least > limit:
-        raise Infeasible(least, time, limit)
-    plans, low, high = [lean, first], -30.0, 30.0
-    for _ in range(20):
-        middle = (low + high) / 2
-        plans.append(minimise(np.minimum(problem.usages * 2**middle, 1e18), budget / 20))
-        low, high = (low, middle) if problem.peak(plans[-1]) <= limit else (middle, high)
-    best = min((plan for plan in plans if problem.peak(plan) <= limit), key=graph.cost)
-    return Solution(best, graph.cost(best), bound, problem.peak(best))
+
+class _Search:
+    def __init__(
+        self,
+        problem: Problem,
+        budget: Budget,
+        gap: float,
+        seed: int,
+        progress: Callable[[Solution], object] | None,
+    ) -> None:
+        self.problem, self.budget, self.gap, self.seed = problem, budget, gap, seed
+        self.progress = progress
+        self.graph = graph_of(problem)
+        self.starts: list[Choices] = []
+        self.record: Record | None = None
+        self.narrow = False
+        self.reported = (-1, -1)
+
+    def run(self) -> Solution:
+        limit = self.problem.usage_limit
+        plan = self.ignore_limit()
+        bound = 0
+        if plan is not None:
+            bound, peak = self.graph.cost(plan), self.problem.peak(plan)
+            if limit is None or peak <= limit:
+                return Solution(plan, bound, bound, peak)
+        record = self.open_record()
+        record.bound = bound
+        if not self.is_settled(record):
+            self.report()
+            # A few sweeps, or a few dozen to find prices, are the least that gives a decent plan.
+            least = 5000 if record.memory.checkpoints else 400
+            self.budget.work = max(self.budget.work, least * (self.graph.nodes + self.graph.edges))
+            reduction = self.budget.finish(
+                reduce(record.graph, record.memory, self.budget.left / 4)
+            )
+            if reduction is None:
+                record.raise_bound(FORBIDDEN * ONE)
+            else:
+                self.search(reduction)
+        if not self.is_settled(record) and record.bound >= FORBIDDEN:
+            self.search(Reduction(record.graph, record.memory))
+        return self.solution()
+
+    def ignore_limit(self) -> Choices | None:
+        """The optimum without the limit, if the graph is narrow enough for the budget."""
+        region, nodes = Region(self.graph), self.graph.nodes
+        region.select()
+        work = self.budget.left / (1 if self.problem.usage_limit is None else 2)
+        if not plan_order(region, nodes, work + 1000 * nodes):
+            return None
+        self.narrow, plan = True, np.empty(nodes, np.int32)
+        self.budget.finish(eliminate(region, plan, lowest_choices=True))
+        return plan
+
+    def open_record(self) -> Record:
+        """Starts from the leanest plan, which fits if any does."""
+        if self.record is None:
+            record = Record(self.graph, _memory_of(self.problem, self.graph))
+            for plan in (*self.starts, _leanest(self.problem)):
+                record.offer(plan)
+            self.record = record
+        return self.record
+
+    def search(self, reduction: Reduction) -> None:
+        record = self.open_record()
+        # A reduced problem says nothing about plans that cost FORBIDDEN or more.
+        ceiling = FORBIDDEN if reduction.rounds else UNBOUNDED
+        shared = Record(reduction.graph, reduction.memory, bound=record.bound)
+        assert record.plan is not None
+        shared.offer(reduction.project(record.plan))
+        count, horizon = self.budget.lanes()
+        records = [replace(shared) for _ in range(count)]
+
+        def is_over(known: Record) -> bool:
+            return self.is_settled(known) or known.bound >= ceiling
+
+        def meet(resting: list[int]) -> bool:
+            before = shared.plan
+            for index in resting:
+                shared.learn(records[index])
+            for index in resting:
+                records[index].learn(shared)
+            if shared.plan is not None and (shared.plan is not before or not resting):
+                record.offer(reduction.expand(shared.plan))
+            record.bound = max(record.bound, min(shared.bound, ceiling))
+            self.report()
+            return is_over(shared) or self.is_settled(record)
+
+        if not meet([]):
+            may_be_narrow = self.narrow or bool(reduction.rounds)
+            lanes = [
+                Lane(known, index, self.seed).run(horizon, may_be_narrow)
+                for index, known in enumerate(records)
+            ]
+            self.budget.share(lanes, lambda index: is_over(records[index]), meet)
+
+    def is_settled(self, record: Record) -> bool:
+        return record.plan is not None and record.cost - record.bound <= self.gap * record.cost
+
+    def solution(self) -> Solution:
+        record = self.open_record()
+        assert record.plan is not None
+        return Solution(record.plan, record.cost, record.bound, self.problem.peak(record.plan))
+
+    def report(self) -> None:
+        record = self.open_record()
+        if self.progress and self.reported != (record.cost, record.bound):
+            self.reported = record.cost, record.bound
+            self.progress(self.solution())
+
+
+def _memory_of(problem: Problem, graph: Graph) -> Memory:
+    if problem.usage_limit is None or problem.usages is None:
+        return Memory.unlimited(graph)
+    intervals = problem.intervals
+    if intervals is None:
+        intervals = np.tile(np.array([0, 1], np.int64), (len(problem), 1))
+    return Memory.limited(graph, problem.usages, intervals, problem.usage_limit)
+
+
+def _leanest(problem: Problem) -> Choices:
+    """Each node's first choice of least usage; raises `Infeasible` if even that does not fit."""
+    if problem.usage_limit is None or problem.usages is None or not len(problem):
+        return np.zeros(len(problem), np.int32)
+    first = problem.node_start[:-1]
+    least = np.minimum.reduceat(problem.usages, first)
+    peak, time = highest_usage(least, problem.intervals)
+    if peak > problem.usage_limit:
+        raise Infeasible(peak, time, problem.usage_limit)
+    lean = np.flatnonzero(problem.usages == np.repeat(least, problem.sizes))
+    return (lean[np.searchsorted(lean, first)] - first).astype(np.int32)
