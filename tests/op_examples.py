@@ -14,7 +14,7 @@ from parcomp.dialects.builder import KINDS, Builder
 from parcomp.dialects.function import Argument, Function
 from parcomp.dialects.op import signature
 from parcomp.dialects.wellformed import name_ops
-from parcomp.sharding.spec import BOOL, FLOATS, Spec, numpy_dtype
+from parcomp.sharding.spec import BOOL, FLOATS, Spec, dtype_of, numpy_dtype
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,17 @@ class Example:
         )
         wide = {"dtype": "f64"} if self.attrs.get("dtype") in FLOATS else {}
         return replace(self, operands=operands, attrs=self.attrs | wide)
+
+
+def assert_close(found, expected, message=""):
+    """Equal in type and shape, and in value but for the rounding of a few operations."""
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape), message
+    tolerance = {"f16": 4e-3, "bf16": 3e-2, "f32": 2e-5, "f64": 1e-10}.get(dtype_of(expected))
+    if tolerance is None:
+        np.testing.assert_array_equal(found, expected, message)
+    else:
+        found, expected = found.astype(np.float64), expected.astype(np.float64)
+        np.testing.assert_allclose(found, expected, tolerance, tolerance, err_msg=message)
 
 
 EXAMPLES: list[Example] = []
@@ -180,6 +191,7 @@ add("conv", "1x2x4x4x4xf32", "2x2x2x1x3xf32", strides=(2, 1, 1))
 add("conv", "2x4x6x6xbf16", "4x4x1x1xbf16")
 add("conv2d", "2x3x7x8xf32", "4x3x3x3xf32", stride=2, padding="same")
 add("conv2d", "4x2x6x6xf32", "2x2x3x2xf32")
+add("conv2d", "2x2x7x6xf32", "2x2x3x2xf32", stride=(1, 2), padding="same")
 add("attention", "2x3x6x4xf32", "2x3x5x4xf32", "2x3x5x2xf32", scale=0.5)
 add("attention", "2x2x4x8xf32", "2x2x4x8xf32", "2x2x4x8xf32", scale=0.3, causal=True)
 add("attention", "3x4x2xf32", "3x6x2xf32", "3x6x3xf32", "1x4x6xf32", scale=1.0, causal=True)
@@ -245,6 +257,7 @@ add(
 )
 add("max_pool avg_pool", "2x3x7x8xf32", window=3, stride=2, padding="same")
 add("max_pool avg_pool", "2x4x6x6xf32", window=2, stride=2)
+add("max_pool avg_pool", "2x2x7x6xf32", window=(3, 2), stride=(2, 1), padding="same")
 add("max_pool", t("2x2x9xf32", -9, -1), window=3, stride=1, padding="same")
 
 # Views and slices.

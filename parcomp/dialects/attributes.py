@@ -97,7 +97,7 @@ def show_literal(value: Any) -> str:
 
 def parse_string(parser: AttrParser) -> str | None:
     data = parser.parse_optional_bytes_literal()
-    return None if data is None else data.decode(errors="replace")
+    return parser.parse_optional_str_literal() if data is None else data.decode(errors="replace")
 
 
 def parse_literal(parser: AttrParser, depth: int = 0) -> Any:
@@ -105,7 +105,7 @@ def parse_literal(parser: AttrParser, depth: int = 0) -> Any:
     if depth > MAX_NESTING:
         parser.raise_error(f"lists nest more than {MAX_NESTING} deep; flatten them")
     if parser.parse_optional_punctuation("["):
-        items = []
+        items: list[Any] = []
         while not parser.parse_optional_punctuation("]"):
             if items:
                 parser.parse_punctuation(",", " or ']' in the list")

@@ -81,7 +81,7 @@ def canonical(size: int, axes: Iterable[Axis]) -> Axes:
 
 def fits(size: int, axes: Axes) -> bool:
     """Whether `axes` can cut a dim: only contiguous pieces may be uneven."""
-    if is_strided(axes):
+    if is_strided(axes) and size > 0:
         return axes[-1].stride > 0 and size % math.prod(axis.size for axis in axes) == 0
     return not axes or size > 0
 

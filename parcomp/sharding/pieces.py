@@ -26,7 +26,7 @@ def cut(array: np.ndarray, layout: Layout, rank: int) -> np.ndarray:
 
 def trimmed(piece: np.ndarray, layout: Layout, shape: Dims, rank: int) -> np.ndarray:
     """A piece without its padding."""
-    return piece[(*_window(layout.indices(shape, rank)), ...)]
+    return np.asarray(piece[_window(layout.indices(shape, rank))])
 
 
 def assemble(pieces: Sequence[np.ndarray], layout: Layout, shape: Dims) -> np.ndarray:

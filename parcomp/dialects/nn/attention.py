@@ -53,7 +53,7 @@ def _dims(q: Spec, k: Spec, v: Spec, bias: Spec | None, causal: bool) -> tuple[l
 def _weights(q: np.ndarray, k: np.ndarray, bias: Any, scale: float, causal: bool) -> np.ndarray:
     scores = q @ k.mT * scale + bias
     if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(scores.shape[-2], scores.shape[-1]) > 0, scores, -np.inf)
     top = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - np.where(top == -np.inf, 0, top))
     return weights / np.where(top == -np.inf, 1, weights.sum(-1, keepdims=True))

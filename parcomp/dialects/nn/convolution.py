@@ -9,10 +9,12 @@ import numpy as np
 
 from parcomp.dialects.attributes import Value, spec_of
 from parcomp.dialects.builder import Builder, register
-from parcomp.dialects.nn.base import Composite, Gradients, Site, TensorOp, common_dtype
+from parcomp.dialects.nn.base import Gradients, Site, TensorOp, common_dtype
 from parcomp.dialects.nn.windows import (
+    Spatial,
     Window,
     attrs_of,
+    for_each_dim,
     local_attrs,
     named_padding,
     taps_of,
@@ -97,7 +99,7 @@ class ConvOp(TensorOp):
         depth = math.prod(w.shape[1:])
         patches = np.empty((*x.shape[:2], *w.shape[2:], *steps), x.dtype)
         for tap, met in taps_of(x, slides, 0):
-            patches[(slice(None), slice(None), *tap)] = met
+            patches[np.index_exp[:, :] + tap] = met
         product = w.reshape(groups, outputs, depth) @ patches.reshape(batch, groups, depth, points)
         return product.reshape(batch, w.shape[0], *steps)
 
@@ -131,19 +133,20 @@ class ConvOp(TensorOp):
         return b.conv(*operands, groups=groups, **local)
 
 
-def _general(x: Dims, w: Dims, stride: int, padding: str) -> dict[str, Any]:
+def _general(x: Dims, w: Dims, stride: Dims, padding: str) -> dict[str, Any]:
     require(len(x) == len(w) == 4, "takes operands of 4 dims; use nn.conv for others")
-    return {"strides": (stride, stride), "padding": named_padding(padding, x[2:], w[2:], stride)}
+    strides = for_each_dim("stride", stride, 2)
+    return {"strides": strides, "padding": named_padding(padding, x[2:], w[2:], strides)}
 
 
 @register
-class Conv2dOp(Composite):
-    """`conv` on images, with one `stride` and with `padding` `valid` or `same`."""
+class Conv2dOp(Spatial):
+    """`conv` on images, with one `stride` or two, and with `padding` `valid` or `same`."""
 
     name = "nn.conv2d"
 
     @staticmethod
-    def rule(x: Spec, w: Spec, *, stride: int = 1, padding: str = "valid") -> Rule:
+    def rule(x: Spec, w: Spec, *, stride: Dims = (1,), padding: str = "valid") -> Rule:
         return ConvOp.rule(x, w, **_general(x.shape, w.shape, stride, padding))
 
     @staticmethod

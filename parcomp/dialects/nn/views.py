@@ -72,8 +72,8 @@ class ReshapeOp(Reshaping):
         return view_rule(x, *_common_parts(x.shape, shape))
 
     @staticmethod
-    def evaluate(x: np.ndarray, *, shape: Dims) -> np.ndarray:
-        return x.reshape(shape)
+    def evaluate(x: np.ndarray, **attrs: Any) -> np.ndarray:
+        return x.reshape(attrs["shape"])
 
 
 @register

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,7 +87,7 @@ def windows(
     least = min((1, *taps, *strides, *dilation, *spread))
     require(least == 1, "windows, strides and dilations must be at least 1")
     columns = zip(sizes, taps, strides, padding, dilation, spread)
-    return [Window(n, k, s, *pads, d, e) for n, k, s, pads, d, e in columns]
+    return [Window(n, k, s, low, high, d, e) for n, k, s, (low, high), d, e in columns]
 
 
 def attrs_of(slides: Sequence[Window]) -> dict[str, Any]:
@@ -111,10 +112,16 @@ def local_attrs(site: Site, slides: Sequence[Window], first: int) -> dict[str, A
     )
 
 
-def named_padding(kind: str, sizes: Dims, taps: Dims, stride: int) -> Pairs:
+def for_each_dim(what: str, values: Dims, ndim: int) -> Dims:
+    """One value stands for all spatial dims."""
+    require(len(values) in (1, ndim), f"{what} needs 1 or {ndim} entries, not {len(values)}")
+    return values * (ndim // len(values))
+
+
+def named_padding(kind: str, sizes: Dims, taps: Dims, strides: Dims) -> Pairs:
     require(kind in ("same", "valid"), f"padding must be same or valid, not {kind}")
-    require(stride > 0, "stride must be at least 1")
-    needed = (max((-(-n // stride) - 1) * stride + k - n, 0) for n, k in zip(sizes, taps))
+    require(min(strides) > 0, "stride must be at least 1")
+    needed = (max((-(-n // s) - 1) * s + k - n, 0) for n, k, s in zip(sizes, taps, strides))
     return tuple((total // 2, total - total // 2) for total in needed) if kind == "same" else ()
 
 
@@ -125,12 +132,13 @@ def taps_of(
     lead = x.shape[: x.ndim - len(slides)]
     room = [max(w.low, 0) + w.spread_size + max(w.high, 0) for w in slides]
     padded = np.full((*lead, *room), fill, x.dtype)
+    whole = (slice(None),) * len(lead)
     inside = (slice(max(w.low, 0), max(w.low, 0) + w.spread_size, w.spread) for w in slides)
-    padded[(..., *inside)] = x
+    padded[(*whole, *inside)] = x
     for tap in itertools.product(*(range(w.taps) for w in slides)):
         firsts = (max(-w.low, 0) + k * w.dilation for w, k in zip(slides, tap))
         met = (slice(i, i + w.steps * w.stride, w.stride) for w, i in zip(slides, firsts))
-        yield tap, padded[(..., *met)]
+        yield tap, padded[(*whole, *met)]
 
 
 @register
@@ -237,17 +245,32 @@ class WindowGradientOp(TensorOp):
         return result.reshape(x.shape)
 
 
-def _pooling(x: Spec, window: int, stride: int, padding: str) -> dict[str, Any]:
+class Spatial(Composite):
+    """An op whose `window` or `stride` is one number, or a list with one for each spatial dim."""
+
+    @classmethod
+    def read(cls, attrs: dict[str, Any]) -> dict[str, Any]:
+        single = (key for key in ("window", "stride") if isinstance(attrs.get(key), Integral))
+        return attrs | {key: (attrs[key],) for key in single}
+
+    @classmethod
+    def shown(cls, attrs: dict[str, Any]) -> dict[str, Any]:
+        single = (key for key in ("window", "stride") if len(attrs.get(key, ())) == 1)
+        return attrs | {key: attrs[key][0] for key in single}
+
+
+def _pooling(x: Spec, window: Dims, stride: Dims, padding: str) -> dict[str, Any]:
     require(x.ndim > 2, f"takes batch, channel and spatial dims, not {x}")
-    taps, lead = (window,) * (x.ndim - 2), ((0, 0), (0, 0))
-    pads = named_padding(padding, x.shape[2:], taps, stride)
-    strides = (1, 1, *[stride] * len(taps))
-    return {"window": (1, 1, *taps), "strides": strides, "padding": pads and lead + pads}
+    taps = for_each_dim("window", window, x.ndim - 2)
+    strides = for_each_dim("stride", stride, x.ndim - 2)
+    pads = named_padding(padding, x.shape[2:], taps, strides)
+    lead = ((0, 0), (0, 0))
+    return {"window": (1, 1, *taps), "strides": (1, 1, *strides), "padding": pads and lead + pads}
 
 
-class Pool(Composite):
+class Pool(Spatial):
     @staticmethod
-    def rule(x: Spec, *, window: int, stride: int, padding: str = "valid") -> Rule:
+    def rule(x: Spec, *, window: Dims, stride: Dims, padding: str = "valid") -> Rule:
         return ReduceWindowOp.rule(x, reduce="max", **_pooling(x, window, stride, padding))
 
     @staticmethod
@@ -278,13 +301,14 @@ class AvgPoolOp(Pool):
     name = "nn.avg_pool"
 
     @staticmethod
-    def rule(x: Spec, *, window: int, stride: int, padding: str = "valid") -> Rule:
+    def rule(x: Spec, *, window: Dims, stride: Dims, padding: str = "valid") -> Rule:
         common_dtype(x, among=FLOATS)
         return Pool.rule(x, window=window, stride=stride, padding=padding)
 
     @staticmethod
     def evaluate(x: np.ndarray, **attrs: Any) -> np.ndarray:
-        return Pool.reduced(x, "sum", attrs) / attrs["window"] ** (x.ndim - 2)
+        taps = for_each_dim("window", attrs["window"], x.ndim - 2)
+        return Pool.reduced(x, "sum", attrs) / math.prod(taps)
 
     @staticmethod
     def decompose(b: Builder, x: Value, **attrs: Any) -> Value:

@@ -1,0 +1,1 @@
+"""Fuzzers for the compiler and for the readers. `python -m fuzz --help` runs them."""

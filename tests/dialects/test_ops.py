@@ -1,0 +1,137 @@
+"""What every op promises, checked on the table of examples."""
+
+import numpy as np
+import pytest
+
+from parcomp.dialects.attributes import spec_of
+from parcomp.dialects.builder import KINDS
+from parcomp.dialects.function import Function
+from parcomp.dialects.nn.base import Composite, TensorOp
+from parcomp.dialects.op import signature
+from parcomp.dialects.template import decomposition, expand, trace
+from parcomp.dialects.text import parse, to_text
+from parcomp.engines.interpreter import evaluate, interpret
+from parcomp.sharding.spec import FLOATS, Spec
+from tests.op_examples import EXAMPLES, assert_close
+
+NN = [kind for kind in KINDS.values() if issubclass(kind, TensorOp)]
+# These are only ever made by gradient rules, or are defined to have no slope.
+WITHOUT_GRADIENT = {"attention_gradient", "window_gradient", "stop_gradient"}
+
+
+def run(template, arrays):
+    return template.replay(arrays, lambda _, found, operands: evaluate(found, operands))
+
+
+def primitive_steps(found):
+    """The op as differentiation sees it: composites are opened."""
+    composites = {kind for kind in NN if issubclass(kind, Composite)}
+    return trace(found.operands, lambda b, *xs: [expand(b, found, xs, set(NN) - composites)])
+
+
+def gradients(found, arrays, cotangent):
+    """Reverse mode over one op, written apart from the pass that does it for whole programs."""
+    template = primitive_steps(found)
+    values = list(arrays)
+    for step, operands in template.steps:
+        values.append(evaluate(step, [values[i] for i in operands]))
+    grads = {template.outputs[0]: cotangent}
+    for at, (step, operands) in reversed(list(enumerate(template.steps, len(arrays)))):
+        if at in grads and step.spec.dtype in FLOATS and step.kind.vjp:
+            inputs = [grads[at], values[at], *(values[i] for i in operands)]
+            for i, spec, grad in zip(operands, step.operands, run(vjp_of(step), inputs)):
+                if grad is not None and spec.dtype in FLOATS:
+                    grads[i] = grads.get(i, 0) + grad
+    return [grads.get(i, np.zeros(array.shape)) for i, array in enumerate(arrays)]
+
+
+def vjp_of(found):
+    def build(b, g, y, *xs):
+        grads = found.kind.vjp(b, g, y, *xs, **found.attrs)
+        for grad, spec in zip(grads, found.operands, strict=True):
+            assert grad is None or spec.dtype not in FLOATS or spec_of(grad) == spec
+        return grads
+
+    return trace([found.spec, found.spec, *found.operands], build)
+
+
+def differentiable(example):
+    floats = [spec.dtype in FLOATS for spec in example.signature.operands]
+    wanted = example.kind.name.removeprefix("nn.") not in WITHOUT_GRADIENT
+    return wanted and any(floats) and example.signature.spec.dtype in FLOATS
+
+
+@pytest.mark.parametrize("kind", NN, ids=lambda kind: kind.name)
+def test_op_is_complete(kind):
+    assert kind.__doc__ and kind.rule and kind.evaluate
+    assert any(example.kind is kind for example in EXAMPLES)
+    assert kind.decompose or not issubclass(kind, Composite)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=repr)
+def test_text_reads_back(example):
+    module = example.module()
+    text = to_text(module)
+    for form in (text, to_text(module, generic=True)):
+        again = parse(form)
+        assert to_text(again) == text
+        (op,) = Function(again).ops
+        assert op.signature.attrs == example.signature.attrs
+
+
+@pytest.mark.parametrize("example", [e for e in EXAMPLES if e.kind.decompose], ids=repr)
+def test_decomposition_means_the_same(example):
+    for seed in range(3):
+        arrays = example.inputs(seed)
+        (expected,) = interpret(example.module(), arrays)
+        assert_close(run(decomposition(example.signature), arrays)[0], expected)
+
+
+@pytest.mark.parametrize("example", [e for e in EXAMPLES if differentiable(e)], ids=repr)
+def test_gradients_have_the_types_of_the_operands(example):
+    found, arrays = example.signature, example.inputs()
+    grads = gradients(found, arrays, np.ones_like(evaluate(found, arrays)))
+    assert [grad.shape for grad in grads] == [array.shape for array in arrays]
+
+
+@pytest.mark.parametrize(
+    "example", [e for e in EXAMPLES if differentiable(e) and e.smooth], ids=repr
+)
+def test_gradients_match_finite_differences(example):
+    example, rng, step = example.in_f64(), np.random.default_rng(1), 1e-6
+    found, arrays = example.signature, example.inputs()
+    cotangent = rng.standard_normal(found.spec.shape)
+    for slot, grad in enumerate(gradients(found, arrays, cotangent)):
+        for _ in range(3 if found.operands[slot].dtype in FLOATS else 0):
+            direction = rng.standard_normal(grad.shape)
+            up, down = (
+                evaluate(
+                    found, [*arrays[:slot], arrays[slot] + by * direction, *arrays[slot + 1 :]]
+                )
+                for by in (step, -step)
+            )
+            slope = (
+                cotangent * np.subtract(up, down, where=up != down, out=np.zeros_like(up))
+            ).sum()
+            slope /= 2 * step
+            assert (grad * direction).sum() == pytest.approx(slope, rel=2e-5, abs=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "attrs", "x", "expected"),
+    [
+        ("relu", {}, [-1, 0, 2], [0, 0, 1]),
+        ("abs", {}, [-1, 0, 2], [-1, 0, 1]),
+        ("stop_gradient", {}, [1, 2], [0, 0]),
+        ("reduce_max", {"axes": (0,)}, [3, 1, 3], [0.5, 0, 0.5]),
+        ("reduce_prod", {"axes": (0,)}, [2, 0, 3], [0, 6, 0]),
+        ("reduce_prod", {"axes": (0,)}, [2, 0, 0], [0, 0, 0]),
+        ("cumulative", {"dim": 0, "reduce": "prod"}, [2, 0, 3, 0], [1, 8, 0, 0]),
+        ("cumulative", {"dim": 0, "reduce": "max"}, [1, 3, 2, 3], [1, 2, 0, 1]),
+        ("reduce_window", {"reduce": "max", "window": (2,)}, [3, 3, 1], [1, 1, 0]),
+    ],
+)
+def test_gradient_at_ties_and_zeros(name, attrs, x, expected):
+    x = np.array(x, np.float64)
+    found = signature(KINDS[f"nn.{name}"], (Spec(x.shape, "f64"),), attrs)
+    assert gradients(found, [x], np.ones(found.spec.shape))[0].tolist() == expected
