@@ -1,0 +1,9 @@
+"""Runs a lowered program on XLA. Its collectives are explicit, so XLA partitions nothing."""
+
+from parcomp.extras import require
+
+require("jax")
+
+from parcomp.engines.xla.replicas import Executable, emit, run  # noqa: E402
+
+__all__ = ["Executable", "emit", "run"]

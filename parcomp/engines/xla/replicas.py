@@ -1,0 +1,147 @@
+"""The per-device program as StableHLO text, and that text run as XLA replicas.
+
+All of parcomp's calls below JAX's public interface are in this file.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import jax.extend
+import numpy as np
+from jax.extend.mlir import ir
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxlib import xla_client
+from xdsl.dialects.builtin import ModuleOp
+
+from parcomp.dialects.attributes import spec_of
+from parcomp.dialects.function import Function
+from parcomp.engines.xla.tracing import device_function
+from parcomp.errors import ParcompError
+from parcomp.sharding.spec import numpy_dtype
+
+MOST_VIRTUAL_DEVICES = 512
+"""Each takes several threads."""
+
+_AXIS = "devices"
+_EXACT_AND_PATIENT = {
+    "xla_allow_excess_precision": False,
+    # Virtual devices take turns on the cores, and XLA aborts the process if one seems late.
+    "xla_cpu_collective_call_warn_stuck_seconds": 600,
+    "xla_cpu_collective_call_terminate_timeout_seconds": 3600,
+}
+
+
+def _as_replica(op: Any) -> Any:
+    """`shard_map` numbers devices as partitions, which need channels. Replicas need none."""
+    for key in ("channel_handle", "use_global_device_ids"):
+        if key in op.attributes:
+            del op.attributes[key]
+    if op.name == "stablehlo.partition_id":
+        with ir.InsertionPoint(op), op.location:
+            replica = ir.Operation.create("stablehlo.replica_id", [op.result.type])
+        op.result.replace_all_uses_with(replica.result)
+        op.erase()
+    return ir.WalkResult.ADVANCE
+
+
+def emit(lowered: ModuleOp) -> str:
+    """A module whose `@main` takes and gives one device's pieces, to be compiled as N replicas."""
+    function = Function(lowered)
+    mesh, same = AbstractMesh((function.devices,), (_AXIS,)), PartitionSpec()
+    body = jax.jit(device_function(function, (_AXIS,)), keep_unused=True)
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=same, out_specs=same, check_vma=False)
+    with jax.enable_x64(True):
+        specs = map(spec_of, function.inputs)
+        pieces = [jax.ShapeDtypeStruct(shape, numpy_dtype(dtype)) for shape, dtype in specs]
+        traced = jax.jit(mapped, keep_unused=True).trace(*pieces)
+        module: Any = traced.lower(lowering_platforms=("cpu",)).compiler_ir()
+    with module.context:
+        symbols = {op.attributes["sym_name"].value: op for op in module.body.operations}
+        for name, op in symbols.items():
+            if name == "main" or op.operation.name != "func.func":
+                op.erase()
+        ir.SymbolTable.set_symbol_name(symbols["per_device"], "main")
+        ir.SymbolTable.set_visibility(symbols["per_device"], "public")
+        module.operation.walk(_as_replica)
+        i32, attributes = ir.IntegerType.get_signless(32), module.operation.attributes
+        attributes["sym_name"] = ir.StringAttr.get("parcomp")
+        attributes["mhlo.num_replicas"] = ir.IntegerAttr.get(i32, function.devices)
+        attributes["mhlo.num_partitions"] = ir.IntegerAttr.get(i32, 1)
+        module.operation.print(file=(text := io.StringIO()))
+    return text.getvalue()
+
+
+@cache
+def local_devices(count: int) -> list[Any]:
+    """JAX's own devices if it has enough, or else virtual CPU devices of a private client."""
+    if len(jax.local_devices()) >= count:
+        return jax.local_devices()[:count]
+    if count > MOST_VIRTUAL_DEVICES:
+        raise ParcompError(
+            f"XLA runs at most {MOST_VIRTUAL_DEVICES} virtual devices here, not {count}; "
+            "use fewer devices or the numpy engine"
+        )
+    return xla_client.make_cpu_client(num_devices=count).devices()
+
+
+class Executable:
+    """A compiled program on local devices. `place` its arguments once, and call it often."""
+
+    def __init__(self, lowered: ModuleOp) -> None:
+        self.function = Function(lowered)
+        self.devices = local_devices(self.function.devices)
+        options = jax.extend.backend.get_compile_options(
+            num_replicas=len(self.devices),
+            num_partitions=1,
+            device_assignment=np.array([[device.id] for device in self.devices]),
+            env_options_overrides=dict(_EXACT_AND_PATIENT),
+        )
+        with jax.default_matmul_precision("highest"):
+            text = emit(lowered)
+        self._loaded = self.devices[0].client.compile_and_load(text, self.devices, options)
+
+    def place(self, pieces: Sequence[Sequence[np.ndarray]]) -> list[jax.Array]:
+        """Puts `pieces[argument][rank]` on the devices."""
+        _check(self.function, pieces)
+        # Nothing checks that the parts of a replicated array are equal.
+        everywhere = NamedSharding(Mesh(np.array(self.devices), (_AXIS,)), PartitionSpec())
+        with jax.enable_x64(True):
+            return [
+                jax.make_array_from_single_device_arrays(
+                    parts[0].shape, everywhere, jax.device_put(list(parts), self.devices)
+                )
+                for parts in pieces
+            ]
+
+    def __call__(self, arguments: Sequence[jax.Array]) -> list[list[jax.Array]]:
+        """The finished results, as `[result][rank]`."""
+        with jax.enable_x64(True):
+            results = self._loaded.execute_sharded(arguments)
+            return jax.block_until_ready(results.disassemble_into_single_device_arrays())
+
+
+def _check(function: Function, pieces: Sequence[Sequence[np.ndarray]]) -> None:
+    if len(pieces) != len(function.inputs):
+        raise ParcompError(f"the program takes {len(function.inputs)} arguments, not {len(pieces)}")
+    for argument, value, parts in zip(function.arguments, function.inputs, pieces):
+        spec = spec_of(value)
+        wanted = [(spec.shape, numpy_dtype(spec.dtype))] * function.devices
+        if [(part.shape, part.dtype) for part in parts] != wanted:
+            message = f"give one {spec} for each of the {function.devices} devices"
+            raise ParcompError(f"the pieces of {argument.name} do not fit; {message}")
+
+
+def run(lowered: ModuleOp, pieces: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
+    """Runs what `emit` writes. Both `pieces` and the answer are indexed by tensor, then rank."""
+    try:
+        executable = Executable(lowered)
+        results = executable(executable.place(pieces))
+        return [[np.array(piece) for piece in result] for result in results]
+    except jax.errors.JaxRuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise ParcompError(f"XLA failed: {cause}; try the numpy engine") from error
