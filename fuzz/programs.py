@@ -1,0 +1,125 @@
+"""Random programs with their options and inputs, and the `.mlir` files that hold them."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from functools import partial
+from random import Random
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from fuzz.draft import MOST_ELEMENTS, Draft
+from fuzz.layouts import random_layout
+from fuzz.recipes import RECIPES, WEIGHTS
+from parcomp.dialects.attributes import spec_of
+from parcomp.dialects.builder import KINDS
+from parcomp.dialects.function import Argument, Function, Result, erase_unused
+from parcomp.dialects.text import parse, to_text
+from parcomp.dialects.wellformed import name_ops
+from parcomp.errors import ParcompError
+from parcomp.sharding.spec import BOOL, FLOATS, numpy_dtype
+
+DEVICES = (*range(1, 17), 2, 2, 3, 4, 4, 4, 6, 6, 8, 8, 12)
+_HEADER = "// fuzz: "
+
+
+@dataclass(frozen=True)
+class Case:
+    module: ModuleOp
+    options: dict
+    """Those of `parallelize`, but for `gradients`, which asks for a vector-Jacobian product."""
+    seed: int
+    """That of the inputs."""
+
+    def text(self):
+        header = json.dumps({"seed": self.seed, "options": self.options})
+        return f"{_HEADER}{header}\n{to_text(self.module)}"
+
+    @staticmethod
+    def read(text, name="<case>"):
+        return Case(parse(text, name), **json.loads(text.partition("\n")[0].removeprefix(_HEADER)))
+
+
+def random_array(spec, name, seed):
+    """Keyed by name, so that an argument keeps its value while a case shrinks."""
+    rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    shape, dtype = spec
+    if dtype == BOOL:
+        array = rng.random(shape) < 0.5
+    elif dtype not in FLOATS:
+        array = rng.integers(0 if dtype[0] == "u" else -1, rng.choice([3, 6, 12]), shape)
+    else:
+        array = rng.normal(rng.choice([0, 0, 2, -2]), 1, shape)
+        # Quarters add up exactly, and bring ties and zeros.
+        array = np.round(array * 4) / 4 if seed % 2 else array
+        if seed % 7 == 0:
+            array = np.where(rng.random(shape) < 0.03, rng.choice([np.nan, np.inf, -np.inf]), array)
+    return np.asarray(array).astype(numpy_dtype(dtype))
+
+
+def grow(draft, name=None):
+    """Adds one op, and gives its result, or None if the draw was illegal or too large."""
+    name = name or draft.rng.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
+    try:
+        result = RECIPES[name](draft, partial(draft.b.op, KINDS[f"nn.{name}"]))
+    except ParcompError:
+        return None
+    spec = spec_of(result)
+    if spec.size > MOST_ELEMENTS or spec.ndim > 5 or not (spec.size or draft.empty_share):
+        return None
+    draft.values.append(result)
+    return result
+
+
+def _outputs(draft, results, loss):
+    outputs = [x for x in results if x.first_use is None or draft.chance(0.15)]
+    if draft.chance(0.05):
+        outputs.append(draft.rng.choice(draft.values))
+    if not loss:
+        return outputs
+    b, total = draft.b, None
+    for x in outputs:
+        weighted = b.mul(b.to(x, "f32"), draft.operand(spec_of(x).shape, "f32"))
+        term = b.reduce_sum(weighted, axes=tuple(range(spec_of(x).ndim)))
+        total = term if total is None else b.add(total, term)
+    return [total]
+
+
+def _options(rng, searched):
+    options = {"devices": rng.choice(DEVICES), "cost_model": rng.choice(["classic", "time"])}
+    if rng.random() >= searched:
+        options["random_plan"] = rng.randrange(1000)
+    else:
+        options["mode"] = rng.choice(["auto"] * 5 + ["semi-auto", "propagate", "data-parallel"])
+    task = rng.random()
+    if task < 0.35:
+        options["gradients"] = True
+    elif task < 0.45:
+        options |= {"train": True, "optimizer": rng.choice(["sgd", "momentum", "adam", "adamw"])}
+    return options
+
+
+def random_case(seed, searched=0.15):
+    """`searched` is the share of cases whose plan is searched for, not drawn."""
+    rng = Random(seed)
+    options, draft, results = _options(rng, searched), Draft(rng), []
+    length = rng.choice([1, 1, 2, 2, 3, 3, 4, 5, 6, 8])
+    while len(results) < length:
+        results += filter(None, [grow(draft)])
+    outputs = _outputs(draft, results, "train" in options)
+    erase_unused(draft.b, outputs)
+
+    def pin(x):
+        wanted = rng.random() < 0.2
+        return random_layout(rng, spec_of(x).shape, options["devices"]) if wanted else None
+
+    def role(x):
+        if spec_of(x).dtype in FLOATS and x in draft.values:
+            return rng.choice(["parameter", "parameter", "data"])
+        return "data" if x in draft.values else "buffer"
+
+    arguments = [Argument(f"x{i}", role(x), pin=pin(x)) for i, x in enumerate(draft.b.block.args)]
+    module = Function.build(draft.b, arguments, outputs, [Result(pin=pin(x)) for x in outputs])
+    name_ops(Function(module))
+    return Case(module, options, seed)
