@@ -104,6 +104,8 @@ def test_long_reductions_keep_nan_and_small_terms():
             op(x, axes=(1,)) for op in (batch.b.reduce_max, batch.b.reduce_min, batch.b.reduce_sum)
         ]
         outputs += [batch.b.matmul(x, x, transpose_b=True), batch.b.argmax(x, dim=1)]
+        outputs.append(batch.b.reduce_sum(batch.b.minimum(x, 0), axes=(1,)))
+        outputs.append(batch.b.reduce_window(x, reduce="max", window=(1, 4100)))
     batch.check(outputs)
 
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from parcomp.dialects.dist import PermuteOp
 from parcomp.engines.xla.ops import cast, is_float, keeping_nan, reduced, zeros
-from parcomp.sharding.layout import Axes, Layout, coordinate, count, groups
+from parcomp.sharding.layout import Axes, Layout, count, groups
 from parcomp.sharding.pieces import Transfer, transfers
 from parcomp.sharding.spec import DTYPE_NAMED, Dims, DType, Spec
 
@@ -39,6 +39,12 @@ class Collectives:
     @cached_property
     def rank(self) -> Any:
         return cast(lax.axis_index(self.names), "ui32")
+
+    def _coordinate(self, over: Axes) -> Array:
+        value: Any = np.uint32(0)
+        for size, stride in np.array(over, np.uint32):
+            value = lax.add(lax.mul(value, size), lax.rem(lax.div(self.rank, stride), size))
+        return value
 
     def _among(self, over: Axes) -> dict[str, Any]:
         return {"axis_name": self.names, "axis_index_groups": groups(over, self.devices)}
@@ -72,11 +78,10 @@ class Collectives:
 
     def slice(self, x: Array, *, over: Axes, dim: int) -> Array:
         size = x.shape[dim] // count(over)
-        return lax.dynamic_slice_in_dim(x, coordinate(self.rank, over) * size, size, dim)
+        return lax.dynamic_slice_in_dim(x, self._coordinate(over) * size, size, dim)
 
     def offset(self, *, over: Axes, step: int, dtype: DType) -> Array:
-        position: Any = coordinate(self.rank, over)
-        return cast(position, dtype) * step
+        return cast(self._coordinate(over), dtype) * step
 
     def exchange(
         self, x: Array, *, whole: Dims, source: tuple[Axes, ...], target: tuple[Axes, ...]

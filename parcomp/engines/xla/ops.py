@@ -90,6 +90,13 @@ def _pow(x: Array, y: Array) -> Array:
     return lax.select((y < 0) & (jnp.abs(x) != 1), lax.full_like(x, 0), total)
 
 
+def _extreme(reduce: str, x: Array, y: Array) -> Array:
+    if not is_float(x):
+        return _COMBINE[reduce](x, y)
+    # Fused into a long sum, XLA's own maximum and minimum lose NaN on CPU.
+    return lax.select((x > y if reduce == "max" else x < y) | (x != x), x, y)
+
+
 def _compare(out: Spec, x: Array, y: Array, *, test: str) -> Array:
     return _pointwise(getattr(lax, test))(out, x, y)
 
@@ -154,6 +161,9 @@ def _slide(operands: Any, fills: Any, combine: Any, slides: Sequence[Window]) ->
 
 
 def _reduce_window(out: Spec, x: Array, *, reduce: str, window: Dims, **attrs: Any) -> Array:
+    if reduce in ("max", "min") and is_float(x):
+        slid = partial(_reduce_window, out, reduce=reduce, window=window, **attrs)
+        return keeping_nan(slid, x, reduce)
     slides, wide = windows(x.shape, window, **attrs), _widened(x)
     padded = _padded(wide, slides, _identity(reduce, wide))
     return _slide(padded, _identity(reduce, wide), _COMBINE[reduce], slides)
@@ -193,11 +203,13 @@ def keeping_nan(extreme: Kernel, x: Array, reduce: str) -> Array:
     bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
     winner = lax.full_like(bits, getattr(np.iinfo(bits.dtype), reduce))
     keys = extreme(lax.select(x != x, winner, flip_negatives(bits)))
-    return lax.bitcast_convert_type(flip_negatives(keys), x.dtype)
+    found = lax.bitcast_convert_type(flip_negatives(keys), x.dtype)
+    of_nothing = keys == _identity(reduce, keys)
+    return lax.select(of_nothing, lax.full_like(found, _identity(reduce, x)), found)
 
 
 def reduced(x: Array, reduce: str, axes: Dims) -> Array:
-    if reduce in ("max", "min") and is_float(x) and x.size:
+    if reduce in ("max", "min") and is_float(x):
         return keeping_nan(lambda keys: reduced(keys, reduce, axes), x, reduce)
     wide = _widened(x)
     return lax.reduce(wide, _identity(reduce, wide), _COMBINE[reduce], axes).astype(x.dtype)
@@ -208,6 +220,8 @@ def _reduce(reduce: str, out: Spec, x: Array, *, axes: Dims, keep_dims: bool) ->
 
 
 def _cumulative(out: Spec, x: Array, *, dim: int, reduce: str, reverse: bool) -> Array:
+    if reduce in ("max", "min") and is_float(x):
+        return keeping_nan(lambda keys: _RUNNING[reduce](keys, dim, reverse), x, reduce)
     return _RUNNING[reduce](_widened(x), dim, reverse)
 
 
@@ -284,8 +298,8 @@ _POINTWISE: dict[str, Kernel] = {name: getattr(lax, name) for name in _SAME_NAME
     "sigmoid": lambda x: lax.logistic(_widened(x)),
     "floor_div": _floor_div,
     "pow": _pow,
-    "maximum": lax.max,
-    "minimum": lax.min,
+    "maximum": partial(_extreme, "max"),
+    "minimum": partial(_extreme, "min"),
     "bit_not": lax.bitwise_not,
     "bit_and": lax.bitwise_and,
     "bit_or": lax.bitwise_or,

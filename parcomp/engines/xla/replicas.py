@@ -30,6 +30,8 @@ MOST_VIRTUAL_DEVICES = 512
 _AXIS = "devices"
 _EXACT_AND_PATIENT = {
     "xla_allow_excess_precision": False,
+    # On CPU this pass would drop barriers before equal collectives are merged.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
     # Virtual devices take turns on the cores, and XLA aborts the process if one seems late.
     "xla_cpu_collective_call_warn_stuck_seconds": 600,
     "xla_cpu_collective_call_terminate_timeout_seconds": 3600,
