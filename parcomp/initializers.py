@@ -18,7 +18,7 @@ import numpy as np
 
 from parcomp.errors import ParcompError, suggest
 from parcomp.sharding.layout import Layout
-from parcomp.sharding.spec import FLOATS, INTEGERS, Dims, Spec, numpy_dtype
+from parcomp.sharding.spec import FLOATS, INTEGERS, Spec, numpy_dtype
 
 __all__ = [
     "Constant",
@@ -32,7 +32,7 @@ __all__ = [
     "parse",
 ]
 
-_CHUNK = 1 << 15
+_CHUNK = 1 << 13
 """Elements hashed at a time, so that the temporaries stay in cache."""
 
 
@@ -127,10 +127,12 @@ class _Random(Initializer):
     def _fill(self, out: np.ndarray, spec: Spec, indices: list[np.ndarray], key: int) -> None:
         if not out.size:
             return
-        *outer, columns = _offsets(spec.shape, indices)
-        rows = np.zeros(1, np.uint64)
-        for offsets in outer:
-            rows = np.add.outer(rows, offsets).ravel()
+        # An element's row-major index is the start of its row plus its column.
+        rows = np.zeros(1, np.int64)
+        *outer, columns = indices or [rows]
+        for index, size in zip(outer, spec.shape[1:]):
+            rows = np.add.outer(rows, index).ravel()
+            rows *= size
         # A padded piece has no flat view.
         dense = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
         table = dense.reshape(len(rows), len(columns))
@@ -138,7 +140,7 @@ class _Random(Initializer):
         for top in range(0, len(rows), height):
             for left in range(0, len(columns), _CHUNK):
                 down, across = slice(top, top + height), slice(left, left + _CHUNK)
-                counters = np.add.outer(rows[down], columns[across])
+                counters = np.add.outer(rows[down], columns[across]).view(np.uint64)
                 table[down, across] = self._quantile(_unit_hash(counters, key), spec)
         if dense is not out:
             out[...] = dense
@@ -247,15 +249,6 @@ def _limits(spec: Spec) -> tuple[int, int]:
 def _key(seed: int, name: str) -> int:
     text = f"{operator.index(seed)}:{name}".encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
-
-
-def _offsets(shape: Dims, indices: list[np.ndarray]) -> list[np.ndarray]:
-    """For each dim, what its indices add to an element's row-major index."""
-    offsets = [
-        index.astype(np.uint64) * np.uint64(math.prod(shape[dim + 1 :]) % 2**64)
-        for dim, index in enumerate(indices)
-    ]
-    return offsets or [np.zeros(1, np.uint64)]
 
 
 def _unit_hash(counters: np.ndarray, key: int) -> np.ndarray:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,14 +18,14 @@ from parcomp.dialects.op import Op, place_of
 from parcomp.errors import ParcompError
 from parcomp.sharding.spec import Spec
 
-_FRONT_END = os.path.dirname(__file__) + os.sep
+_NOT_THE_USERS = os.path.dirname(__file__) + os.sep, contextlib.__file__
 _ACTIVE: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 def user_location() -> Attribute:
     """The innermost line on the stack that is not the front end's own."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_FRONT_END):
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return location(frame.f_code.co_filename, frame.f_lineno)
 
@@ -34,7 +34,7 @@ def user_error(message: str, kind: type[ParcompError] = ParcompError) -> Parcomp
     return kind(message, place_of(user_location()))
 
 
-@contextmanager
+@contextlib.contextmanager
 def blaming_user() -> Iterator[None]:
     """Gives the user's line to errors that have no place yet."""
     try:
@@ -69,7 +69,7 @@ class Recording:
         self._only_ops: set[Op] = set()
         self._names: set[str] = set()
 
-    @contextmanager
+    @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         token = _ACTIVE.set(self)
         try:
@@ -77,7 +77,7 @@ class Recording:
         finally:
             _ACTIVE.reset(token)
 
-    @contextmanager
+    @contextlib.contextmanager
     def inside(self, layer: object) -> Iterator[None]:
         """Ops recorded here are named after the layer."""
         outer, first = self._scope, len(self.ops)
