@@ -1,0 +1,110 @@
+"""Walks a functional graph and builds the `nn` ops of each node."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from parcomp.dialects.attributes import Value, spec_of
+from parcomp.dialects.op import Op, note_attribute, place_of, require
+from parcomp.errors import ParcompError
+from parcomp.importers.torch.ops import AtenBuilder, entry_for
+from parcomp.importers.torch.sources import location_of, module_path
+from parcomp.importers.torch.tensors import concrete, tensor_spec
+from parcomp.importers.unsupported import Unsupported
+
+_REFUSED = object()
+"""The value of a node whose shape is unknown because of an op that has been reported."""
+
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+
+
+def build_graph(
+    b: AtenBuilder, graph: Graph, inputs: Sequence[Any], unsupported: Unsupported
+) -> list[Any]:
+    """The graph's outputs. They mean nothing if an op was added to `unsupported`."""
+    values: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs))
+    for node in _needed(graph):
+        if any(values[operand] is _REFUSED for operand in node.all_input_nodes):
+            values[node] = _REFUSED
+            continue
+        b.location, b.node = location_of(node), node
+        b.notes = {"name": note_attribute("name", path)} if (path := module_path(node)) else {}
+        try:
+            values[node] = _build_node(b, node, *map_arg((node.args, node.kwargs), values.get))
+        except ParcompError as error:
+            culprit: Any = node.args[0] if node.target is operator.getitem else node
+            unsupported.add(_op_name(culprit), place_of(b.location), error.message or None)
+            values[node] = _stand_in(b, node.meta.get("val"))
+    outputs: Any = map_arg(graph.output_node().args[0], values.get)
+    return list(outputs)
+
+
+def _needed(graph: Graph) -> list[Node]:
+    """The calls that an output depends on. Assertions and other dead code need no entry."""
+    live = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(operand for operand in node.all_input_nodes if operand.op != "get_attr")
+    return [node for node in graph.nodes if node in live and node.op == "call_function"]
+
+
+def _build_node(b: AtenBuilder, node: Node, args: Any, kwargs: Any) -> Any:
+    example = node.meta.get("val")
+    if node.target is operator.getitem:
+        require(args[0][args[1]] is not None, f"its result {args[1]} is used")
+        return _conformed(b, args[0][args[1]], example)
+    if isinstance(example, _NUMBERS):
+        return concrete(example)
+    entry = entry_for(node.target)
+    if entry is None:
+        if isinstance(example, torch.Tensor):
+            tensor_spec(example)
+        raise ParcompError("")
+    result = entry(b, args, kwargs)
+    return _conformed(b, result, example) if isinstance(result, Value) else result
+
+
+def _conformed(b: AtenBuilder, value: Value, example: torch.Tensor) -> Value:
+    """Entries leave the last cast, and dims of size 1, to this."""
+    (shape, dtype), found = tensor_spec(example), spec_of(value).shape
+    same = [size for size in shape if size != 1] == [size for size in found if size != 1]
+    require(same, f"this form gives the shape {list(shape)}, not {list(found)}")
+    return b.to(b.shaped(value, shape), dtype)
+
+
+def _stand_in(b: AtenBuilder, example: Any) -> Any:
+    """Lets the walk go on past a refused op, so that one error can list them all."""
+    if isinstance(example, tuple | list):
+        parts = [_stand_in(b, part) for part in example]
+        return _REFUSED if any(part is _REFUSED for part in parts) else parts
+    try:
+        return b.filled(tensor_spec(example), 0) if isinstance(example, torch.Tensor) else _REFUSED
+    except ParcompError:
+        return _REFUSED
+
+
+def _op_name(node: Node) -> str:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return str(node.target).removesuffix(".default")
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def name_by_module(ops: Iterable[Op], taken: set[str]) -> None:
+    """Turns the module path on each op into a name of its own, such as `mlp.up.matmul`."""
+    uses: Counter[str] = Counter()
+    for op in ops:
+        if not (op.inputs and op.label):
+            op.set_note("name", None)
+            continue
+        name = stem = f"{op.label}.{op.name.partition('.')[2]}"
+        while name in taken:
+            uses[stem] += 1
+            name = f"{stem}_{uses[stem]}"
+        taken.add(name)
+        op.set_note("name", name)

@@ -1,0 +1,30 @@
+"""The ATen ops that are taken as they are, one file for each family. PyTorch decomposes others."""
+
+from parcomp.importers.torch.ops import (
+    attention,
+    indexing,
+    losses,
+    norms,
+    pointwise,
+    products,
+    reductions,
+    shapes,
+    sources,
+    spatial,
+)
+from parcomp.importers.torch.ops.table import AtenBuilder, entry_for
+
+__all__ = [
+    "AtenBuilder",
+    "attention",
+    "entry_for",
+    "indexing",
+    "losses",
+    "norms",
+    "pointwise",
+    "products",
+    "reductions",
+    "shapes",
+    "sources",
+    "spatial",
+]

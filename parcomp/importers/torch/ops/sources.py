@@ -1,0 +1,67 @@
+"""Ops that make a tensor from numbers, and the random ones."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from parcomp.dialects.attributes import Value, spec_of
+from parcomp.importers.torch.ops.table import AtenBuilder, Operand, aten
+from parcomp.sharding.spec import BOOL, FLOATS
+
+
+def _filled(value: Operand, b: AtenBuilder, *_: Any) -> Value:
+    if isinstance(value, Value):
+        return b.cast_like(value, b.out)
+    return b.filled(b.out, b.stored(value, b.out.dtype))
+
+
+aten("ones ones_like new_ones")(partial(_filled, 1))
+aten("zeros zeros_like new_zeros zero")(partial(_filled, 0))
+aten("empty empty_like new_empty empty_strided new_empty_strided empty_permuted")(
+    partial(_filled, 0)
+)
+
+
+@aten("full full_like new_full fill scalar_tensor")
+def full(b: AtenBuilder, *arguments: Any) -> Value:
+    return _filled(arguments[-1], b)
+
+
+@aten("arange")
+def arange(b: AtenBuilder, *bounds: float) -> Value:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    whole = b.out.dtype not in FLOATS or (start == int(start) and step == int(step))
+    dtype = "i64" if whole else "f64"
+    if (start, step) == (0, 1):
+        return b.iota(dim=0, shape=b.out.shape, dtype=b.out.dtype)
+    steps = b.iota(dim=0, shape=b.out.shape, dtype=dtype)
+    return b.add(steps if step == 1 else b.mul(steps, b.typed(step, dtype)), b.typed(start, dtype))
+
+
+@aten("prims.iota")
+def iota(b: AtenBuilder, length: int, start: int, step: int, requires_grad: bool) -> Value:
+    return arange(b, start, start + length * step, step)
+
+
+@aten("dropout")
+def dropout(b: AtenBuilder, x: Value, rate: float, train: bool) -> Value:
+    return b.dropped(x, rate) if train else x
+
+
+@aten("native_dropout")
+def native_dropout(b: AtenBuilder, x: Value, rate: float, train: bool | None) -> list[Value | None]:
+    return [dropout(b, x, rate, train is not False), None]
+
+
+@aten("feature_dropout")
+def feature_dropout(b: AtenBuilder, x: Value, rate: float, train: bool) -> Value:
+    if not train:
+        return x
+    shape, dtype = spec_of(x)
+    return b.mul(x, b.dropped(b.full(shape[:2] + (1,) * (len(shape) - 2), 1, dtype), rate))
+
+
+@aten("bernoulli.p")
+def bernoulli(b: AtenBuilder, x: Value, probability: float, generator: Any) -> Value:
+    return b.to(b.dropped(b.full(b.out.shape, 1, "f32"), 1 - probability), BOOL)
