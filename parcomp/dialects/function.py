@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import (
     ArrayAttr,
     DictionaryAttr,
     FloatAttr,
+    FunctionType,
     IntegerAttr,
     ModuleOp,
     StringAttr,
@@ -137,6 +138,9 @@ class Function:
             place = place_of((ops[-1] if ops else module).location)
             raise ParcompError("a module must hold one func.func of one block, and no more", place)
         self.func = ops[0]
+        if not _is_declared(self.func.properties):
+            message = "func.func needs a sym_name, a function_type, and lists of dictionaries"
+            raise ParcompError(f"{message} as arg_attrs and res_attrs; mend them", self.place)
         self.block = self.func.body.block
         self.inputs: Sequence[Value] = self.block.args
 
@@ -233,6 +237,18 @@ class Function:
     @property
     def devices(self) -> int:
         return self.setting("dist.devices", 8)
+
+
+def _is_declared(properties: Mapping[str, Attribute]) -> bool:
+    """The generic syntax lets a function carry any properties at all."""
+    lists = [properties[key] for key in ("arg_attrs", "res_attrs") if key in properties]
+    return (
+        isinstance(properties.get("sym_name"), StringAttr)
+        and isinstance(properties.get("function_type"), FunctionType)
+        and all(
+            isinstance(x, ArrayAttr) and {*map(type, x.data)} <= {DictionaryAttr} for x in lists
+        )
+    )
 
 
 def _global_spec(value: Value, record: Argument | Result) -> Spec:

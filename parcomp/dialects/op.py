@@ -240,7 +240,7 @@ class Op(Operation):
         self.set_note("pending", (placement and placement.partial) or None)
 
     def error(self, message: str) -> ParcompError:
-        subject = f"{self.name} {quoted(self.label)}" if self.label else self.name
+        subject = f"{self.name} {quoted(str(self.label))}" if self.label else self.name
         message = message.removeprefix(f"{self.name}: ")
         return ParcompError(f"{subject}: {message}", place_of(self.location))
 

@@ -30,7 +30,8 @@ from parcomp.errors import ParcompError, suggest
 
 MAX_OPS = 2_000_000
 
-_BRACKET = re.compile(r'"(?:[^"\\\n]|\\.)*"|//.*|->|[][(){}<>]')
+_STRING = r'"(?:[^"\\\n\v\f]++|\\["nt\\]|\\[0-9A-Fa-f]{2})*+"'
+_BRACKET = re.compile(_STRING + r'|//.*|->|[][(){}<>"]')
 _IDENTIFIER = re.compile(r"[A-Za-z_$.][\w$.-]*", re.ASCII)
 _NAME = r"%(\d+|[A-Za-z_$.][\w$.-]*)"
 _PLAIN_OP = re.compile(rf"{_NAME} = (\w+\.\w+)((?: {_NAME},?)*)( [^%\n]*>)\n", re.ASCII)
@@ -111,6 +112,10 @@ class _Parser(Parser):
         if not name.isdigit():
             self.names.update(dict.fromkeys(values, name))
 
+    def parse_dense_int_or_fp_elements_attr(self, type: Any) -> Any:
+        # xDSL would write out a splat in full, however large its type.
+        self.raise_error("dense attributes are not read; write nn.constant value [1, 2]")
+
     def _get_op_by_name(self, name: str) -> type[Operation]:
         if kind := self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack):
             return kind
@@ -124,8 +129,10 @@ def _check_size(text: str, name: str, first_line: int) -> None:
     for match in _BRACKET.finditer(text):
         if len(token := match[0]) == 1:
             depth = depth + 1 if token in "([{<" else max(depth - 1, 0)
-            if depth > MAX_NESTING:
+            if depth > MAX_NESTING or token == '"':
                 place = f"{name}:{first_line + text.count(chr(10), 0, match.start())}"
+                if token == '"':  # xDSL's lexer would take exponential time to say so.
+                    raise ParcompError("a string is not closed or has a bad escape; mend it", place)
                 raise ParcompError(f"brackets nest over {MAX_NESTING} deep; flatten them", place)
 
 
