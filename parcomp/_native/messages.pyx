@@ -13,7 +13,7 @@ from libcpp.map cimport map
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
-from .common cimport fixed, to_fixed, to_python, wide
+from .common cimport FORBIDDEN, fixed, to_fixed, to_python, wide
 from .graph cimport Arc, Graph, entry
 from .prices cimport Prices
 
@@ -73,6 +73,15 @@ cdef inline int least_at(Row row, int size) noexcept nogil:
     return best
 
 
+cdef inline void feed_back(Row bias, Row given, int size, int chosen, double pull) noexcept nogil:
+    """Biases each choice by a part of what it would cost more, bias aside, than the chosen."""
+    cdef double chosen_cost = given[chosen] - bias[chosen]
+    cdef int i
+    for i in range(size):
+        if given[i] - given[chosen] < FORBIDDEN / 2.0:
+            bias[i] += pull * (given[i] - bias[i] - chosen_cost)
+
+
 cdef vectorised_void sweep(
     Messages self, bint forward, int* rounded, int* favourite, double* scores
 ) noexcept nogil:
@@ -101,6 +110,9 @@ cdef vectorised_void sweep(
         if self.prices.first_load[node] < self.prices.first_load[node + 1]:
             for i in range(size):
                 belief[i] += self.prices.charge(node, i)
+        if self.pull:
+            for i in range(size):
+                belief[i] += self.bias[self.graph.start[node] + i]
         for i in range(size, width):
             belief[i] = belief[size - 1]
         for at in range(ahead):
@@ -128,6 +140,8 @@ cdef vectorised_void sweep(
             add_scaled(shifts + port.shift_at, belief, -share, width)
         for i in range(size):
             scores[self.graph.start[node] + i] = belief[i]
+        if self.pull:
+            feed_back(&self.bias[self.graph.start[node]], given, size, rounded[node], self.pull)
     self.estimate = bound
 
 
@@ -143,6 +157,9 @@ cdef class Messages:
     cdef vector[Port] ports
     cdef vector[double] belief
     cdef vector[double] given
+    cdef vector[double] bias
+    cdef vector[double] unbiased_shifts
+    cdef double pull
     cdef bint forward
     cdef double estimate
     cdef readonly double sweep_work
@@ -188,7 +205,7 @@ cdef class Messages:
                             self.graph.sizes[arc.other],
                         )
                     )
-                    self.sweep_work += 12 + self.graph.sizes[arc.other] * (1 + 0.08 * size)
+                    self.sweep_work += 18 + self.graph.sizes[arc.other] * (1 + 0.08 * size)
                 self.first_port.push_back(self.ports.size())
             self.sweep_work += 50 + 6 * size
         return 0
@@ -219,6 +236,18 @@ cdef class Messages:
         with nogil:
             sweep(self, self.forward, &rounded[0], &favourite[0], &scores[0])
         return self.estimate - <double>self.prices.refund() / <double>fixed(1)
+
+    def reinforce(self, double pull):
+        """Makes sweeps favour the plan they are rounding to, until a pull of 0 undoes it all.
+
+        Converged messages often hover between plans that do not mix. The feedback picks one.
+        """
+        if pull and not self.pull:
+            self.unbiased_shifts = self.shifts
+            self.bias.assign(self.graph.choices, 0)
+        elif self.pull and not pull:
+            self.shifts.swap(self.unbiased_shifts)
+        self.pull = pull
 
     def certify(self, double[::1] regrets):
         """A true bound in fixed point. Plans with a choice cost at least its regret more."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from itertools import cycle
 
 import numpy as np
@@ -48,22 +49,33 @@ class Lane:
         messages = Messages(record.graph, self.prices)
         sweep = messages.sweep_work + _PYTHON_WORK
         yield sweep
-        longest = max(4, min(_LONGEST_EPISODE, int(0.4 * horizon / sweep)))
+        longest = max(2, min(_LONGEST_EPISODE, int(0.3 * horizon / sweep)))
         sweeps = min(_FIRST_EPISODE, longest)
         regrets = np.empty(record.graph.choices)
         while True:
-            plans = yield from self._pass_messages(messages, sweeps)
-            if certified := sweeps >= 2 * _CERTIFICATE:
+            plans = yield from self._sweep(messages, sweeps, watching=True)
+            self.walk.rank(self.scores)
+            if certified := sweeps >= _CERTIFICATE:
                 bound = messages.certify(regrets)
                 record.raise_bound(bound)
                 yield _CERTIFICATE * sweep
+            plans = (yield from self._round(messages, 1 + sweeps // 2)) + plans[:4]
             yield from self._improve(plans, sweeps * sweep)
             if proves and certified:
                 work = sweeps * sweep / 2
                 yield from within(work, prove_core(record, bound, regrets, work))
             sweeps = min(sweeps * 3 // 2, longest)
 
-    def _pass_messages(self, messages: Messages, sweeps: int) -> Task[list[Choices]]:
+    def _round(self, messages: Messages, sweeps: int) -> Task[list[Choices]]:
+        """Sweeps under reinforcement, and then puts messages and prices back."""
+        steering = copy(self.steering)
+        messages.reinforce(min(0.3 * 10 ** self.random.random() / sweeps, 0.3))
+        plans = yield from self._sweep(messages, sweeps, watching=False)
+        messages.reinforce(0)
+        self.steering = steering
+        return plans
+
+    def _sweep(self, messages: Messages, sweeps: int, watching: bool) -> Task[list[Choices]]:
         """Sweeps while the prices settle. Gives some plans rounded on the way, latest first."""
         record, steering = self.record, self.steering
         rounded, favourite = np.zeros((2, record.graph.nodes), np.int32)
@@ -73,12 +85,12 @@ class Lane:
         for left in reversed(range(sweeps)):
             self.prices.set(steering.prices)
             estimate = messages.sweep(rounded, favourite, self.scores)
-            if left % (2 + sweeps // 16) == 0:
+            if left % (4 + sweeps // 12) == 0:
                 plans.insert(0, rounded.copy())
                 record.offer(rounded)
             if left and record.memory.checkpoints:
                 steering.follow(self.prices.excess(guide), 0.03 * (0.05 + left / sweeps))
-                if left % 4 == 0 or not len(self.prices):
+                if watching and (left % 4 == 0 or not len(self.prices)):
                     steering.watch(record.memory.overflow(guide), estimate)
             yield messages.sweep_work + _PYTHON_WORK
         return plans
@@ -86,7 +98,6 @@ class Lane:
     def _improve(self, plans: list[Choices], work: float) -> Task[None]:
         """Walks from the plans' fusion while the penalty on memory hardens into the limit."""
         record, walk, steering = self.record, self.walk, self.steering
-        walk.rank(self.scores)
         walk.restart(plans[0])
         stages = int(np.clip(work / 2e6, 5, 100))
         # No one softness suits both many small tensors and a few huge ones.
