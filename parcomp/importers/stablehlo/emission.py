@@ -1,0 +1,68 @@
+"""Turns the live nodes of a graph into xDSL ops."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+
+from parcomp.dialects.attributes import Value
+from parcomp.dialects.builder import KINDS, Builder, location
+from parcomp.dialects.op import Signature, signature
+from parcomp.importers.stablehlo.graph import Node, ancestors
+
+
+def emit(b: Builder, inputs: Sequence[Node], outputs: Sequence[Node]) -> list[Value]:
+    values = {node: b.input(node.spec) for node in inputs}
+    nodes = ancestors(outputs)
+    uses = Counter([x for node in nodes for x in node.operands] + list(outputs))
+    for node in nodes:
+        if len(node.operands) == 1:
+            _absorb(node, node.operands[0], uses)
+    locate = cache(location)
+    for node in nodes:
+        if uses[node] and node not in values:
+            b.location = locate(*node.place)
+            values[node] = value = b.emit(node.signed(), [values[x] for x in node.operands])
+            if node.placement:
+                value.owner.placement = node.placement  # type: ignore[union-attr]
+    return [values[node] for node in outputs]
+
+
+def _absorb(view: Node, source: Node, uses: Counter[Node]) -> None:
+    """Makes one op of a view and its source. Only now is it known who else needs the source."""
+    if view.kind == "broadcast" and (merged := _stretched_source(view, source)):
+        view.signature, view.operands = merged, ()
+        uses[source] -= 1
+    elif uses[source] == 1 and (found := _with_view(view, source)):
+        view.kind, view.signature, view.operands = "merged", *found
+        view.place = source.place
+        uses[source] = 0
+
+
+def _stretched_source(view: Node, source: Node) -> Signature | None:
+    if source.kind == "iota":
+        dim = view.attrs["dims"][source.attrs["dim"]]
+        if view.shape[dim] == source.spec.size:
+            return signature(KINDS["nn.iota"], (), source.attrs | {"dim": dim, "shape": view.shape})
+    if source.kind == "constant" and not source.shape:
+        return signature(KINDS["nn.constant"], (), source.attrs | {"shape": view.shape})
+    return None
+
+
+def _with_view(view: Node, source: Node) -> tuple[Signature, tuple[Node, ...]] | None:
+    attrs, operands = source.attrs, source.operands
+    if view.kind == "reshape" and "keep_dims" in attrs:
+        kept = tuple(1 if d in attrs["axes"] else n for d, n in enumerate(operands[0].shape))
+        if view.shape != kept:
+            return None
+        attrs = attrs | {"keep_dims": True}
+    elif view.kind == "transpose" and source.kind == "dot":
+        lead, end = len(attrs["batch"]), operands[0].ndim - len(attrs["contract"])
+        if view.attrs["perm"] != (*range(lead), *range(end, view.ndim), *range(lead, end)):
+            return None
+        swapped = {key: tuple((j, i) for i, j in attrs[key]) for key in ("batch", "contract")}
+        attrs, operands = attrs | swapped, operands[::-1]
+    else:
+        return None
+    return signature(source.signed().kind, tuple(x.spec for x in operands), attrs), operands

@@ -1,0 +1,184 @@
+"""Runs a module on graph nodes, which inlines its calls and unrolls its loops."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from parcomp.dialects.attributes import MAX_NESTING
+from parcomp.dialects.builder import KINDS
+from parcomp.dialects.op import require, signature
+from parcomp.errors import ParcompError, ParcompWarning, suggest
+from parcomp.importers.stablehlo.algebra import Algebra
+from parcomp.importers.stablehlo.forms import Form
+from parcomp.importers.stablehlo.graph import Node
+from parcomp.importers.stablehlo.lowering import ELEMENTWISE, LOWERINGS, Refusal
+from parcomp.importers.stablehlo.lowering.sorting import approximate_top_k
+from parcomp.importers.stablehlo.places import Place, show_place
+from parcomp.importers.stablehlo.shardings import Shardings
+from parcomp.importers.stablehlo.syntax import MALFORMED, Region, Source, Statement
+from parcomp.importers.unsupported import Unsupported
+from parcomp.sharding.layout import Layout
+
+MOST_STATEMENTS = 3_000_000
+
+_CONTROL = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
+_ON_SCALARS = ("stablehlo.broadcast_in_dim", "stablehlo.reshape")
+_ANNOTATIONS = ("LayoutConstraint", "annotate_device_placement", "xla.sdy.FuncResultSharding")
+
+
+class Inliner:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.g = Algebra()
+        self.shardings = Shardings(source.meshes)
+        self.unsupported = Unsupported()
+        self._reported: set[int] = set()
+        self._steps = self._depth = 0
+        self._caller: Place | None = None
+        self._mapped = False
+        """Whether a region that is written for scalars is running on whole tensors."""
+        self._own: dict[str, Callable[..., Sequence[Node]]] = {
+            "func.call": lambda op, *xs: self.call(op.attrs["callee"], *xs),
+            "stablehlo.composite": lambda op, *xs: self.call(op.attrs["decomposition"], *xs),
+            "stablehlo.custom_call": self._custom_call,
+            "sdy.sharding_constraint": self._constraint,
+            "sdy.reshard": self._constraint,
+        }
+
+    def call(self, name: str, *operands: Node) -> list[Node]:
+        known = self.source.functions
+        if name not in known:
+            raise ParcompError(f"there is no function @{name}; {suggest(name, known)}")
+        if not self._mapped and [x.spec for x in operands] != [
+            port.spec for port in known[name].arguments
+        ]:
+            raise ParcompError(f"the operands differ from the arguments of @{name}; mend one")
+        return self._run(known[name], {}, self._mapped, *operands)
+
+    def _run(
+        self, region: Region, values: dict[str, Node], mapped: bool, *operands: Node
+    ) -> list[Node]:
+        self._steps += len(region.statements) + 1
+        if self._steps > MOST_STATEMENTS:
+            raise ParcompError(
+                f"unrolled, the program has over {MOST_STATEMENTS:,} ops; shorten it"
+            )
+        require(self._depth < MAX_NESTING, "calls nest too deep; remove the recursion")
+        require(len(operands) == len(region.names), "a region has the wrong number of arguments")
+        values.update(zip(region.names, operands))
+        outer = self.g.place, self._caller, self._mapped, self._depth
+        self._mapped, self._depth = mapped, self._depth + 1
+        try:
+            for statement in region.statements:
+                found = statement.location and self.source.locations.place(statement.location)
+                self._caller = found or outer[1]
+                self.g.place = self._caller or (self.source.name, statement.line, 1)
+                values.update(zip(statement.results, self._statement(statement, values)))
+        finally:
+            self.g.place, self._caller, self._mapped, self._depth = outer
+        if region.returned is None:
+            raise ParcompError("this region lacks a return; add it", self._place(region.line))
+        return self._looked_up(region.returned, values, region.line)
+
+    def _place(self, line: int) -> str:
+        return f"{self.source.name}:{line}:1"
+
+    def _looked_up(self, names: list[str], values: dict[str, Node], line: int) -> list[Node]:
+        try:
+            return [values[name] for name in names]
+        except KeyError as error:
+            message = f"{error.args[0]} is not defined above its use; define it"
+            raise ParcompError(message, self._place(line)) from None
+
+    def _statement(self, statement: Statement, values: dict[str, Node]) -> Sequence[Node]:
+        op = statement.form
+        operands = self._looked_up(statement.operands, values, statement.line)
+        if statement.regions:
+            mapped = op.name not in _CONTROL
+            regions = (partial(self._run, region, values, mapped) for region in statement.regions)
+            op = op._replace(regions=tuple(regions))
+        try:
+            return self._lowered(op, operands)
+        except Refusal as refusal:
+            if id(statement) not in self._reported:
+                self._reported.add(id(statement))
+                target = op.attrs.get("call_target_name")
+                name = f"{op.name} @{target}" if target else op.name
+                self.unsupported.add(name, show_place(self.g.place), refusal.reason)
+            return [self.g.input(spec) for spec in op.results]
+        except ParcompError as error:
+            if error.place:
+                raise
+            raise ParcompError(f"{op.name}: {error.message}", self._place(statement.line)) from None
+        except MALFORMED as error:
+            message = f"{op.name}: its operands or attributes are not valid ({error}); mend them"
+            raise ParcompError(message, self._place(statement.line)) from error
+
+    def _lowered(self, op: Form, operands: list[Node]) -> Sequence[Node]:
+        lowering = LOWERINGS.get(op.name)
+        if lowering is None and op.name not in self._own:
+            raise Refusal
+        if op.foreign and lowering and op.name not in _CONTROL:
+            raise Refusal(f"on {op.foreign}")
+        if self._mapped:
+            if op.name in _ON_SCALARS and not op.spec.shape:
+                return operands
+            if lowering and (op.name not in ELEMENTWISE or op.spec.shape):
+                raise Refusal("inside a reducer or a comparator")
+        elif op.operands is not None and op.operands != tuple([x.spec for x in operands]):
+            listed = ", ".join(str(x.spec) for x in operands)
+            raise ParcompError(f"its operands are ({listed}); mend its type")
+        found = lowering(self.g, op, *operands) if lowering else self._own[op.name](op, *operands)
+        results = [found] if isinstance(found, Node) else found
+        if self._mapped:
+            return results
+        if op.results != tuple([x.spec for x in results]):
+            listed = ", ".join(str(x.spec) for x in results)
+            raise ParcompError(f"it gives ({listed}); mend its type")
+        if "sdy.sharding" in op.attrs and results:
+            layouts = self.shardings.shardy(op.attrs["sdy.sharding"], list(op.results))
+            return list(map(self._pinned, results, layouts))
+        return results
+
+    def _constraint(self, op: Form, x: Node) -> list[Node]:
+        return [self._pinned(x, *self.shardings.shardy(op.attrs["sharding"], [x.spec]))]
+
+    def _pinned(self, x: Node, layout: Layout | None) -> Node:
+        # Constants and scalars are made wherever they are needed.
+        source = self.g.thin(x)
+        if layout is None or x.spec.size < 2 or source.static:
+            return x
+        identity = signature(KINDS["nn.reshape"], (x.spec,), {"shape": x.shape})
+        rule = identity.rule
+        placement = rule.adopt(rule.replicated, 0, layout, self.shardings.devices or 1)
+        return x if x.placement == placement else self.g.pinned(x, placement, identity)
+
+    def _custom_call(self, op: Form, *operands: Node) -> Sequence[Node]:
+        target = op.attrs["call_target_name"]
+        config = op.attrs.get("mhlo.backend_config") or op.attrs.get("backend_config")
+        config = config if isinstance(config, dict) else {}
+        if not op.results:
+            message = f"the call of @{target} is dropped, as it has no results"
+            warnings.warn(f"{show_place(self.g.place)}: {message}", ParcompWarning, stacklevel=1)
+            return ()
+        if op.foreign:
+            raise Refusal
+        if target == "Sharding":
+            return [self._pinned(operands[0], self.shardings.of_port(op.attrs, op.spec))]
+        if target in _ANNOTATIONS:
+            return operands
+        if target == "ApproxTopK":
+            (name,) = op.attrs["called_computations"]
+            comparator = partial(self._run, self.source.functions[name], {}, True)
+            return approximate_top_k(self.g, op, config["reduction_dim"], comparator, operands)
+        if target.startswith("mhlo."):
+            # How a serialised module spells the `chlo` ops that backends keep whole.
+            name = {"mhlo.topk": "chlo.top_k"}.get(target, target.replace("mhlo", "chlo"))
+            return self._lowered(
+                op._replace(name=name, attrs=op.attrs["mhlo.attributes"]), [*operands]
+            )
+        if kind := KINDS.get(target) or KINDS.get(f"nn.{target}"):
+            return [self.g.op(kind.name, *operands, **config)]
+        raise Refusal

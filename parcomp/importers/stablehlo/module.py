@@ -1,0 +1,119 @@
+"""The entry function of a StableHLO module as a parcomp module."""
+
+from __future__ import annotations
+
+import gc
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from xdsl.dialects.builtin import ModuleOp
+
+import parcomp.dialects.nn  # noqa: F401
+from parcomp.dialects.attributes import tensor_type
+from parcomp.dialects.builder import Builder, location
+from parcomp.dialects.function import Argument, Function, Result
+from parcomp.dialects.op import require
+from parcomp.dialects.wellformed import check_devices, name_ops
+from parcomp.errors import ParcompError
+from parcomp.importers.stablehlo.emission import emit
+from parcomp.importers.stablehlo.inliner import Inliner
+from parcomp.importers.stablehlo.syntax import MALFORMED, Region, Source
+from parcomp.sharding.spec import DTYPES
+
+_SUBSCRIPT = re.compile(r"""\[(['"]?)(.*?)\1\]""")
+
+
+def from_stablehlo(text: str, name: str = "<string>") -> ModuleOp:
+    """The function `@main` of StableHLO text, pretty or generic. Errors call the text `name`."""
+    if not isinstance(text, str):
+        raise ParcompError(f"StableHLO must be text, not {type(text).__name__}; use as_text()")
+    with _collector_paused():
+        source = Source(text, name)
+        entry = "main" if len(source.functions) != 1 else next(iter(source.functions))
+        if entry not in source.functions:
+            raise ParcompError("there is no function @main; give the entry that name", name)
+        place = f"{name}:{source.functions[entry].line}:1"
+        try:
+            return _module(source, entry, place)
+        except ParcompError as error:
+            raise ParcompError(error.message, error.place or place) from error.__cause__
+        except MALFORMED as error:
+            message = f"the attributes of @{entry} are not valid ({error}); mend them"
+            raise ParcompError(message, place) from error
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing makes many objects and frees few, so collections would only cost time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _module(source: Source, entry: str, place: str) -> ModuleOp:
+    main, inliner = source.functions[entry], Inliner(source)
+    for port in main.arguments:
+        if port.spec.dtype in DTYPES:
+            tensor_type(port.spec)
+        else:
+            inliner.unsupported.add("an argument", place, f"of {port.spec.dtype}")
+    inputs = [inliner.g.input(port.spec) for port in main.arguments]
+    outputs = inliner.call(entry, *inputs)
+    inliner.unsupported.check(source.name)
+    same = [x.spec for x in outputs] == [port.spec for port in main.results]
+    require(same, f"@{entry} returns other types than it declares; mend its signature")
+
+    updates, pin = _donations(main), inliner.shardings.of_port
+    donated = set(updates.values())
+    names = unique_names([source.locations.name(port.location) for port in main.arguments])
+    arguments = [
+        Argument(names[i], "state" if i in donated else "data", pin=pin(port.attrs, port.spec))
+        for i, port in enumerate(main.arguments)
+    ]
+    results = [
+        Result(updates.get(i), pin=pin(port.attrs, port.spec))
+        for i, port in enumerate(main.results)
+    ]
+    b = Builder()
+    function = Function(Function.build(b, arguments, emit(b, inputs, outputs), results))
+    function.func.location = location(source.name, main.line)  # type: ignore[assignment]
+    function.set("parcomp.source", "stablehlo")
+    if devices := inliner.shardings.devices:
+        check_devices(devices)
+        function.set("dist.devices", devices)
+    name_ops(function)
+    return function.module
+
+
+def _donations(main: Region) -> dict[int, int]:
+    """For each result that is the next value of an argument, that argument."""
+    updates: dict[int, int] = {}
+    for i, port in enumerate(main.arguments):
+        if (result := port.attrs.get("tf.aliasing_output")) is not None:
+            free = 0 <= result < len(main.results) and result not in updates
+            require(free, f"argument {i} cannot alias result {result}; mend tf.aliasing_output")
+            if main.results[result].spec == port.spec:
+                updates[result] = i
+    # Where JAX leaves the pairing to the compiler, equal types pair up in order.
+    for i, port in enumerate(main.arguments):
+        if port.attrs.get("jax.buffer_donor"):
+            alike = (r for r, other in enumerate(main.results) if other.spec == port.spec)
+            if (result := next((r for r in alike if r not in updates), None)) is not None:
+                updates[result] = i
+    return updates
+
+
+def unique_names(paths: Sequence[str | None]) -> list[str]:
+    """`params['mlp'][0]` becomes `params.mlp.0`, and a missing or repeated path `arg<i>`."""
+    names: dict[str, None] = {}
+    for i, path in enumerate(paths):
+        name = _SUBSCRIPT.sub(r".\2", path or "")
+        if not name or name in names or re.fullmatch(r"arg\d+", name):
+            name = f"arg{i}"
+        names[name] = None
+    return list(names)

@@ -1,0 +1,49 @@
+"""Finds the user's Python line in MLIR's nested locations."""
+
+from __future__ import annotations
+
+import re
+
+from parcomp.importers.stablehlo.scanner import STRING, unquoted
+
+Place = tuple[str, int, int]
+"""A file, a line and a column."""
+
+_PART = re.compile(rf"({STRING})(?::(\d{{1,9}})(?::(\d{{1,9}}))?)?|(#[\w.$]+)")
+_NAME = re.compile(STRING)
+_LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
+_DEEPEST = 200
+
+
+def show_place(place: Place) -> str:
+    return "{}:{}:{}".format(*place)
+
+
+class Locations:
+    """The `#loc = loc(...)` aliases of a text. A location is the text inside `loc(...)`."""
+
+    def __init__(self) -> None:
+        self.aliases: dict[str, str] = {}
+        self._places: dict[str, Place | None] = {}
+
+    def place(self, location: str, depth: int = 0) -> Place | None:
+        """The innermost frame outside installed libraries, or else the innermost of all."""
+        if location not in self._places and depth < _DEEPEST:
+            self._places[location] = None
+            frames = []
+            for file, line, column, alias in _PART.findall(location):
+                if line:
+                    frames.append((unquoted(file), int(line), int(column or 0) + 1))
+                elif frame := alias and self.place(self.aliases.get(alias, ""), depth + 1):
+                    frames.append(frame)
+            self._places[location] = min(frames, key=_in_library, default=None)
+        return self._places.get(location)
+
+    def name(self, location: str) -> str | None:
+        """What JAX calls an argument, such as `params['w']`."""
+        location = self.aliases.get(location, location)
+        return unquoted(location) if _NAME.fullmatch(location) else None
+
+
+def _in_library(frame: Place) -> bool:
+    return bool(_LIBRARY.search(frame[0]))
