@@ -1,0 +1,76 @@
+"""Copies the runtime's definitions into an emitted module: those that it uses, and no others."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+from collections.abc import Iterable
+from functools import cache
+from importlib import resources
+from typing import NamedTuple
+
+_FILES = ("mesh", "integers", "kernels", "windows", "collectives", "script")
+
+
+class _Definition(NamedTuple):
+    source: str
+    uses: frozenset[str]
+    is_import: bool = False
+
+
+def _global_names(source: str) -> frozenset[str]:
+    """The names that a definition reads and does not bind itself."""
+    nodes = list(ast.walk(ast.parse(source)))
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    bound |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return frozenset(name.id for name in names) - bound
+
+
+@cache
+def definitions() -> dict[str, _Definition]:
+    """Every global name of the runtime. The files are read, as importing them needs torch."""
+    found = {}
+    for file in _FILES:
+        text = (resources.files(__package__) / "runtime" / f"{file}.py").read_text("utf-8")
+        lines = text.splitlines()
+        for node in ast.parse(text).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                first = min(part.lineno for part in (node, *node.decorator_list))
+                source = "\n".join(lines[first - 1 : node.end_lineno])
+                found[node.name] = _Definition(source, _global_names(source))
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                origin = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
+                for alias in [] if origin.startswith("from parcomp") else node.names:
+                    line = f"{origin}import {ast.unparse(alias)}"
+                    found[alias.asname or alias.name] = _Definition(line, frozenset(), True)
+    return found
+
+
+def names_in(code: str) -> set[str]:
+    """The runtime's names that a piece of generated code calls or looks into."""
+    return set(re.findall(r"(?<![\w.])\w+(?=[(.,)])", code)) & definitions().keys()
+
+
+def bundled(names: Iterable[str]) -> tuple[str, str]:
+    """The imports and the definitions that `names` need."""
+    known, needed, pending = definitions(), set(), list(names)
+    while pending:
+        if (name := pending.pop()) in known and name not in needed:
+            needed.add(name)
+            pending += known[name].uses
+    used = [definition for name, definition in known.items() if name in needed]
+    imports = sorted((d.source for d in used if d.is_import), key=lambda s: (s[0] == "f", s))
+    standard = [line for line in imports if _package(line) in sys.stdlib_module_names]
+    blocks = ["from __future__ import annotations"], standard, [*filter(_is_torch, imports)]
+    header = "\n\n".join("\n".join(block) for block in blocks if block)
+    return header, "\n\n\n".join(d.source for d in used if not d.is_import)
+
+
+def _package(line: str) -> str:
+    return line.split()[1].partition(".")[0]
+
+
+def _is_torch(line: str) -> bool:
+    return _package(line) == "torch"

@@ -1,0 +1,177 @@
+"""Local ranks that meet on loopback and do what the caller sends them.
+
+The caller may have threads, so it never forks. It starts one fresh interpreter, the keeper, which
+imports torch once and forks the ranks. The keeper ends them all as soon as one dies or the
+caller's end of its pipe closes, be it by a kill.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from typing import Any, NoReturn, Self
+
+from parcomp.errors import ParcompError
+
+MOST_RANKS = 64
+_GRACE_SECONDS = 0.3
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+class LocalRanks:
+    """`count` processes in one process group, for the length of a `with` block."""
+
+    def __init__(self, count: int) -> None:
+        if count > MOST_RANKS:
+            raise ParcompError(
+                f"the torch engine starts a process for each device, and {count} are over its "
+                f"limit of {MOST_RANKS}; use fewer devices, or --emit torch and torchrun"
+            )
+        self.count = count
+        self._folder = tempfile.mkdtemp(prefix="parcomp-ranks-")
+        ours, theirs = zip(*(Pipe() for _ in range(count + 1)))
+        self._lifeline, *self._pipes = ours
+        descriptors = [end.fileno() for end in theirs]
+        environment = {
+            "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // count, 1)),
+            **os.environ,
+            "GLOO_SOCKET_IFNAME": _LOOPBACK,
+            "NCCL_SOCKET_IFNAME": _LOOPBACK,
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        }
+        start = f"from {__name__} import keep; keep()"
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-P", "-c", start, self._folder, *map(str, descriptors)],
+            stdin=subprocess.DEVNULL,
+            env=environment,
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+        for end in theirs:
+            end.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """What an importable function gives on each rank, for the same arguments."""
+        return self.map(function, [arguments] * self.count)
+
+    def map(self, function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        """The same with each rank's own arguments. An error on one rank ends them all."""
+        try:
+            with contextlib.suppress(ConnectionError):
+                for pipe, own in zip(self._pipes, arguments, strict=True):
+                    pipe.send((function, own))
+            answers: dict[int, Any] = {}
+            while len(answers) < self.count:
+                for pipe in wait([self._lifeline, *self._pipes]):
+                    self._receive(pipe, answers)
+            return [answers[rank] for rank in range(self.count)]
+        except BaseException:
+            self.close()
+            raise
+
+    def _receive(self, pipe: Any, answers: dict[int, Any]) -> None:
+        if pipe is not self._lifeline:
+            with contextlib.suppress(EOFError, OSError):
+                rank = self._pipes.index(pipe)
+                failure, answers[rank] = pipe.recv()
+                if failure is None:
+                    return
+                # When a rank dies its peers fail too, and may be the first to say so.
+                if not self._lifeline.poll(_GRACE_SECONDS):
+                    error = ParcompError(f"rank {rank} failed: {failure}")
+                    error.add_note(answers[rank])
+                    raise error
+        try:
+            raise ParcompError(self._lifeline.recv())
+        except (EOFError, OSError):
+            raise ParcompError("the process that keeps the ranks has died") from None
+
+    def close(self) -> None:
+        if self._lifeline.closed:
+            return
+        for pipe in (self._lifeline, *self._pipes):
+            pipe.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._keeper.wait(10)
+        if self._keeper.returncode != 0:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._keeper.pid, signal.SIGKILL)
+            self._keeper.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def keep() -> None:
+    """The keeper's whole life."""
+    import torch.distributed  # noqa: F401  Most of a rank's start-up, paid once.
+
+    folder = sys.argv[1]
+    lifeline, *pipes = (Connection(int(descriptor)) for descriptor in sys.argv[2:])
+    ranks = {}
+    for rank, pipe in enumerate(pipes):
+        if not (pid := os.fork()):
+            for other in (lifeline, *pipes[rank + 1 :]):
+                other.close()
+            _serve(pipe, rank, len(pipes), folder)
+        ranks[pid] = rank
+        pipe.close()
+
+    def end_all() -> None:
+        for pid in list(ranks):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    def end_with_caller() -> None:
+        wait([lifeline])
+        end_all()
+
+    threading.Thread(target=end_with_caller, daemon=True).start()
+    pid, status = os.wait()
+    code = os.waitstatus_to_exitcode(status)
+    cause = f"of {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
+    hint = "; the machine may be out of memory" if code == -signal.SIGKILL else ""
+    with contextlib.suppress(OSError):
+        lifeline.send(f"rank {ranks.pop(pid)} died {cause}{hint}")
+    end_all()
+    while ranks:
+        del ranks[os.wait()[0]]
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _serve(pipe: Connection, rank: int, count: int, folder: str) -> NoReturn:
+    import torch
+    import torch.distributed as dist
+
+    try:
+        while True:
+            try:
+                function, arguments = pipe.recv()
+                if not dist.is_initialized():
+                    os.environ["LOCAL_RANK"] = str(rank)
+                    backend = "nccl" if torch.cuda.device_count() >= count else "gloo"
+                    store = dist.FileStore(os.path.join(folder, "store"), count)
+                    dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+                pipe.send((None, function(*arguments)))
+                del arguments
+            except Exception as error:
+                # Staying alive keeps the peers quiet, so that the first error is the cause.
+                kind = "" if isinstance(error, ParcompError) else f"{type(error).__name__}: "
+                pipe.send((kind + getattr(error, "message", str(error)), traceback.format_exc()))
+    finally:
+        os._exit(1)

@@ -1,0 +1,175 @@
+"""The `nn` ops that are more than one call of torch."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@functools.cache
+def decoded(text: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A constant from its bytes."""
+    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=dtype).view(shape).to(device)
+
+
+def neutral(reduce: str, dtype: torch.dtype) -> Any:
+    """The element that a reduction ignores."""
+    if reduce in ("sum", "prod") or dtype == torch.bool:
+        return reduce in ("prod", "min")
+    if dtype.is_floating_point:
+        return math.inf if reduce == "min" else -math.inf
+    return torch.iinfo(dtype).max if reduce == "min" else torch.iinfo(dtype).min
+
+
+def widened(x: Tensor) -> Tensor:
+    """16-bit floats are combined in 32 bits, and rounded once."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def reduced(x: Tensor, reduce: str, dims: tuple[int, ...]) -> Tensor:
+    if not dims or not x.numel():
+        shape = [size for d, size in enumerate(x.shape) if d not in dims]
+        return x.new_full(shape, neutral(reduce, x.dtype)) if dims else x.clone()
+    if reduce == "prod":
+        return functools.reduce(torch.prod, sorted(dims, reverse=True), widened(x)).to(x.dtype)
+    if reduce == "sum":
+        return x.sum(dims, dtype=x.dtype)
+    return x.amax(dims) if reduce == "max" else x.amin(dims)
+
+
+def cumulative(x: Tensor, dim: int, reduce: str, reverse: bool) -> Tensor:
+    if reverse:
+        return cumulative(x.flip(dim), dim, reduce, False).flip(dim)
+    if reduce in ("max", "min"):
+        return (x.cummax(dim) if reduce == "max" else x.cummin(dim)).values
+    return (widened(x).cumsum(dim) if reduce == "sum" else widened(x).cumprod(dim)).to(x.dtype)
+
+
+def pad(
+    x: Tensor, fill: Any, low: Sequence[int], high: Sequence[int], interior: Sequence[int] = ()
+) -> Tensor:
+    """Puts `fill` before, after and between the elements."""
+    inside = [
+        slice(first, first + max((size - 1) * (gap + 1) + 1, 0), gap + 1)
+        for size, first, gap in zip(x.shape, low, interior or [0] * x.ndim)
+    ]
+    result = x.new_empty([span.stop + after for span, after in zip(inside, high)]).fill_(fill)
+    result[tuple(inside)] = x
+    return result
+
+
+def moving_box(x: Tensor, starts: Sequence[Tensor], sizes: dict[int, int]) -> list[Tensor]:
+    """The indices along some dims of a box at `starts`, moved inside where it overhangs."""
+    return [
+        start.long().clamp(0, x.shape[d] - size) + torch.arange(size, device=x.device)
+        for start, (d, size) in zip(starts, sizes.items())
+    ]
+
+
+def dynamic_slice(x: Tensor, starts: Sequence[Tensor], sizes: dict[int, int]) -> Tensor:
+    for d, indices in zip(sizes, moving_box(x, starts, sizes)):
+        x = x.index_select(d, indices)
+    return x
+
+
+def dynamic_update(
+    x: Tensor, update: Tensor, starts: Sequence[Tensor], dims: tuple[int, ...]
+) -> Tensor:
+    lines = moving_box(x, starts, {d: update.shape[d] for d in dims})
+    result, front = x.clone(), tuple(range(len(dims)))
+    result.movedim(dims, front)[torch.meshgrid(lines, indexing="ij")] = update.movedim(dims, front)
+    return result
+
+
+def addresses(
+    shape: Sequence[int], indices: Sequence[Tensor], dims: Sequence[int], batch: Sequence[Any]
+) -> tuple[list[int], list[Tensor], Tensor]:
+    """The addressed dims of a table, each point's index in them, and the points that miss it."""
+    points = torch.broadcast_tensors(*indices)
+    columns = [index.clamp(0, max(shape[d] - 1, 0)) for index, d in zip(points, dims)]
+    outside = functools.reduce(torch.logical_or, map(torch.ne, columns, points))
+    for d, i in batch:
+        line = torch.arange(shape[d], device=outside.device)
+        columns.append(line.view(shape[d], *[1] * (outside.ndim - 1 - i)))
+    return [*dims, *(d for d, _ in batch)], columns, outside
+
+
+def gather(
+    table: Tensor, indices: Sequence[Tensor], dims: Sequence[int], batch: Sequence[Any] = ()
+) -> Tensor:
+    """An index outside the table reads zero."""
+    addressed, columns, outside = addresses(table.shape, indices, dims, batch)
+    table = table.movedim(addressed, list(range(len(addressed))))
+    rest = table.shape[len(addressed) :]
+    if not table.numel():
+        return table.new_zeros(outside.shape + rest)
+    if len(columns) == 1:
+        found = table.index_select(0, columns[0].flatten()).view(outside.shape + rest)
+    else:
+        found = table[tuple(column[None] for column in columns)][0]
+    return found.masked_fill_(outside.view(outside.shape + (1,) * len(rest)), 0)
+
+
+def scatter(
+    updates: Tensor,
+    indices: Sequence[Tensor],
+    shape: Sequence[int],
+    dims: Sequence[int],
+    batch: Sequence[Any] = (),
+    reduce: str = "sum",
+) -> Tensor:
+    """Reduces `updates` into a new table. An index outside it writes nothing."""
+    addressed, columns, outside = addresses(shape, indices, dims, batch)
+    lead, rest = [shape[d] for d in addressed], list(updates.shape[outside.ndim :])
+    row = torch.zeros_like(outside, dtype=torch.int64)
+    for size, column in zip(lead, columns):
+        row = row * size + column
+    # One more row takes all that misses the table.
+    row = row.masked_fill(outside, math.prod(lead)).flatten()
+    values = widened(updates).reshape(len(row), math.prod(rest))
+    table = values.new_full((math.prod(lead) + 1, values.shape[1]), neutral(reduce, values.dtype))
+    if reduce == "sum" and math.prod(lead):
+        table.index_add_(0, row, values)
+    elif math.prod(lead):
+        how = "prod" if reduce == "prod" else f"a{reduce}"
+        table.scatter_reduce_(0, row[:, None].expand_as(values), values, how)
+    table = table[:-1].view(lead + rest).to(updates.dtype)
+    return table.movedim(list(range(len(addressed))), addressed)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, *, scale: float, causal: bool
+) -> Tensor:
+    if q.ndim != 4:
+        # The fused kernels take two batch dims.
+        lead = q.shape[:-2]
+
+        def folded(x: Tensor) -> Tensor:
+            return x.expand(*lead, -1, -1).reshape(1, math.prod(lead), *x.shape[-2:])
+
+        operands = (folded(x) for x in (q, k, v, bias) if x is not None)
+        return attention(*operands, scale=scale, causal=causal).reshape(*q.shape[:-1], v.shape[-1])
+    if causal and (bias is not None or scale <= 0):
+        hidden = q.new_ones(q.shape[-2], k.shape[-2], dtype=torch.bool).triu(1)
+        bias, causal = (
+            torch.where(hidden, -math.inf, q.new_zeros(()) if bias is None else bias),
+            False,
+        )
+    return F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale)
+
+
+def with_pullback(
+    kernel: Callable[..., Tensor], varied: int, *operands: Tensor, **options: Any
+) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, ...]]]:
+    """A kernel's result, and torch's own backward for its first `varied` operands."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [x.detach().requires_grad_(i < varied) for i, x in enumerate(operands)]
+        result = kernel(*leaves, **options)
+    return result.detach(), lambda g: torch.autograd.grad(result, leaves[:varied], g, True)

@@ -1,0 +1,134 @@
+"""Writes statements as the lines of a function: when to wait, what to overwrite, what to free."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from parcomp.engines.torch.statements import SLOT, Statement, Variable, needed_for
+from parcomp.engines.torch.table import Code
+
+_WAIT = "wait"
+_CHEAP = {f"nn.{name}" for name in ("add", "mul", "div", "cast", "select", "concat", "pad")}
+_FEWEST_FREED_BYTES = 1024
+
+
+def in_order(
+    statements: Sequence[Statement], inputs: Sequence[Variable], outputs: Sequence[Variable]
+) -> list[Statement]:
+    """What `outputs` need, with a wait for each collective as late as can be.
+
+    Constants are put off until they are needed, and so is the unpacking of what a collective
+    brings. That lets a gradient bucket travel while the backward pass goes on.
+    """
+    needed = needed_for(outputs, inputs)
+    order: list[Statement] = []
+    late: dict[Variable, Statement] = {}
+    arriving: set[Variable] = set()
+
+    def force(variables: Sequence[Variable]) -> None:
+        stack: list[Variable | Statement] = list(reversed(variables))
+        while stack:
+            if isinstance(top := stack.pop(), Statement):
+                order.append(top)
+            elif statement := late.pop(top, None):
+                stack += [statement, *reversed(statement.operands)]
+
+    for statement in filter(needed.__contains__, statements):
+        result, operands = statement.results[0], statement.operands
+        waits = any(x in arriving and x in late for x in operands)
+        free = all(x in late or not x.maker or not x.maker.operands for x in operands)
+        if not operands or (waits and free and (statement.code.view or statement.kind in _CHEAP)):
+            late[result] = statement
+            arriving.update([result] * waits)
+            continue
+        force(operands)
+        order.append(statement)
+        if statement.code.over is not None:
+            late[result] = Statement(Code("$0.wait()"), (result,), (result,), _WAIT, "")
+            arriving.add(result)
+    force(outputs)
+    return order
+
+
+class _Memory:
+    """Which variables share a buffer, and which buffers nothing will read again."""
+
+    def __init__(self, order: Sequence[Statement], outputs: Sequence[Variable]) -> None:
+        self.last = {x: i for i, step in enumerate(order) for x in (*step.operands, *step.results)}
+        self.last.update(dict.fromkeys(outputs, len(order)))
+        self._buffer: dict[Variable, Variable] = {}
+        self._busy_until: Counter[Variable] = Counter()
+        self._writable: set[Variable] = set()
+        self._in_flight: dict[Variable, list[tuple[Statement, int]]] = defaultdict(list)
+        """The collectives that read a buffer, each with the time of its wait."""
+        for i, step in enumerate(order):
+            if step.kind == _WAIT:
+                started = step.results[0].maker
+                assert started
+                self._in_flight[self._buffer_of(started.operands[0])].append((started, i))
+                continue
+            for result in step.results:
+                if step.code.view:
+                    self._buffer[result] = self._buffer_of(step.operands[0])
+                # Writing to a part of a buffer would keep all of it alive.
+                whole = not step.code.view or (
+                    step.operands[0] in self._writable and _size(step.operands[0]) == _size(result)
+                )
+                if whole and not step.code.shared:
+                    self._writable.add(result)
+                buffer = self._buffer_of(result)
+                self._busy_until[buffer] = max(self._busy_until[buffer], self.last[result])
+
+    def _buffer_of(self, variable: Variable) -> Variable:
+        return self._buffer.get(variable, variable)
+
+    def may_overwrite(self, step: Statement, slot: int, now: int) -> bool:
+        x = step.operands[slot]
+        buffer = self._buffer_of(x)
+        return (
+            x in self._writable
+            and x.spec == step.results[0].spec
+            and self._busy_until[buffer] <= now
+            and all(reader is step or done < now for reader, done in self._in_flight[buffer])
+            and all(y is x or self._buffer_of(y) is not buffer for y in step.operands)
+        )
+
+
+def _size(variable: Variable) -> int:
+    return variable.spec.nbytes if variable.spec else _FEWEST_FREED_BYTES
+
+
+def lines(
+    order: Sequence[Statement],
+    outputs: Sequence[Variable],
+    names: Mapping[Variable, str],
+    borrowed: Sequence[Variable],
+) -> Iterator[str]:
+    """The code of statements that are `in_order`. The caller holds on to what is `borrowed`."""
+    memory, kept, phase = _Memory(order, outputs), set(borrowed), ""
+    several = len({step.phase for step in order if step.operands} - {""}) > 1
+    for now, step in enumerate(order):
+        if several and step.operands and step.phase not in ("", phase):
+            yield from ["", f"# The {(phase := step.phase)} phase."]
+        in_place = step.code.in_place
+        slots = (i for i in range(len(step.operands)) if f"${i}" in in_place)
+        slot = next((i for i in slots if memory.may_overwrite(step, i, now)), None)
+        text = step.code.text if slot is None else in_place[f"${slot}"]
+        operands = [names[x] for x in step.operands]
+        text = SLOT.sub(lambda match, known=operands: known[int(match[1])], text)  # type: ignore[misc]
+        line = f"{', '.join(names[x] for x in step.results)} = {text}"
+        spec = step.results[0].spec
+        yield (
+            line if step.kind == _WAIT or not spec else f"{line}  # {spec.dtype}{list(spec.shape)}"
+        )
+        touched = dict.fromkeys((*step.operands, *step.results))
+        dead = [x for x in touched if memory.last[x] == now and x not in kept and _holds_memory(x)]
+        if dead:
+            yield f"del {', '.join(names[x] for x in dead)}"
+
+
+def _holds_memory(variable: Variable) -> bool:
+    """A `del` of every scalar would only clutter the code, but a small view may hide a big base."""
+    maker = variable.maker
+    return _size(variable) >= _FEWEST_FREED_BYTES or bool(maker and maker.code.view)

@@ -1,0 +1,147 @@
+"""Turns the ops of a lowered function into torch statements, in the same order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from parcomp.dialects.attributes import Value, spec_of
+from parcomp.dialects.function import Function
+from parcomp.dialects.op import Signature
+from parcomp.dialects.template import decomposition
+from parcomp.engines.torch.spelling import call, elements, python
+from parcomp.engines.torch.table import TABLE, Code, takes_literal, without_work
+from parcomp.errors import ParcompError
+from parcomp.sharding.spec import ITEMSIZE, Spec
+
+SLOT = re.compile(r"\$(\d+)")
+"""Stands for an operand in a statement's code."""
+
+
+@dataclass(eq=False)
+class Variable:
+    hint: str
+    spec: Spec | None
+    """None if it is no tensor."""
+    maker: Statement | None = None
+    literal: str | None = None
+    """The number that all its elements are."""
+
+
+@dataclass(eq=False)
+class Statement:
+    code: Code
+    operands: tuple[Variable, ...]
+    results: tuple[Variable, ...]
+    kind: str
+    phase: str
+
+
+class Body:
+    """The statements of a function, with a variable for each of its inputs and outputs."""
+
+    def __init__(self, function: Function) -> None:
+        if not function.is_local:
+            raise ParcompError("the module is not lowered; parallelize it first", function.place)
+        self.statements: list[Statement] = []
+        self.inputs = [
+            Variable(argument.name, spec_of(value))
+            for argument, value in zip(function.arguments, function.inputs)
+        ]
+        self._variables: dict[Value, Variable] = dict(zip(function.inputs, self.inputs))
+        self._attentions: dict[Any, Statement] = {}
+        self._gradients: dict[Any, Statement] = {}
+        for op in function.ops:
+            self._op = op
+            self._variables[op.result] = self._translated(op.signature, self.variables(op.inputs))
+        self.outputs = self.variables(function.outputs)
+
+    def variables(self, values: Sequence[Value]) -> list[Variable]:
+        return [self._variables[value] for value in values]
+
+    def add(
+        self, kind: str, code: Code, operands: Sequence[Variable], *results: Variable
+    ) -> Statement:
+        statement = Statement(code, tuple(operands), results, kind, self._op.phase)
+        for result in results:
+            result.maker = statement
+        self.statements.append(statement)
+        return statement
+
+    def _translated(self, op: Signature, operands: Sequence[Variable]) -> Variable:
+        name = op.kind.name
+        result = Variable(self._op.label or name.partition(".")[2], op.spec)
+        fused = name.startswith("nn.attention")
+        if any(not spec.size for spec in op.operands) if fused else name not in TABLE:
+            return self._decomposed(op, operands)
+        if code := without_work(op):
+            self.add("nn.constant", code, (), result)
+            return result
+        if name == "nn.attention_gradient":
+            return self._attention_gradient(op, *operands)
+        texts, tensors = _with_literal(op, operands)
+        spelled = TABLE[name](op, *texts, **op.attrs)
+        code = Code(spelled) if isinstance(spelled, str) else spelled
+        if name == "dist.slice" and operands[0].maker:
+            # A view would keep the whole buffer alive.
+            code = Code(f"{code.text}.clone()")
+        statement = self.add(name, code, tensors, result)
+        if name == "nn.constant" and len(op.attrs["value"]) == ITEMSIZE[op.spec.dtype]:
+            (number,) = elements(op)
+            result.literal = python(number) if number == number else None
+        elif name == "nn.attention":
+            self._attentions[*operands, *op.attrs.values()] = statement
+        return result
+
+    def _decomposed(self, op: Signature, operands: Any) -> Any:
+        if getattr(op.kind, "decompose", None) is None:
+            raise self._op.error("the torch engine cannot run this op; lower the module first")
+        emit: Any = lambda _, step, inputs: self._translated(step, inputs)  # noqa: E731
+        return decomposition(op).replay(operands, emit)[0]
+
+    def _attention_gradient(self, op: Signature, g: Variable, *operands: Variable) -> Variable:
+        """One backward kernel serves all three gradients, from what the forward one kept."""
+        options = {key: value for key, value in op.attrs.items() if key != "of"}
+        key = *operands, *options.values()
+        if (g, key) not in self._gradients:
+            forward = self._attentions.get(key) or self.add(
+                "nn.attention", Code(""), operands, Variable("attention", g.spec)
+            )
+            if len(forward.results) == 1:
+                slots = [f"${i}" for i in range(len(operands))]
+                text = call("with_pullback", "attention", "3", *slots, **options)
+                forward.code = Code(text, shared=True)
+                forward.results += (Variable(f"{forward.results[0].hint}_back", None, forward),)
+            hints = ("d_query", "d_key", "d_value")
+            gradients = [Variable(hint, x.spec) for hint, x in zip(hints, operands)]
+            # The pullback reads the operands, so they stay untouched until it has run.
+            reads = forward.results[1], g, *operands
+            self._gradients[g, key] = self.add(op.kind.name, Code("$0($1)"), reads, *gradients)
+        return self._gradients[g, key].results[("query", "key", "value").index(op.attrs["of"])]
+
+
+def _with_literal(op: Signature, operands: Sequence[Variable]) -> tuple[list[str], list[Variable]]:
+    """The operands' texts, of which one may be a number, and the operands that stay tensors."""
+    texts = [f"${slot}" for slot in range(len(operands))]
+    for slot in reversed(range(len(operands))):
+        if (literal := operands[slot].literal) is not None and takes_literal(op, slot):
+            others = [spec.shape for i, spec in enumerate(op.operands) if i != slot]
+            if not op.operands[slot].ndim or np.broadcast_shapes(*others) == op.spec.shape:
+                tensors = [*operands[:slot], *operands[slot + 1 :]]
+                return [*texts[:slot], literal, *texts[slot:-1]], tensors
+    return texts, list(operands)
+
+
+def needed_for(outputs: Sequence[Variable], given: Sequence[Variable] = ()) -> set[Statement]:
+    """The statements that compute `outputs` from the inputs and from what is `given`."""
+    needed, known, pending = set(), set(given), list(outputs)
+    while pending:
+        variable = pending.pop()
+        if variable not in known and variable.maker and variable.maker not in needed:
+            needed.add(variable.maker)
+            pending += variable.maker.operands
+    return needed

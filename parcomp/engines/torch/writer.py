@@ -1,0 +1,169 @@
+"""Writes the Python module of a lowered program."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import textwrap
+import types
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
+
+from xdsl.dialects.builtin import ModuleOp
+
+from parcomp.dialects.function import Argument, Function, Result
+from parcomp.engines.torch import bundle, schedule
+from parcomp.engines.torch.spelling import WIDE_UNSIGNED, Names, axes_text, python, torch_dtype
+from parcomp.engines.torch.statements import Body, Variable
+from parcomp.sharding.layout import Layout
+from parcomp.sharding.spec import Spec
+
+_WIDTH = 100
+_STRING = re.compile(r'"[^"]*"')
+_DOCSTRING = '''"""One rank's share of a program that parcomp planned for {devices} devices.
+
+    torchrun --nproc-per-node {devices} THIS_FILE [--inputs IN.pt] [--outputs OUT.pt] [--steps N]
+
+It uses NCCL and the GPU of the local rank where there are GPUs, and gloo on the CPU otherwise.
+As a library, on every rank:
+
+    mesh = Mesh(DEVICES, GROUPS, join_job())
+    pieces = [shard(whole[name], split, mesh.rank) for name, split in ARGUMENTS.items()]
+    results = step(mesh, *[piece.to(mesh.device) for piece in pieces])
+    wholes = [unshard(piece, split) for piece, split in zip(results, RESULTS)]
+
+An axis "4:2" puts a rank at `rank // 2 % 4`. A `Split` names the axes that cut each dim, and
+`mesh["4:2"]` is the group of ranks that differ only on that axis.
+"""'''
+
+
+def _listed(opening: str, items: Iterable[str], closing: str, each_a_line: bool = False) -> str:
+    items = list(items)
+    if len(line := opening + ", ".join(items) + closing) <= _WIDTH - 4:
+        return line
+    rows = [""]
+    for item in items:
+        if rows[-1] and (each_a_line or len(rows[-1] + item) > _WIDTH - 10):
+            rows.append("")
+        rows[-1] += f" {item},"
+    return "\n".join([opening, *(f"   {row}" for row in rows), closing])
+
+
+def _split(record: Argument | Result, spec: Spec) -> str:
+    axes = tuple(map(axes_text, (record.layout or Layout.whole(spec.ndim)).dims))
+    return f"Split({spec.shape}, {torch_dtype(spec.dtype)}, {python(axes)})"
+
+
+def _is_unsigned(variable: Variable) -> bool:
+    return variable.spec is not None and variable.spec.dtype in WIDE_UNSIGNED
+
+
+class Writer:
+    """Collects functions over the variables of one body, and then makes a module of them."""
+
+    def __init__(self, lowered: ModuleOp) -> None:
+        self.function = Function(lowered)
+        self.body = Body(self.function)
+        reserved = *bundle.definitions(), "mesh", "saved", "step", "forward", "backward", "infer"
+        fresh = Names(reserved).fresh
+        self._names = {x: fresh(x.hint) for x in self.body.inputs}
+        for statement in self.body.statements:
+            self._names.update({x: fresh(x.hint) for x in statement.results})
+        self._functions: list[str] = []
+        self._groups: dict[str, None] = {}
+
+    def define(
+        self,
+        name: str,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        *,
+        takes: Sequence[Variable] | None = None,
+        keeps: Sequence[Variable] | None = None,
+        checked: bool = False,
+    ) -> None:
+        """Adds `name(mesh, *inputs)`, which returns a list of `outputs`.
+
+        With `keeps` it returns a second list, of those. With `takes` its first parameter is such
+        a list, which it empties so that it can free each at its last use.
+        """
+        names, kept, taken = self._names, keeps or (), takes or ()
+        order = schedule.in_order(self.body.statements, [*inputs, *taken], [*outputs, *kept])
+        self._groups.update({s.code.over: None for s in order if s.code.over is not None})
+        parameters = [names[x] for x in inputs]
+        code = [_listed("check_pieces(", ["ARGUMENTS", *parameters], ")")] * checked
+        if takes is not None:
+            code += [_listed("[", (names[x] for x in takes), "] = saved"), "saved.clear()"]
+            parameters.insert(0, "saved")
+        code += [f"{names[x]} = signed({names[x]})" for x in inputs if _is_unsigned(x)]
+        code += schedule.lines(order, [*outputs, *kept], names, inputs)
+        returned = (
+            f"{names[x]}.view({torch_dtype(x.spec.dtype)})"
+            if x.spec and _is_unsigned(x)
+            else names[x]
+            for x in outputs
+        )
+        also = "" if keeps is None else _listed(", [", (names[x] for x in keeps), "]")
+        code.append(_listed("return [", returned, "]") + also)
+        head = _listed(f"def {name}(", ["mesh", *parameters], "):")
+        body = textwrap.indent("\n".join(code).lstrip("\n"), "    ")
+        self._functions.append(f"@torch.no_grad()\n{head}\n{body}")
+
+    def _tables(self) -> str:
+        function = self.function
+        arguments = (
+            f"{python(argument.name)}: {_split(argument, spec)}"
+            for argument, spec in zip(function.arguments, function.input_specs)
+        )
+        results = map(_split, function.results, function.output_specs)
+        return "\n".join(
+            [
+                f"DEVICES = {function.devices}",
+                _listed("GROUPS = [", map(python, self._groups), "]"),
+                _listed("ARGUMENTS = {", arguments, "}", each_a_line=True),
+                _listed("RESULTS = [", results, "]", each_a_line=True),
+            ]
+        )
+
+    def _script(self) -> str:
+        arguments = self.function.arguments
+        updates = (
+            f"{i}: {python(arguments[result.updates].name)}"
+            for i, result in enumerate(self.function.results)
+            if result.updates is not None
+        )
+        zeros = (python(argument.name) for argument in arguments if argument.init == "zeros")
+        return "\n".join(
+            [
+                "# The results that are an argument's next value, and what starts as zeros.",
+                _listed("UPDATES = {", updates, "}", each_a_line=True),
+                _listed("ZEROS = [", zeros, "]"),
+                "",
+                'if __name__ == "__main__":',
+                "    main(step, DEVICES, GROUPS, ARGUMENTS, RESULTS, UPDATES, ZEROS)",
+            ]
+        )
+
+    def source(self, script: bool = False) -> str:
+        """The program comes first, and then the helpers and the tables that need them."""
+        code = "\n\n\n".join(self._functions)
+        used = bundle.names_in(_STRING.sub("", code)) | {"Mesh", "Split"}
+        imports, helpers = bundle.bundled(used | {"main"} if script else used)
+        head = f"{_DOCSTRING.format(devices=self.function.devices)}\n\n{imports}"
+        tail = f"{self._tables()}\n{self._script()}" if script else self._tables()
+        return "\n\n\n".join([head, code, helpers, tail]) + "\n"
+
+
+def step_source(lowered: ModuleOp, script: bool) -> str:
+    writer = Writer(lowered)
+    writer.define("step", writer.body.inputs, writer.body.outputs, checked=True)
+    return writer.source(script)
+
+
+def loaded(source: str) -> types.ModuleType:
+    """Runs emitted code as a module whose lines show in tracebacks."""
+    name = f"<parcomp program {blake2b(source.encode(), digest_size=4).hexdigest()}>"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    module = types.ModuleType("parcomp_program")
+    exec(compile(source, name, "exec"), module.__dict__)
+    return module

@@ -1,0 +1,241 @@
+"""The torch code of every `nn` op against the op's `evaluate`, on one device in this process."""
+
+import math
+import types
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from parcomp.dialects.attributes import spec_of
+from parcomp.dialects.builder import KINDS
+from parcomp.dialects.nn.windows import windows
+from parcomp.engines.interpreter import interpret
+from parcomp.engines.torch.table import TABLE
+from parcomp.engines.torch.writer import loaded, step_source
+from parcomp.errors import ParcompError
+from parcomp.sharding.spec import BOOL, DTYPES, FLOATS, Spec, numpy_dtype
+from tests.engines.torch_modules import as_local, function_of
+from tests.op_examples import EXAMPLES, assert_close
+
+torch = pytest.importorskip("torch")
+from parcomp.engines.torch.arrays import to_array, to_tensor  # noqa: E402
+
+ALONE = types.SimpleNamespace(rank=0, device=torch.device("cpu"))
+seeded = settings(derandomize=True, deadline=None, max_examples=150)
+
+
+def check(module, arrays):
+    """Also fails if the program writes to an argument."""
+    expected = interpret(module, arrays)
+    source = step_source(as_local(module, 1), script=False)
+    tensors = [to_tensor(array.copy()) for array in arrays]
+    for found, wanted in zip(loaded(source).step(ALONE, *tensors), expected, strict=True):
+        assert_close(to_array(found), wanted, source.split("\n\n\n")[1][:1500])
+    assert [to_array(x).tobytes() for x in tensors] == [x.tobytes() for x in arrays]
+    return source
+
+
+def check_built(build, *arrays):
+    return check(function_of(build, *arrays), arrays)
+
+
+def edges(dtype):
+    if dtype == BOOL:
+        return np.array([False, True])
+    if dtype in FLOATS:
+        numbers = [math.nan, math.inf, -math.inf, 0, -0.0, 1, -1, 0.5, -2.5, 3, 255.5, 4e4, -4e4]
+        numbers += [2.0**31, 2.0**32, 2.0**63, -(2.0**63), 2.0**64] * (dtype != "f16")
+        return np.array(numbers).astype(numpy_dtype(dtype))
+    limits = np.iinfo(numpy_dtype(dtype))
+    numbers = [0, 1, 2, 3, 7, limits.bits - 1, limits.bits, limits.max // 2, limits.max // 2 + 1]
+    numbers += [limits.max - 1, limits.max, *([-1, -2, -7, limits.min] if limits.min else [])]
+    return np.array(numbers, numpy_dtype(dtype))
+
+
+def test_every_op_has_code_or_a_decomposition():
+    lacking = {
+        name
+        for name, kind in KINDS.items()
+        if name not in TABLE and getattr(kind, "decompose", None) is None
+    }
+    assert lacking == {"dist.reshard"}
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=repr)
+def test_example(example):
+    for seed in range(2):
+        check(example.module(), example.inputs(seed))
+
+
+@pytest.mark.parametrize("dtype", [BOOL, "i8", "i16", "ui8", "ui16", "ui32", "ui64", "f16"])
+def test_examples_in_other_dtypes(dtype):
+    rng, tried = np.random.default_rng(0), 0
+    for example in EXAMPLES:
+        if not example.operands or (old := example.operands[0].spec.dtype) != "f32":
+            continue
+        specs = [
+            x.spec._replace(dtype=dtype) if x.spec.dtype == old else x.spec
+            for x in example.operands
+        ]
+        operands = tuple(replace(x, spec=spec) for x, spec in zip(example.operands, specs))
+        attrs = example.attrs | ({"dtype": dtype} if "dtype" in example.attrs else {})
+        try:
+            module = replace(example, operands=operands, attrs=attrs).module()
+        except ParcompError:
+            continue
+        arrays = [
+            array.astype(numpy_dtype(spec.dtype))
+            if spec.dtype != dtype or dtype in FLOATS
+            else np.asarray(rng.choice(edges(dtype), spec.shape))
+            for spec, array in zip(specs, example.inputs())
+        ]
+        check(module, arrays)
+        tried += 1
+    assert tried > 30
+
+
+BINARY = "add sub mul div floor_div rem pow maximum minimum bit_and bit_or bit_xor"
+SHIFTS = "shift_left shift_right shift_right_signed"
+
+
+def allowed(names, dtype):
+    return [name for name in names.split() if dtype in KINDS[f"nn.{name}"].dtypes]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_elementwise_ops_on_all_pairs_of_edge_values(dtype):
+    def build(b, x, y):
+        return [
+            *(getattr(b, name)(x, y) for name in allowed(f"{BINARY} {SHIFTS}", dtype)),
+            *(getattr(b, name)(x) for name in allowed("neg abs sign relu bit_not", dtype)),
+            *(b.compare(x, y, test=test) for test in ("eq", "ne", "lt", "le", "gt", "ge")),
+            *(b.cast(x, dtype=target) for target in DTYPES),
+        ]
+
+    # Long rows reach the vector loops of torch's kernels, and their ends the scalar ones.
+    check_built(build, np.tile(edges(dtype), 5)[None], edges(dtype)[:, None])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_constants_written_as_python_numbers(dtype):
+    def build(b, x, mask):
+        outputs = []
+        for value in edges(dtype):
+            c = b.full((), value, dtype)
+            # NumPy takes a scalar power of 0.5 as a root in some dtypes, which differs at -inf.
+            names = [n for n in allowed(f"{BINARY} {SHIFTS}", dtype) if (n, value) != ("pow", 0.5)]
+            for pair in ((x, c), (c, x)):
+                outputs += [getattr(b, name)(*pair) for name in names]
+                outputs += [b.compare(*pair, test="lt"), b.select(mask, *pair)]
+            outputs += [b.pad(x, c, low=(1,), high=(2,)), b.select(mask, c, c), c]
+        return [*outputs, b.full(spec_of(x).shape, edges(dtype), dtype)]
+
+    check_built(build, edges(dtype), np.arange(len(edges(dtype))) % 2 == 0)
+
+
+def test_empty_operands():
+    tried = 0
+    for example in EXAMPLES:
+        for size in {n for x in example.operands for n in x.spec.shape}:
+            operands = tuple(
+                replace(x, spec=Spec(tuple(n * (n != size) for n in x.spec.shape), x.spec.dtype))
+                for x in example.operands
+            )
+            emptied = replace(example, operands=operands)
+            try:
+                module = emptied.module()
+            except ParcompError:
+                continue
+            check(module, emptied.inputs())
+            tried += 1
+    assert tried > 300
+
+
+@st.composite
+def slides(draw, ndim):
+    def each(values):
+        return tuple(draw(values) for _ in range(ndim))
+
+    small, ends = st.sampled_from([1, 1, 2, 3]), st.integers(-1, 3)
+    attrs = {key: each(small) for key in ("strides", "dilation")}
+    attrs["spread"] = each(small) if draw(st.booleans()) else ()
+    return (
+        each(st.integers(1, 9)),
+        each(st.integers(1, 6)),
+        attrs | {"padding": each(st.tuples(ends, ends))},
+    )
+
+
+@seeded
+@given(st.integers(0, 3).flatmap(slides), st.integers(1, 2), st.sampled_from(["f64", "i32"]))
+def test_any_convolution(slide, groups, dtype):
+    sizes, taps, attrs = slide
+    rng = np.random.default_rng(0)
+    shapes = (2, 3 * groups, *sizes), (2 * groups, 3, *taps)
+    x, w = (rng.integers(-5, 6, shape).astype(numpy_dtype(dtype)) for shape in shapes)
+    check_built(lambda b, x, w: [b.conv(x, w, groups=groups, **attrs)], x, w)
+
+
+@seeded
+@given(slides(2), st.sampled_from(["max", "max", "min"]))
+def test_any_window_with_ties_and_nans(slide, reduce):
+    sizes, taps, attrs = slide
+    lead = {"padding": ((0, 0),)}
+    attrs = {key: value and lead.get(key, (1,)) + value for key, value in attrs.items()}
+    rng = np.random.default_rng(0)
+    x = rng.choice([-math.inf] * 6 + [0, 0, 1, 1, math.inf, math.nan], (2, *sizes))
+    g = rng.random([w.steps for w in windows(x.shape, (1, *taps), **attrs)])
+    attrs |= {"reduce": reduce, "window": (1, *taps)}
+    check_built(
+        lambda b, x, g: [b.reduce_window(x, **attrs), b.window_gradient(x, g, **attrs)], x, g
+    )
+
+
+def test_one_backward_kernel_serves_the_three_attention_gradients():
+    def build(b, g, *qkv):
+        attrs = {"scale": 0.5, "causal": True}
+        forward = b.neg(b.attention(*qkv, **attrs))
+        wanted = ("query", "key", "value")
+        return [forward, *(b.attention_gradient(g, *qkv, of=of, **attrs) for of in wanted)]
+
+    source = check_built(build, *np.random.default_rng(0).random((4, 2, 3, 5, 4), np.float32))
+    step = source.partition("def step")[2].partition("return")[0]
+    assert step.count("with_pullback(") == step.count("_back(") == 1
+
+
+@seeded
+@given(st.data())
+def test_overwriting_dead_buffers_never_changes_a_result(data):
+    def build(b, *values):
+        values = list(values)
+        moves = [
+            lambda x, y: b.add(x, y),
+            lambda x, y: b.sub(x, y),
+            lambda x, y: b.tanh(x),
+            lambda x, y: b.transpose(x, perm=(1, 0)),
+            lambda x, y: b.reshape(b.reshape(x, shape=(9,)), shape=(3, 3)),
+            lambda x, y: b.broadcast(
+                b.slice(x, start=(1, 0), stop=(2, 3)), dims=(0, 1), shape=(3, 3)
+            ),
+            lambda x, y: b.stop_gradient(x),
+            lambda x, y: b.full((3, 3), np.arange(9), "f64"),
+        ]
+        for _ in range(14):
+            recent = st.sampled_from(values[-4:])
+            values.append(data.draw(st.sampled_from(moves))(data.draw(recent), data.draw(recent)))
+        return [values[-1], data.draw(st.sampled_from(values))]
+
+    check_built(build, *np.random.default_rng(0).random((2, 3, 3)))
+
+
+def test_buffers_are_reused_and_freed_at_their_last_use():
+    source = check_built(
+        lambda b, x: [b.matmul(b.relu(b.matmul(x, x, name="h"), name="a"), x, name="y")],
+        np.eye(32, dtype=np.float32),
+    )
+    lines = [line.partition("#")[0].strip() for line in source.splitlines()]
+    start = lines.index("h = x0 @ x0")
+    assert lines[start + 1 : start + 5] == ["a = h.relu_()", "del h", "y = a @ x0", "del a"]
