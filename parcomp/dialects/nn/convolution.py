@@ -78,7 +78,8 @@ class ConvOp(TensorOp):
         wanted = w.shape[1] * groups
         require(x.shape[1] == wanted, f"the kernel {w} takes {wanted} channels, not {x.shape[1]}")
         slides = windows(x.shape[2:], w.shape[2:], strides, padding, dilation, spread)
-        image, kernel, result = ([_spatial(s)[side] for s in slides] for side in range(3))
+        spatial = list(map(_spatial, slides))
+        image, kernel, result = ([dims[side] for dims in spatial] for side in range(3))
         n, g = Factor(x.shape[0]), Factor(groups)
         c, o = Factor(w.shape[1]), Factor(w.shape[0] // groups)
         # The gaps of a spread image cost an engine nothing.
