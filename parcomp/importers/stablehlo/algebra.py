@@ -50,8 +50,24 @@ class Algebra(Views):
         shape = common_shape(*[x.shape for x in nodes])
         if nodes[0].dtype == BOOL:
             kind = ON_BOOLEANS.get(kind, kind)
+        if kind == "add" and nodes[0].kind == "pad" == nodes[-1].kind and len(nodes) == 2:
+            return self._side_by_side(*nodes) or self.op(kind, *nodes)
         thin = [self.thin(x) for x in nodes]
         return self.expand(self._idle(kind, thin) or self.op(kind, *thin, **attrs), shape)
+
+    def _side_by_side(self, *pads: Node) -> Node | None:
+        """The gradients of neighbouring slices are padded with zeros and added: that joins them."""
+        first, second = sorted(pads, key=lambda pad: pad.attrs["low"])
+        (x, fill), (y, other_fill) = first.operands, second.operands
+        cut = [d for d, size in enumerate(first.shape) if not size == x.shape[d] == y.shape[d]]
+        plain = splat(fill) == 0 and fill is other_fill and first.spec == second.spec
+        if not plain or len(cut) != 1 or any(pad.attrs["interior"] for pad in pads):
+            return None
+        (dim,), low = cut, first.attrs["low"]
+        if low[dim] + x.shape[dim] != second.attrs["low"][dim]:
+            return None
+        parts = [part for z in (x, y) for part in self.parts(z, dim, 0, z.shape[dim])]
+        return self.pad(self.concat(parts or [x], dim), fill, low, second.attrs["high"])
 
     def _idle(self, kind: str, operands: list[Node]) -> Node | None:
         """The operand that the op would only hand on."""

@@ -21,7 +21,9 @@ def emit(b: Builder, inputs: Sequence[Node], outputs: Sequence[Node]) -> list[Va
             _absorb(node, node.operands[0], uses)
     locate = cache(location)
     for node in nodes:
-        if uses[node] and node not in values:
+        if node.kind == "barrier":
+            values[node] = values[node.operands[0]]
+        elif uses[node] and node not in values:
             b.location = locate(*node.place)
             values[node] = value = b.emit(node.signed(), [values[x] for x in node.operands])
             if node.placement:
@@ -52,7 +54,7 @@ def _stretched_source(view: Node, source: Node) -> Signature | None:
 
 def _with_view(view: Node, source: Node) -> tuple[Signature, tuple[Node, ...]] | None:
     attrs, operands = source.attrs, source.operands
-    if view.kind == "reshape" and "keep_dims" in attrs:
+    if view.kind == "reshape" and source.kind.startswith("reduce_") and "axes" in attrs:
         kept = tuple(1 if d in attrs["axes"] else n for d, n in enumerate(operands[0].shape))
         if view.shape != kept:
             return None

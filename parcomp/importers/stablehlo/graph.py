@@ -11,6 +11,7 @@ from parcomp.dialects.builder import KINDS
 from parcomp.dialects.op import Signature, signature
 from parcomp.engines.interpreter import evaluate
 from parcomp.importers.stablehlo.places import Place
+from parcomp.importers.stablehlo.scanner import Dense
 from parcomp.sharding.rule import Placement
 from parcomp.sharding.spec import Dims, DType, Spec, dtype_of, numpy_dtype
 
@@ -18,9 +19,11 @@ MOST_FOLDED = 64
 """A larger tensor stays the ops that make it, as devices can each make their own piece."""
 MOST_KNOWN = 1 << 20
 
+_FREE = frozenset(("constant", "iota", "broadcast", "reshape", "transpose", "slice"))
+
 
 class Node:
-    """`kind` is an `nn` op's short name, or `input`, or `pinned` for a sharding constraint."""
+    """`kind` is an `nn` op's short name, `input`, `barrier`, or `pinned` (by a constraint)."""
 
     __slots__ = (
         *("attrs", "kind", "number", "operands", "place", "placement", "signature", "spec"),
@@ -83,6 +86,8 @@ class Graph:
         self.place: Place = ("", 0, 0)
         """Given to new nodes."""
         self.count = 0
+        self.scope = 0
+        """Work is not shared between scopes: a backward loop that recomputes means to."""
         self._nodes: dict[Any, Node] = {}
 
     def input(self, spec: Spec) -> Node:
@@ -91,7 +96,7 @@ class Graph:
 
     def op(self, kind: str, *operands: Node, **attrs: Any) -> Node:
         """The op as it is given, unless it is already there or is a small constant."""
-        key = (kind, operands, *attrs.items())
+        key = (kind, operands, 0 if kind in _FREE else self.scope, *attrs.items())
         if (node := self._nodes.get(key)) is None:
             specs = tuple([operand.spec for operand in operands])
             found = signature(KINDS.get(kind) or KINDS[f"nn.{kind}"], specs, attrs)
@@ -107,6 +112,10 @@ class Graph:
             node = Node("concat", tuple(parts), {"dim": dim}, spec, self)
             node = self._nodes[key] = self._folded(node)
         return node
+
+    def barrier(self, x: Node) -> Node:
+        """`x` under a new name, so that what `jax.checkpoint` recomputes from it is not shared."""
+        return x if x.static or x.kind == "broadcast" else Node("barrier", (x,), {}, x.spec, self)
 
     def pinned(self, x: Node, placement: Placement, identity: Signature) -> Node:
         """`x` through an op that no simplification looks into."""
@@ -133,6 +142,12 @@ class Graph:
         node = self.op("constant", value=data, shape=array.shape, dtype=dtype)
         node.value, node.static = array, True
         return node
+
+    def literal(self, dense: Dense) -> Node:
+        """Decoding takes longer than most ops, and the same few literals recur."""
+        if dense not in self._nodes:
+            self._nodes[dense] = self.constant(dense.array())
+        return self._nodes[dense]
 
     def scalar(self, value: Any, dtype: DType) -> Node:
         return self.constant(np.asarray(value, numpy_dtype(dtype)))

@@ -32,7 +32,7 @@ class Inliner:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.g = Algebra()
-        self.shardings = Shardings(source.meshes)
+        self.shardings = Shardings(source.meshes, source.partitioned)
         self.unsupported = Unsupported()
         self._reported: set[int] = set()
         self._steps = self._depth = 0

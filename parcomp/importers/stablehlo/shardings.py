@@ -31,8 +31,8 @@ def _digits(sizes: Dims) -> list[Axis]:
 class Shardings:
     """Reads annotations, and learns the number of devices from them."""
 
-    def __init__(self, meshes: Mapping[str, str]) -> None:
-        self._meshes = meshes
+    def __init__(self, meshes: Mapping[str, str], partitioned: bool) -> None:
+        self._meshes, self._partitioned = meshes, partitioned
         self.devices: int | None = None
 
     def of_port(self, attrs: Mapping[str, Any], spec: Spec) -> Layout | None:
@@ -45,9 +45,9 @@ class Shardings:
         """One sharding for each spec. None leaves a tensor to the planner."""
         found = _SHARDING.findall(text)
         require(len(found) == len(specs), f"cannot read the sharding <{text[:80]}>; mend it")
-        return [self._shardy(*groups, spec) for groups, spec in zip(found, specs)]
+        return [self._shardy(spec, *groups) for spec, groups in zip(specs, found)]
 
-    def _shardy(self, name: str, mesh: str, text: str, spec: Spec) -> Layout | None:
+    def _shardy(self, spec: Spec, name: str, mesh: str, text: str) -> Layout | None:
         if name:
             known = self._meshes
             require(name in known, f"there is no mesh @{name}; {suggest(name, known)}")
@@ -55,7 +55,7 @@ class Shardings:
         sizes = {axis: int(size) for axis, size in _MESH_AXIS.findall(mesh)}
         axes = dict(zip(sizes, _digits(tuple(sizes.values()))))
         dims = re.findall(_DIM, text)
-        if not sizes:
+        if math.prod(sizes.values()) == 1:
             return None
         self._use(math.prod(sizes.values()))
         if dims and all(dim.strip("{ }") == "?" for dim in dims):
@@ -72,7 +72,8 @@ class Shardings:
 
     def _gspmd(self, text: str, spec: Spec) -> Layout | None:
         if text == "{replicated}":
-            return Layout.whole(spec.ndim)
+            # Older versions of JAX write this on every argument of a program for one device.
+            return Layout.whole(spec.ndim) if self._partitioned else None
         match = _TILED.fullmatch(text)
         require(match, f"cannot pin the sharding {text[:80]}; lower with Shardy, or remove it")
         tiles, grid, perm, listed, _ = match.groups()  # type: ignore[union-attr]

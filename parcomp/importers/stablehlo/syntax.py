@@ -66,6 +66,8 @@ class Source:
         self.functions: dict[str, Region] = {}
         self.meshes: dict[str, str] = {}
         self.locations = Locations()
+        self.partitioned = '"{devices=' in text
+        """Whether GSPMD annotations split anything."""
         self._lines = text.split("\n")
         self._at = 0
         self._forms: dict[str, Form] = {}

@@ -20,6 +20,15 @@ _MOST_UNCERTAIN_NODES = 200_000
 
 @lowers("while")
 def _while(g: Algebra, op: Form, *operands: Node) -> Sequence[Node]:
+    outer = g.scope
+    g.scope = g.count = g.count + 1
+    try:
+        return _unrolled(g, op, operands)
+    finally:
+        g.scope = outer
+
+
+def _unrolled(g: Algebra, op: Form, operands: Sequence[Node]) -> Sequence[Node]:
     """A loop that may stop early, as in `i < 8 and error > 0.1`, runs to its known bound.
 
     Its state advances regardless, so that counters stay constants, and selects keep the results.

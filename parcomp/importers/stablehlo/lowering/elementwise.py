@@ -50,10 +50,7 @@ def _direct(g: Algebra, op: Form, *operands: Node) -> Node:
 
 @lowers("constant", "chlo.constant", "sdy.constant", "arith.constant", elementwise=True)
 def _constant(g: Algebra, op: Form) -> Node:
-    # Decoding takes longer than most ops, and a form recurs.
-    if "node" not in op.attrs:
-        op.attrs["node"] = g.expand(g.constant(op.attrs["value"].array()), op.spec.shape)
-    return op.attrs["node"]
+    return g.expand(g.literal(op.attrs["value"]), op.spec.shape)
 
 
 @lowers("convert", elementwise=True)

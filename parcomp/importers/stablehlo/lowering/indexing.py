@@ -178,7 +178,9 @@ def _drop_overhanging(g: Algebra, access: _Access) -> None:
         elif start is None and d not in access.batch and (length < size):
             access.starts[d] = g.full(access.points, 0, "i32")
     if not access.starts:
-        raise Refusal("without an indexed dim")
+        if not access.rest:
+            raise Refusal("with only batching dims")
+        access.starts[access.rest[0]] = g.full(access.points, 0, "i32")
 
 
 def _overwritten(g: Algebra, access: _Access, table: Node, new: Node, unique: bool) -> Node:

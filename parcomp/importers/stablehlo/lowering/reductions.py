@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from parcomp.dialects.nn.base import check_dims
+from parcomp.dialects.nn.base import check_dims, replaced
 from parcomp.dialects.nn.windows import Window, windows
 from parcomp.importers.stablehlo.algebra import REDUCTIONS, Algebra
 from parcomp.importers.stablehlo.forms import Form
@@ -50,8 +50,8 @@ def reduction_of(g: Algebra, reducer: Reducer, dtype: DType) -> str | None:
 def is_iota(g: Algebra, x: Node, dim: int) -> bool:
     """Whether each element is its own index along `dim`."""
     thin, size = g.thin(x), x.shape[dim]
-    lies_along = thin.spec.size == size and (size == 1 or thin.shape[dim - x.ndim :][0] == size)
-    if x.dtype not in INTEGERS or not lies_along or thin.ndim < (x.ndim - dim) * (size > 1):
+    padded = (1,) * (x.ndim - thin.ndim) + thin.shape
+    if x.dtype not in INTEGERS or padded != replaced([1] * x.ndim, dim, size):
         return False
     value = thin.known()
     return value is not None and np.array_equal(value.ravel(), np.arange(size))

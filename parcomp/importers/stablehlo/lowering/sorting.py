@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from parcomp.importers.stablehlo.algebra import Algebra
 from parcomp.importers.stablehlo.forms import Form
 from parcomp.importers.stablehlo.graph import Node, ancestors
+from parcomp.importers.stablehlo.lowering.bits import ordered_bits
 from parcomp.importers.stablehlo.lowering.reductions import Reducer, is_iota, scalars
 from parcomp.importers.stablehlo.lowering.table import Refusal, lowers
+from parcomp.sharding.spec import FLOATS
 
 
 def _replayed(g: Algebra, formula: Node, bound: dict[Node, Node]) -> Node | None:
@@ -25,14 +27,16 @@ def _replayed(g: Algebra, formula: Node, bound: dict[Node, Node]) -> Node | None
     return values[formula]
 
 
+def _either_order(node: Node, kind: str) -> list[tuple[Node, ...]]:
+    return [node.operands, node.operands[::-1]] if node.kind == kind else []
+
+
 def _tests(g: Algebra, before: Node) -> list[Node]:
     """The strict comparisons in `a < b or (a == b and ...)`, most significant first."""
     if before.kind == "compare" and before.attrs["test"] in ("lt", "gt"):
         return [before]
-    for strict, tie in itertools.permutations(
-        before.operands if before.kind == "bit_or" else "", 2
-    ):
-        for equal, rest in itertools.permutations(tie.operands if tie.kind == "bit_and" else "", 2):
+    for strict, tie in _either_order(before, "bit_or"):
+        for equal, rest in _either_order(tie, "bit_and"):
             if strict.kind == "compare" and equal is g.map("compare", *strict.operands, test="eq"):
                 return _tests(g, strict) + _tests(g, rest)
     raise Refusal("with a comparator that does not order by keys")
@@ -80,7 +84,8 @@ def _sort(g: Algebra, op: Form, *xs: Node) -> list[Node]:
 @lowers("chlo.top_k")
 def _top_k(g: Algebra, op: Form, x: Node) -> list[Node]:
     dim = x.ndim - 1
-    order = g.op("top_k", x, dim=dim, k=op.attrs["k"], indices=True)
+    key = ordered_bits(g, x) if x.dtype in FLOATS else x
+    order = g.op("top_k", key, dim=dim, k=op.attrs["k"], indices=True)
     return [_taken(g, x, order, dim), order]
 
 
