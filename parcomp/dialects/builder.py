@@ -40,7 +40,7 @@ class Builder:
         self.location: Attribute = UNKNOWN_LOC
         self.notes: Mapping[str, Attribute] = {}
         """Written on every new op."""
-        self._scalars: dict[Signature, Value] = {}
+        self._sources: dict[Signature, Value] = {}
 
     def input(self, spec: Spec) -> Value:
         return self.block.insert_arg(tensor_type(spec), len(self.block.args))
@@ -83,10 +83,13 @@ class Builder:
         return self.emit(self._constant(shape, value, dtype), (), {})
 
     def scalar(self, value: Any, dtype: DType) -> Value:
-        found = self._constant((), value, dtype)
-        if found not in self._scalars:
-            self._scalars[found] = self.emit(found, (), {})
-        return self._scalars[found]
+        return self.shared(self._constant((), value, dtype))
+
+    def shared(self, found: Signature) -> Value:
+        """An op without operands, which is emitted only the first time."""
+        if found not in self._sources:
+            self._sources[found] = self.emit(found, (), {})
+        return self._sources[found]
 
     def _constant(self, shape: Dims, value: Any, dtype: DType) -> Signature:
         kind = KINDS["nn.constant"]

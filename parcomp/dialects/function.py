@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from xdsl.dialects.builtin import (
@@ -95,6 +95,9 @@ def to_attribute(value: Any) -> Attribute:
     return LiteralAttr(value)
 
 
+_shared_attribute = lru_cache(maxsize=1 << 14, typed=True)(to_attribute)
+
+
 def from_attribute(attribute: Attribute) -> Any:
     if isinstance(attribute, IntegerAttr):
         return bool(attribute.value.data) if attribute.type == i1 else attribute.value.data
@@ -111,7 +114,7 @@ def _encoded(records: Iterable[Argument | Result]) -> ArrayAttr[DictionaryAttr]:
     return ArrayAttr(
         DictionaryAttr(
             {
-                _FIELDS[field.name][0]: to_attribute(value)
+                _FIELDS[field.name][0]: _shared_attribute(value)
                 for field in fields(record)
                 if (value := getattr(record, field.name)) != field.default
             }
@@ -152,7 +155,7 @@ class Function:
         results: Sequence[Result] | None = None,
     ) -> ModuleOp:
         """A new module from the builder's block, which has one input for each argument."""
-        func = _func("main", b, arguments, outputs, results or [Result()] * len(outputs))
+        func = _func(b, arguments, outputs, results or [Result()] * len(outputs))
         return ModuleOp([func], {"parcomp.version": to_attribute(FORMAT_VERSION)})
 
     def replace(
@@ -164,10 +167,26 @@ class Function:
     ) -> None:
         arguments = self.arguments if arguments is None else arguments
         results = self.results if results is None else results
-        func = _func(self.func.sym_name.data, b, arguments, outputs, results)
-        func.location = self.func.location
+        self._install(_func(b, arguments, outputs, results))
+
+    def take_body(self, other: Function) -> None:
+        """Replaces the function by another module's, which loses it."""
+        other.func.detach()
+        self._install(other.func)
+
+    def _install(self, func: FuncOp) -> None:
+        func.sym_name, func.location = self.func.sym_name, self.func.location
         self.func.detach()
         self.module.body.block.add_op(func)
+
+    def reopen(self) -> Builder:
+        """A builder that goes on where the body ends. `replace` must follow."""
+        self.arguments, self.results, self.ops  # noqa: B018  (cached while the body is whole)
+        b = Builder()
+        b.block = self.func.body.detach_block(self.block)
+        assert b.block.last_op is not None
+        b.block.erase_op(b.block.last_op)
+        return b
 
     def annotate(self, arguments: Sequence[Argument], results: Sequence[Result]) -> None:
         """Changes the records and leaves the body alone."""
@@ -182,7 +201,7 @@ class Function:
     def ops(self) -> list[Op]:
         return list(self.block.ops)[:-1]  # type: ignore[arg-type]
 
-    @property
+    @cached_property
     def outputs(self) -> Sequence[Value]:
         assert self.block.last_op is not None
         return tuple(self.block.last_op.operands)
@@ -263,7 +282,6 @@ def _store(func: FuncOp, arguments: tuple[Argument, ...], results: tuple[Result,
 
 
 def _func(
-    name: str,
     b: Builder,
     arguments: Sequence[Argument],
     outputs: Sequence[Value],
@@ -271,7 +289,7 @@ def _func(
 ) -> FuncOp:
     b.block.add_op(ReturnOp(*outputs))
     types = b.block.arg_types, [output.type for output in outputs]
-    func = FuncOp(name, types, Region(b.block))
+    func = FuncOp("main", types, Region(b.block))
     _store(func, tuple(arguments), tuple(results))
     return func
 

@@ -6,8 +6,9 @@ A template is traced once for a signature and then replayed, which is far quicke
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from parcomp.dialects.attributes import Value
 from parcomp.dialects.builder import Builder
@@ -16,7 +17,8 @@ from parcomp.dialects.op import Op, Signature
 from parcomp.sharding.spec import Dims, Spec
 
 
-class Template(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Template:
     """Values are numbered: first the inputs, then the result of each step."""
 
     inputs: tuple[Spec, ...]

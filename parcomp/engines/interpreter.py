@@ -28,11 +28,13 @@ def evaluate(found: Signature, arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def with_last_uses(function: Function) -> Iterator[tuple[Op, list[Value]]]:
-    """Each op, with the results of ops that nothing needs once it has run."""
+    """Each op, with the values that can go once it has run. Only updated arguments ever do."""
     last: dict[Value, Op | None] = {}
     for op in function.ops:
         last.update(dict.fromkeys((*op.inputs, op.result), op))
-    last.update(dict.fromkeys((*function.inputs, *function.outputs)))
+    donated = {result.updates for result in function.results}
+    kept = (value for i, value in enumerate(function.inputs) if i not in donated)
+    last.update(dict.fromkeys((*kept, *function.outputs)))
     for op in function.ops:
         yield op, [value for value in dict.fromkeys((*op.inputs, op.result)) if last[value] is op]
 

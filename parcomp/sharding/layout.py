@@ -216,3 +216,8 @@ class Layout(NamedTuple):
     def __str__(self) -> str:
         text = "[" + ", ".join(map(show_axes, self.dims)) + "]"
         return f"{text} partial {self.reduce} {show_axes(self.partial)}" if self.partial else text
+
+
+def is_plain(shape: Dims, layout: Layout) -> bool:
+    """Whether all pieces are equal runs, which is all that JAX's shardings can say."""
+    return all(is_even(n, axes) and not is_strided(axes) for n, axes in zip(shape, layout.dims))

@@ -122,7 +122,7 @@ class LogOp(Unary):
 
 
 @register
-class Log1POp(Unary):
+class Log1pOp(Unary):
     """`log(1 + x)`, accurate near 0."""
 
     name = "nn.log1p"

@@ -1,0 +1,73 @@
+"""The flags of every command that compiles, made from the fields of `Options`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from parcomp.errors import ParcompError
+from parcomp.loading import load
+from parcomp.manager import PassManager, run_in_place
+from parcomp.options import FIELDS, Options
+from parcomp.program import ENGINES, Program
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    groups: dict[str, Any] = {}
+    for name, option in FIELDS.items():
+        about, default, title = (option.metadata[key] for key in ("about", "default", "group"))
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        flag = "--" + name.replace("_", "-")
+        shown = about if default is None else f"{about} (default: {default})"
+        if name == "pins":
+            about = "arg0=4,2 fixes how an argument arrives, and 'fc1=[[8,1],[1,1]]' fixes an op"
+            groups[title].add_argument("--pin", action="append", metavar="NAME=COUNTS", help=about)
+        elif isinstance(default, bool):
+            groups[title].add_argument(flag, action=argparse.BooleanOptionalAction, help=shown)
+        elif option.metadata.get("flag", True):
+            groups[title].add_argument(flag, help=shown, metavar=name.rpartition("_")[2].upper())
+
+
+def _pin(text: str) -> tuple[str, Any]:
+    name, equals, counts = text.rpartition("=")
+    try:
+        if equals:
+            counts = counts.strip().replace("(", "[").replace(")", "]")
+            return name.strip(), json.loads(counts if counts.startswith("[") else f"[{counts}]")
+    except (ValueError, RecursionError):
+        pass
+    raise ParcompError(f"cannot read --pin {text[:80]!r}; write arg0=4,2 or 'fc1=[[8,1],[1,1]]'")
+
+
+def options_of(args: argparse.Namespace) -> Options:
+    chosen = {name: getattr(args, name, None) for name in FIELDS}
+    chosen["pins"] = dict(map(_pin, args.pin)) if args.pin else None
+    return Options(**{name: value for name, value in chosen.items() if value is not None})
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="parcomp IR, StableHLO text or a torch.export archive")
+    parser.add_argument("--json", action="store_true", help="print the answer as JSON")
+    add_options(parser)
+
+
+def add_engine(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--engine", type=str.lower, choices=ENGINES, default="numpy")
+    parser.add_argument(
+        "--seed", type=natural, default=0, help="for the arguments that are made up"
+    )
+
+
+def natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0, not {text!r}")
+    return int(text)
+
+
+def compiled(args: argparse.Namespace, keep_source: bool = False) -> Program:
+    manager, module = PassManager(None, options_of(args)), load(args.model)
+    return (
+        manager.run(module) if keep_source else run_in_place(manager, module, None, lambda: module)
+    )

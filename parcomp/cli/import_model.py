@@ -1,0 +1,20 @@
+"""`parcomp import`."""
+
+from __future__ import annotations
+
+import argparse
+
+from parcomp.cli.shell import write_output
+from parcomp.dialects.text import to_text
+from parcomp.loading import load
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="StableHLO text, a torch.export archive or parcomp IR")
+    parser.add_argument("-o", "--output", metavar="FILE", help="by default standard output")
+    parser.add_argument("--locations", action="store_true", help="keep each op's source line")
+
+
+def run(args: argparse.Namespace) -> int:
+    write_output(args.output, to_text(load(args.model), locations=args.locations))
+    return 0

@@ -1,0 +1,27 @@
+"""`parcomp plan`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from parcomp.cli import flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="PLAN.json", help="write a plan file")
+    parser.add_argument("--report", metavar="PLAN.html", help="write a self-contained page")
+    parser.add_argument("--export-problem", metavar="FILE", help="write the solver's problem")
+    flags.add_model(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    plan = flags.compiled(args).plan
+    if args.output:
+        plan.save(args.output)
+    if args.export_problem:
+        from parcomp.solver.iopddl import write_problem
+
+        write_problem(plan._outcome.problem(), args.export_problem, args.model)
+    print(json.dumps(plan.to_json()))
+    return 0

@@ -1,0 +1,70 @@
+"""What both commands do around their work: short errors, warnings and exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from parcomp.errors import ParcompError, ParcompWarning, suggest
+
+
+class ArgumentParser(argparse.ArgumentParser):
+    """Answers a wrong flag in one line rather than with the whole usage."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_abbrev=False, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        mend = f"see {self.prog} --help"
+        if message.startswith("unrecognized arguments: -"):
+            mend = suggest(message.split()[2].partition("=")[0], self._option_string_actions)
+        self.exit(2, f"{self.prog}: error: {message}; {mend}\n")
+
+
+def guarded(work: Callable[[], int]) -> int:
+    """Runs a command, and gives its exit code."""
+
+    def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if issubclass(category, ParcompWarning):
+            print(f"warning: {message}", file=sys.stderr)
+        else:
+            usual(message, category, *args, **kwargs)
+
+    # A command makes millions of objects that live until it ends.
+    collecting = gc.isenabled()
+    gc.disable()
+    with warnings.catch_warnings():
+        usual, warnings.showwarning = warnings.showwarning, show
+        warnings.simplefilter("default", ParcompWarning)
+        try:
+            code = work()
+            sys.stdout.flush()
+            return code
+        except ParcompError as error:
+            print(error, file=sys.stderr)
+        except MemoryError:
+            print("error: this machine ran out of memory; use a smaller model", file=sys.stderr)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except KeyboardInterrupt:
+            return 130
+        finally:
+            # Frozen objects are spared the last collection, which takes seconds for a large model.
+            gc.freeze()
+            if collecting:
+                gc.enable()
+    return 1
+
+
+def write_output(path: str | None, text: str) -> None:
+    from parcomp.files import write_text
+
+    if path in (None, "-"):
+        sys.stdout.write(text)
+    else:
+        write_text(str(path), text)

@@ -1,0 +1,161 @@
+"""The arguments of a run: those given, checked, and the rest made up where that is sound."""
+
+from __future__ import annotations
+
+import io
+import math
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from parcomp import initializers
+from parcomp.dialects.function import Argument, Function
+from parcomp.dialects.nn import binary, elementwise, indexing, slicing, unary
+from parcomp.dialects.weights import Weights
+from parcomp.errors import ParcompError, suggest
+from parcomp.files import StrPath, atomic_writer, read_bytes
+from parcomp.sharding.spec import BOOL, FLOATS, NUMPY_NAMES, Spec, identity, numpy_dtype
+
+Inputs = Mapping[str, Any] | Sequence[Any]
+MAX_ARCHIVE_BYTES = 16 << 30
+
+_NEEDS_POSITIVE = (unary.SqrtOp, unary.RsqrtOp, unary.LogOp, unary.Log1pOp)
+_KEEPS_SIGN = (binary.AddOp, binary.MulOp, binary.DivOp, elementwise.CastOp)
+_KEEPS_INDEX = (elementwise.Elementwise, slicing.SliceOp, slicing.ConcatOp, slicing.PadOp)
+
+
+def read_arrays(path: StrPath) -> dict[str, np.ndarray]:
+    data = io.BytesIO(read_bytes(path, MAX_ARCHIVE_BYTES))
+    try:
+        if sum(entry.file_size for entry in zipfile.ZipFile(data).infolist()) > MAX_ARCHIVE_BYTES:
+            raise ParcompError(
+                "it unpacks to over 16 GiB; run the model at a smaller size", str(path)
+            )
+        data.seek(0)
+        with np.load(data, allow_pickle=False) as archive:
+            return {key: np.asarray(archive[key]) for key in archive.files}
+    except ParcompError:
+        raise
+    except Exception as error:  # NumPy, zipfile and zlib each refuse in several ways.
+        cause = f"this is no .npz file of plain arrays ({str(error)[:100]})"
+        raise ParcompError(f"{cause}; write it with numpy.savez", str(path)) from None
+
+
+def write_arrays(path: StrPath, arrays: Sequence[np.ndarray]) -> None:
+    """As `out0`, `out1`, ... The format has no bf16, so that travels as f32."""
+    plain: Any = {
+        f"out{k}": array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+        for k, array in enumerate(arrays)
+    }
+    with atomic_writer(path) as file:
+        np.savez(file, **plain)
+
+
+def _fitted(name: str, value: Any, spec: Spec) -> np.ndarray:
+    """Floats may be rounded, and integers converted if nothing is lost."""
+    array, wanted = np.asarray(value), numpy_dtype(spec.dtype)
+    if array.shape != spec.shape:
+        raise ParcompError(
+            f"argument {name!r} has the shape {list(array.shape)}; give it as {spec}"
+        )
+    floating = array.dtype.kind == "f" or array.dtype.name == "bfloat16"
+    if (
+        floating
+        if spec.dtype in FLOATS
+        else array.dtype.kind in ("b" if spec.dtype == BOOL else "iu")
+    ):
+        with np.errstate(all="ignore"):
+            converted = array.astype(wanted, copy=False)
+        if floating or np.array_equal(converted, array):
+            return converted
+    raise ParcompError(f"argument {name!r} is {array.dtype}; give it as {NUMPY_NAMES[spec.dtype]}")
+
+
+def _by_position(function: Function, inputs: Inputs) -> dict[int, Any]:
+    names = [argument.name for argument in function.arguments]
+    if not isinstance(inputs, Mapping):
+        if len(inputs) > len(names):
+            raise ParcompError(
+                f"there are {len(inputs)} inputs for {len(names)} arguments; drop some"
+            )
+        return dict(enumerate(inputs))
+    numbers = {f"arg{n}": n for n in range(len(names))} | {name: n for n, name in enumerate(names)}
+    found: dict[int, Any] = {}
+    for key, value in inputs.items():
+        if key not in numbers:
+            raise ParcompError(f"there is no argument {key!r}; {suggest(key, names)}")
+        if numbers[key] in found:
+            raise ParcompError(f"argument {names[numbers[key]]!r} is given twice; drop {key!r}")
+        found[numbers[key]] = value
+    return found
+
+
+def complete(
+    function: Function,
+    inputs: Inputs,
+    weights: Weights,
+    make: Callable[[int, Argument, Spec], np.ndarray],
+) -> list[np.ndarray]:
+    """One array for each argument: the given one, or the model's own, or else `make`'s."""
+    given, arrays = _by_position(function, inputs), []
+    for n, (argument, spec) in enumerate(zip(function.arguments, function.input_specs)):
+        if n in given or argument.name in weights:
+            arrays.append(
+                _fitted(argument.name, given[n] if n in given else weights[argument.name](), spec)
+            )
+        else:
+            arrays.append(make(n, argument, spec))
+    return arrays
+
+
+def initial(n: int, argument: Argument, spec: Spec, seed: int = 0) -> np.ndarray:
+    if argument.init is None:
+        keys = repr(argument.name) + f" or 'arg{n}'" * (argument.name != f"arg{n}")
+        raise ParcompError(f"the inputs lack {keys}; add it as {spec}")
+    return initializers.parse(argument.init).whole(spec, seed, argument.name)
+
+
+def seeded(function: Function, seed: int) -> Callable[[int, Argument, Spec], np.ndarray]:
+    """Random arguments that keep results finite. None is all zeros, which would hide faults."""
+    positive, bounds = _domains(function)
+
+    def draw(n: int, argument: Argument, spec: Spec) -> np.ndarray:
+        rng, key = np.random.default_rng([seed, n]), id(function.inputs[n])
+        if spec.dtype not in FLOATS:
+            most = 2 if spec.dtype == BOOL else int(identity("min", spec.dtype))
+            high = max(min(bounds.get(key, 10), most), 1)
+            return np.asarray(rng.integers(0, high, spec.shape)).astype(numpy_dtype(spec.dtype))
+        values: Any = rng.standard_normal(spec.shape, np.float32)
+        if argument.like is not None:
+            values = rng.uniform(1e-3, 2e-3, spec.shape)
+        elif argument.role not in ("data", "batch") and spec.ndim > 1 and spec.size:
+            values = values / math.sqrt(max(*spec.shape, spec.size / max(spec.shape)))
+        elif argument.init:
+            values = initial(n, argument, spec, seed) + values / 10
+        values = np.abs(values) + 0.01 if key in positive else values
+        return np.asarray(values).astype(numpy_dtype(spec.dtype))
+
+    return draw
+
+
+def _domains(function: Function) -> tuple[set[int], dict[int, int]]:
+    """The values that feed a root or a logarithm, and the size of what each index looks up."""
+    positive: set[int] = set()
+    bounds: dict[int, int] = {}
+    for op in reversed(function.ops):
+        found, operands = op.signature, [id(operand) for operand in op.inputs]
+        squares = len(set(operands)) < len(operands)
+        keeps = found.rule.view or (isinstance(op, _KEEPS_SIGN) and not squares)
+        if isinstance(op, _NEEDS_POSITIVE) or (keeps and id(op.result) in positive):
+            positive.update(operands)
+        limits = {}
+        if isinstance(op, indexing.GatherOp | indexing.ScatterOp):
+            table = (found.operands[0] if isinstance(op, indexing.GatherOp) else found.spec).shape
+            limits = {key: table[d] for key, d in zip(operands[1:], found.attrs["dims"])}
+        elif (found.rule.view or isinstance(op, _KEEPS_INDEX)) and id(op.result) in bounds:
+            limits = dict.fromkeys(operands, bounds[id(op.result)])
+        for key, limit in limits.items():
+            bounds[key] = min(limit, bounds.get(key, limit))
+    return positive, bounds

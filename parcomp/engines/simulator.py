@@ -1,0 +1,72 @@
+"""Runs a per-device program on NumPy: separate buffers that meet only in collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from parcomp.analysis.liveness import memory_profile
+from parcomp.dialects.dist import DistOp, OffsetOp, ReshardOp
+from parcomp.dialects.function import Function
+from parcomp.dialects.op import Op
+from parcomp.engines.interpreter import evaluate, with_last_uses
+from parcomp.errors import ParcompError
+from parcomp.units import show_bytes
+
+Pieces = list[np.ndarray]
+
+MAX_BYTES = 16 << 30
+MAX_DEVICES = 4096
+
+
+def check_size(function: Function) -> None:
+    """Refuses what would exhaust this machine, before anything is allocated."""
+    devices = function.devices if function.is_local else 1
+    needed = int(memory_profile(function).max()) * devices
+    if needed > MAX_BYTES or devices > MAX_DEVICES:
+        raise ParcompError(
+            f"running this on one machine takes {show_bytes(needed)} on {devices} devices, and the "
+            f"limit is {show_bytes(MAX_BYTES)} on {MAX_DEVICES}; run the model at a smaller size",
+            function.place,
+        )
+
+
+class Simulator:
+    """Steps all devices through each op. `peak_bytes` is the most that one of them held."""
+
+    def __init__(self, observe: Callable[[Op, Pieces], None] | None = None) -> None:
+        self.observe = observe
+        self.peak_bytes = 0
+
+    def run(self, lowered: ModuleOp, pieces: Sequence[Sequence[np.ndarray]]) -> list[Pieces]:
+        function = Function(lowered)
+        values = dict(zip(function.inputs, map(list, pieces), strict=True))
+        live = sum(piece[0].nbytes for piece in values.values())
+        self.peak_bytes = live
+        for op, finished in with_last_uses(function):
+            values[op.result] = _step(op, [values[x] for x in op.inputs], function.devices)
+            live += values[op.result][0].nbytes
+            self.peak_bytes = max(self.peak_bytes, live)
+            if self.observe:
+                self.observe(op, values[op.result])
+            live -= sum(values.pop(value)[0].nbytes for value in finished)
+        return [values[output] for output in function.outputs]
+
+
+def _step(op: Op, operands: list[Pieces], devices: int) -> Pieces:
+    found = op.signature
+    if isinstance(op, OffsetOp):
+        return [op.on(rank, **found.attrs) for rank in range(devices)]
+    if isinstance(op, ReshardOp):
+        raise op.error("has not been carried out; run insert-collectives")
+    if isinstance(op, DistOp):
+        with np.errstate(all="ignore"):
+            return op.collect(operands[0], **found.attrs)
+    return [evaluate(found, [operand[rank] for operand in operands]) for rank in range(devices)]
+
+
+def run(lowered: ModuleOp, pieces: Sequence[Sequence[np.ndarray]]) -> list[Pieces]:
+    """Each result's piece on each rank, from each argument's."""
+    return Simulator().run(lowered, pieces)

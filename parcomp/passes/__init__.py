@@ -1,0 +1,1 @@
+"""The passes. They talk only through printable IR, so each runs alone."""

@@ -1,0 +1,101 @@
+"""The passes by name, and the order in which `--auto-parallel` runs them."""
+
+from __future__ import annotations
+
+import re
+
+from parcomp.errors import ParcompError, suggest
+from parcomp.options import Options, objectives_of
+from parcomp.passes.apply_optimizer import ApplyOptimizerPass
+from parcomp.passes.assign_buckets import AssignBucketsPass
+from parcomp.passes.autodiff import AutodiffPass
+from parcomp.passes.base import Pass
+from parcomp.passes.decompose import DecomposePass
+from parcomp.passes.defer_reductions import DeferReductionsPass
+from parcomp.passes.fuse_collectives import FuseCollectivesPass
+from parcomp.passes.insert_collectives import InsertCollectivesPass
+from parcomp.passes.pins import ApplyPinsPass
+from parcomp.passes.shard import ShardPass
+from parcomp.passes.specialize import SpecializePass
+from parcomp.passes.strategies import (
+    DefaultStrategiesPass,
+    ElementwiseFollowPass,
+    LoadPlanPass,
+    PropagateStrategiesPass,
+    RandomStrategiesPass,
+    SearchStrategiesPass,
+)
+from parcomp.passes.verify_lowered import VerifyLoweredPass
+
+PASSES: dict[str, type[Pass]] = {
+    kind.name: kind
+    for kind in (
+        ApplyPinsPass,
+        ElementwiseFollowPass,
+        SearchStrategiesPass,
+        DefaultStrategiesPass,
+        PropagateStrategiesPass,
+        RandomStrategiesPass,
+        LoadPlanPass,
+        AssignBucketsPass,
+        DecomposePass,
+        AutodiffPass,
+        ApplyOptimizerPass,
+        DeferReductionsPass,
+        ShardPass,
+        InsertCollectivesPass,
+        FuseCollectivesPass,
+        SpecializePass,
+        VerifyLoweredPass,
+    )
+}
+
+_BY_MODE: dict[str, type[Pass]] = {
+    "auto": SearchStrategiesPass,
+    "semi-auto": DefaultStrategiesPass,
+    "data-parallel": DefaultStrategiesPass,
+    "propagate": PropagateStrategiesPass,
+}
+_ITEM = re.compile(r"\s*([\w-]+)\s*(?:\{([^{}]*)\})?\s*(?:,|$)")
+
+
+def parse_pipeline(spec: str, options: Options) -> list[Pass]:
+    """Passes from text such as `search-strategies{devices=8 beta=400},shard`."""
+    passes, position = [], 0
+    while spec[position:].strip():
+        if not (item := _ITEM.match(spec, position)):
+            raise ParcompError(f"cannot read the passes at {spec[position:]!r}; write a,b{{key=1}}")
+        if item[1] not in PASSES:
+            raise ParcompError(f"there is no pass {item[1]!r}; {suggest(item[1], PASSES)}")
+        pairs = (pair.partition("=") for pair in (item[2] or "").split())
+        own = {key.replace("-", "_"): value.strip('"') or True for key, _, value in pairs}
+        passes.append(PASSES[item[1]](options.replace(**own)))
+        position = item.end()
+    return passes
+
+
+def training_passes(options: Options) -> list[type[Pass]]:
+    objectives = objectives_of(options)
+    updates = any(objective.optimizer for objective in objectives)
+    return [DecomposePass, *[AutodiffPass] * bool(objectives), *[ApplyOptimizerPass] * updates]
+
+
+def auto_parallel(options: Options) -> list[Pass]:
+    """The whole pipeline for resolved options.
+
+    The classic model plans the forward ops as they are written, and the backward ops follow them.
+    The time model plans the whole step.
+    """
+    objectives = objectives_of(options)
+    training = training_passes(options)
+    planning = [_BY_MODE[options.mode] if options.random_plan is None else RandomStrategiesPass]
+    planning = [LoadPlanPass] if options.plan else planning
+    fusing = [AssignBucketsPass] * bool(options.fusion_algorithm or options.fusion_bytes)
+    if options.cost_model == "classic":
+        follow = [ElementwiseFollowPass] * options.elementwise_follow
+        kinds = [*follow, *planning, *fusing, *training, *[DeferReductionsPass] * bool(objectives)]
+    else:
+        kinds = [*training, *planning, *fusing * (options.fusion_algorithm in (1, 2))]
+    kinds = [ApplyPinsPass, *kinds, ShardPass, InsertCollectivesPass, FuseCollectivesPass]
+    kinds += [*[SpecializePass] * (options.rank is not None), VerifyLoweredPass]
+    return [kind(options) for kind in kinds]

@@ -1,0 +1,152 @@
+"""From the placed global program to the program of one device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from parcomp.analysis.graph import Graph
+from parcomp.dialects.attributes import Value, spec_of
+from parcomp.dialects.builder import Builder
+from parcomp.dialects.function import Function
+from parcomp.dialects.nn.base import Site, TensorOp
+from parcomp.dialects.op import Signature, note_attribute
+from parcomp.options import Options
+from parcomp.passes.base import Pass
+from parcomp.passes.borders import masked, with_halo
+from parcomp.passes.decompose import decompose
+from parcomp.sharding.layout import Layout, is_even, is_plain
+from parcomp.sharding.rule import RESULT
+from parcomp.sharding.spec import Spec
+
+_KEPT_NOTES = ("name", "phase")
+
+
+def _local_op(
+    b: Builder, found: Signature, layouts: tuple[Layout, ...], pieces: list[Value]
+) -> Value:
+    rule = found.rule
+    for slot, (spec, layout) in enumerate(zip(found.operands, layouts)):
+        for d, axes in enumerate(layout.dims):
+            if axes and (slot, d) in rule.halos:
+                pieces[slot] = with_halo(b, pieces[slot], d, rule.halos[slot, d], axes, rule.reduce)
+            elif not is_even(spec.shape[d], axes):
+                if any(factor in rule.reduced for _, factor in rule.slots[slot][d]):
+                    pieces[slot] = masked(b, pieces[slot], d, spec.shape[d], axes, rule.reduce)
+    kind: Any = found.kind
+    return kind.localize(b, Site(found, layouts), *pieces, **found.attrs)
+
+
+class _Sharder:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.b = graph, Builder()
+        self.pieces: dict[int, Value] = {}
+        self.copies: dict[tuple[int, Layout, str], Value] = {}
+        self.plain: dict[tuple[Signature, tuple[Layout, ...]], Signature] = {}
+        for node in range(graph.first_op):
+            shape, dtype = graph.spec(node)
+            local = graph.layouts(node)[RESULT].local_shape(shape)
+            self.pieces[node] = self.b.input(Spec(local, dtype))
+
+    def _during(self, phase: str) -> None:
+        self.b.notes = {} if phase == "forward" else {"phase": note_attribute("phase", phase)}
+
+    def laid_out(self, node: int, layout: Layout, phase: str, user: str) -> Value:
+        graph, found = self.graph, self.graph.signatures[node]
+        if graph.is_source(node):
+            if not found.spec.shape and not layout.partial:
+                return self.b.shared(found)
+            layouts = found.rule.layouts(
+                found.rule.adopt(found.rule.replicated, RESULT, layout, graph.devices)
+            )
+            piece = _local_op(self.b, found, layouts, [])
+            return self._reshard(node, piece, layouts[RESULT], layout, user)
+        held = graph.layouts(node)[RESULT]
+        if held == layout:
+            return self.pieces[node]
+        if (node, layout, phase) not in self.copies:
+            copy = self._reshard(node, self.pieces[node], held, layout, user)
+            self.copies[node, layout, phase] = copy
+        return self.copies[node, layout, phase]
+
+    def _reshard(self, node: int, piece: Value, source: Layout, target: Layout, user: str) -> Value:
+        if source == target:
+            return piece
+        whole, reason = (
+            self.graph.spec(node).shape,
+            f"{self.graph.name(node) or 'a constant'} to {user}",
+        )
+        return self.b.dist_reshard(piece, whole=whole, source=source, target=target, reason=reason)
+
+    def add(self, node: int) -> None:
+        graph, b = self.graph, self.b
+        op, found, layouts = graph.op(node), graph.signatures[node], graph.layouts(node)
+        b.location, phase = op.location, graph.phases[node]
+        self._during(phase)
+        needs = zip(graph.operands[node], layouts)
+        pieces = [self.laid_out(operand, layout, phase, op.label) for operand, layout in needs]
+        notes = {key: op.attributes[key] for key in _KEPT_NOTES if key in op.attributes}
+        if pending := layouts[RESULT].partial:
+            notes["pending"] = note_attribute("pending", pending)
+        if local := self.plain.get((found, layouts)):
+            self.pieces[node] = b.emit(local, pieces, notes)
+            return
+        previous = b.block.last_op
+        self.pieces[node] = piece = _local_op(b, found, layouts, pieces)
+        made = piece.owner
+        assert isinstance(made, TensorOp)
+        assert spec_of(piece).shape == layouts[RESULT].local_shape(found.spec.shape), op.name
+        made.attributes.update(notes)
+        if made.prev_op is previous and made.inputs == tuple(pieces):
+            self.plain[found, layouts] = made.signature
+
+
+def _output_layout(graph: Graph, k: int, plain: bool) -> Layout:
+    layout, shape = graph.output_layout(k), graph.spec(graph.outputs[k]).shape
+    result = graph.results[k]
+    if not plain or result.pin or result.partner is not None:
+        return layout
+    dims = zip(shape, layout.dims)
+    return Layout(tuple(axes if is_plain((n,), Layout((axes,))) else () for n, axes in dims))
+
+
+@dataclass(frozen=True)
+class ShardPass(Pass):
+    """Gives each op the local shapes of its placement; one without a placement runs whole.
+
+    A `dist.reshard` stands wherever a use needs another layout than its operand has. Padding is
+    masked before a reduction, a window fetches its halo, and an op whose result is a pending
+    reduction is marked `pending`.
+    """
+
+    name = "shard"
+
+    def transform(self, function: Function, options: Options) -> Graph:
+        if decompose(function, training=False):
+            function = Function(function.module)
+        graph = Graph(function)
+        graph.arrive_as_first_used()
+        sharder, needed = _Sharder(graph), graph.ancestors(graph.outputs)
+        layouts = [
+            _output_layout(graph, k, options.plain_boundaries) for k in range(len(graph.outputs))
+        ]
+        returned: dict[int, list[int]] = {}
+        for k, node in enumerate(graph.outputs):
+            returned.setdefault(node, []).append(k)
+        outputs: dict[int, Value] = {}
+        for node in range(len(graph)):
+            if needed[node] and graph.operands[node]:
+                sharder.add(node)
+            for k in returned.get(node, ()):
+                outputs[k] = sharder.laid_out(node, layouts[k], graph.phases[node], f"result {k}")
+        arguments = [
+            replace(argument, pin=None, layout=graph.layouts(n)[RESULT], whole=graph.spec(n).shape)
+            for n, argument in enumerate(graph.arguments)
+        ]
+        results = [
+            replace(result, pin=None, layout=layout, whole=graph.spec(node).shape)
+            for result, layout, node in zip(graph.results, layouts, graph.outputs)
+        ]
+        function.replace(sharder.b, [outputs[k] for k in range(len(results))], arguments, results)
+        function.set("dist.local", True)
+        return graph

@@ -1,0 +1,168 @@
+"""The passes that give every op a placement. Each keeps the pins, and prices its plan."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from parcomp.analysis.graph import Graph
+from parcomp.analysis.propagation import propagate
+from parcomp.cost import classic as classic_costs
+from parcomp.dialects.function import Function
+from parcomp.dialects.nn.elementwise import Elementwise
+from parcomp.options import Options
+from parcomp.passes.base import Pass
+from parcomp.passes.decompose import decompose
+from parcomp.search import classic, plan_file
+from parcomp.search.outcome import Outcome
+from parcomp.search.random_plan import place_randomly
+from parcomp.units import show_bytes
+
+_NOTABLE_BYTES = 1 << 10
+
+
+class Planned(NamedTuple):
+    graph: Graph
+    outcome: Outcome
+    options: Options
+
+
+def _warn_of_unsplittable(graph: Graph) -> None:
+    def is_stuck(found: Any) -> bool:
+        largest = max(spec.nbytes for spec in (*found.operands, found.spec))
+        return largest >= _NOTABLE_BYTES and math.prod(f.size for f in found.rule.factors) < 2
+
+    verdicts = {found: is_stuck(found) for found in {graph.signatures[n] for n in graph.computed}}
+    if graph.devices > 1 and (
+        stuck := [n for n in graph.computed if verdicts[graph.signatures[n]]]
+    ):
+        names = ", ".join(f"{graph.name(n)} ({graph.op(n).name})" for n in stuck[:3])
+        held = sum(spec.nbytes for n in stuck for spec in graph.signatures[n].operands)
+        graph.warn(
+            f"no split fits {names}{', ...' * (len(stuck) > 3)}, so each of the {graph.devices} "
+            f"devices repeats that work, replicated, and must get all {show_bytes(held)} of operands",
+        )
+
+
+class StrategyPass(Pass):
+    searches: ClassVar[bool] = False
+
+    def place(self, graph: Graph, options: Options) -> None:
+        """Decides what this pass decides before the cost model has its say."""
+
+    def transform(self, function: Function, options: Options) -> Planned:
+        if options.cost_model == "time":
+            from parcomp.search import timed
+
+            if decompose(function, training=False):
+                function = Function(function.module)
+            graph = Graph(function)
+            self.place(graph, options)
+            outcome = timed.search(graph, options, self.searches)
+        else:
+            graph = Graph(function)
+            self.place(graph, options)
+            outcome = classic.search(graph, options, self.searches)
+        _warn_of_unsplittable(graph)
+        graph.store()
+        summary = {"cost_model": options.cost_model, "cost": f"{outcome.cost:.12g}"}
+        if options.cost_model == "time" and options.cluster:
+            summary["cluster"] = options.cluster.name
+        function.set("dist.plan", summary | {"optimal": outcome.optimal})
+        return Planned(graph, outcome, options)
+
+
+def _split_rest_by_batch(graph: Graph, options: Options) -> None:
+    """The time model does this itself: it sees the whole step, and so follows the batch dim."""
+    if options.cost_model == "classic":
+        for node in graph.computed:
+            if graph.placements[node] is None:
+                split = classic_costs.batch_split(graph.signatures[node], graph.devices)
+                graph.placements[node] = split
+
+
+@dataclass(frozen=True)
+class SearchStrategiesPass(StrategyPass):
+    """Finds the cheapest plan that keeps the pins and fits in memory (mode `auto`)."""
+
+    name = "search-strategies"
+    searches = True
+
+
+@dataclass(frozen=True)
+class DefaultStrategiesPass(StrategyPass):
+    """Splits each op that has no pin by batch (modes `semi-auto` and `data-parallel`)."""
+
+    name = "default-strategies"
+
+    def place(self, graph: Graph, options: Options) -> None:
+        for node, argument in enumerate(graph.arguments):
+            rows = graph.spec(node).shape[:1]
+            if (
+                options.cost_model == "classic"
+                and argument.role == "batch"
+                and rows[0] % graph.devices
+            ):
+                graph.warn(
+                    f"the batch of {argument.name} ({rows[0]}) does not divide by {graph.devices}, so "
+                    "the classic model runs it whole on each device; the time model pads it",
+                )
+        _split_rest_by_batch(graph, options)
+
+
+@dataclass(frozen=True)
+class PropagateStrategiesPass(StrategyPass):
+    """Spreads the pins' splits along shared factors, nearest pin first (mode `propagate`).
+
+    A batch's own split spreads afterwards, where it still can. What nothing reaches runs whole.
+    """
+
+    name = "propagate-strategies"
+
+    def place(self, graph: Graph, options: Options) -> None:
+        pins = list(graph.placements)
+        wanted = [(n, result.pin) for n, result in zip(graph.outputs, graph.results) if result.pin]
+        for node, argument in enumerate(graph.arguments):
+            if pins[node] and not argument.pin:
+                pins[node] = None
+                wanted.append((node, graph.layouts(node)[-1]))
+        spread = propagate(graph.signatures, graph.operands, pins, wanted, graph.devices)
+        for node in graph.computed:
+            graph.placements[node] = spread[node]
+
+
+@dataclass(frozen=True)
+class RandomStrategiesPass(StrategyPass):
+    """Gives each op and argument that has no pin a random legal placement, from `random_plan`."""
+
+    name = "random-strategies"
+
+    def place(self, graph: Graph, options: Options) -> None:
+        place_randomly(graph, options.random_plan or 0, options.plain_boundaries)
+
+
+@dataclass(frozen=True)
+class LoadPlanPass(StrategyPass):
+    """Takes the placements from the plan file `plan`."""
+
+    name = "load-plan"
+
+    def place(self, graph: Graph, options: Options) -> None:
+        plan_file.place(graph, options)
+
+
+@dataclass(frozen=True)
+class ElementwiseFollowPass(Pass):
+    """Marks each elementwise op of one operand `follows`.
+
+    The classic search then splits it just as its uses need it, so a weight's cast is split as
+    its matmul reads it.
+    """
+
+    name = "elementwise-follow"
+
+    def transform(self, function: Function, options: Options) -> None:
+        for op in function.ops:
+            if isinstance(op, Elementwise) and len(op.inputs) == 1:
+                op.set_note("follows", True)
