@@ -22,6 +22,13 @@ class ParcompWarning(UserWarning):
     """The result is right, but probably slower than the user expects."""
 
 
+def printable(text: str) -> str:
+    """`text` with each control character escaped, so that a name cannot steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The mend for an unknown name: the nearest known one, or else a few of them."""
     names = list(known)

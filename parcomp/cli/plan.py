@@ -6,12 +6,14 @@ import argparse
 import json
 
 from parcomp.cli import flags
+from parcomp.report.text import plan_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="PLAN.json", help="write a plan file")
     parser.add_argument("--report", metavar="PLAN.html", help="write a self-contained page")
     parser.add_argument("--export-problem", metavar="FILE", help="write the solver's problem")
+    parser.add_argument("--all", action="store_true", help="do not fold long tables")
     flags.add_model(parser)
 
 
@@ -23,5 +25,8 @@ def run(args: argparse.Namespace) -> int:
         from parcomp.solver.iopddl import write_problem
 
         write_problem(plan._outcome.problem(), args.export_problem, args.model)
-    print(json.dumps(plan.to_json()))
+    if args.json:
+        print(json.dumps(plan.to_json()))
+    else:
+        print(plan_text(plan, fold=not args.all), end="")
     return 0

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from parcomp.errors import ParcompError, ParcompWarning, suggest
+from parcomp.errors import ParcompError, ParcompWarning, printable, suggest
 
 
 class ArgumentParser(argparse.ArgumentParser):
@@ -26,12 +26,16 @@ class ArgumentParser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}; {mend}\n")
 
 
+def complain(message: str) -> None:
+    print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr)
+
+
 def guarded(work: Callable[[], int]) -> int:
     """Runs a command, and gives its exit code."""
 
     def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
         if issubclass(category, ParcompWarning):
-            print(f"warning: {message}", file=sys.stderr)
+            complain(f"warning: {message}")
         else:
             usual(message, category, *args, **kwargs)
 
@@ -46,7 +50,7 @@ def guarded(work: Callable[[], int]) -> int:
             sys.stdout.flush()
             return code
         except ParcompError as error:
-            print(error, file=sys.stderr)
+            complain(str(error))
         except MemoryError:
             print("error: this machine ran out of memory; use a smaller model", file=sys.stderr)
         except BrokenPipeError:

@@ -7,6 +7,7 @@ import json
 import sys
 
 from parcomp.cli import flags
+from parcomp.cli.shell import complain
 from parcomp.engines.inputs import read_arrays
 
 
@@ -27,5 +28,5 @@ def run(args: argparse.Namespace) -> int:
     elif verdict.ok:
         print(f"ok: {verdict.message}")
     if not verdict.ok:
-        print(f"{args.model}: mismatch: {verdict.message}", file=sys.stderr)
+        complain(f"{args.model}: mismatch: {verdict.message}")
     return int(not verdict.ok)

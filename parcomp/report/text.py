@@ -1,0 +1,165 @@
+"""A plan as text for a terminal: the verdict, then the ops, then the collectives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from parcomp.errors import printable
+from parcomp.plan import Plan
+from parcomp.search.outcome import Alternative
+from parcomp.units import show_bytes, show_seconds
+
+_LONGEST_TABLE = 200
+"""A table with more rows is folded."""
+_FOLDED_ROWS = 40
+_MOST_OPERANDS = 6
+_WIDEST_COLUMN = 56
+"""A longer cell pushes the rest of its own row aside, and no other."""
+
+
+class _Row(NamedTuple):
+    cells: tuple[str, ...]
+    kin: Hashable
+    """Rows that fold into one."""
+    weight: float
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]], right: str) -> list[str]:
+    """`right` holds the names of the columns that align to the right, between commas."""
+    lines = [header, *([printable(cell) for cell in row] for row in rows)]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*lines)]
+    pads = [str.rjust if title in right.split(",") else str.ljust for title in header]
+    return [
+        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths)).rstrip()
+        for line in lines
+    ]
+
+
+def _folded_table(
+    header: Sequence[str], rows: list[_Row], right: str, show: Callable[[float], str], fold: bool
+) -> list[str]:
+    """A long table lists equal rows once, and only the heaviest of those, in program order."""
+    if not fold or len(rows) <= _LONGEST_TABLE:
+        return _table(header, (row.cells for row in rows), right)
+    families: dict[Hashable, list[_Row]] = {}
+    for row in rows:
+        families.setdefault(row.kin, []).append(row)
+    weights = {kin: sum(row.weight for row in family) for kin, family in families.items()}
+    shown = set(sorted(weights, key=lambda kin: -weights[kin])[:_FOLDED_ROWS])
+    folded = ((f"{len(f):,}", *f[0].cells) for kin, f in families.items() if kin in shown)
+    rest = [row.weight for row in rows if row.kin not in shown]
+    note = "Equal rows are folded into the first"
+    if rest:
+        note += f", and {len(rest):,} lesser ones are left out ({show(sum(rest))} in all)"
+    return [*_table(("count", *header), folded, f"count,{right}"), f"{note}; --all lists each."]
+
+
+def _show_cost(plan: Plan) -> Callable[[float], str]:
+    return show_seconds if plan.cluster else "{:,.2f}".format
+
+
+def _abridged(items: Iterable[Any]) -> str:
+    texts = list(map(str, items))
+    return ", ".join(texts[:_MOST_OPERANDS]) + ", ..." * (len(texts) > _MOST_OPERANDS)
+
+
+def _strategy_text(strategy: Sequence[Sequence[int]]) -> str:
+    """As `--pin` takes it."""
+    return f"[{_abridged(map(list, strategy))}]".replace(" ", "")
+
+
+def _shapes_text(shapes: Sequence[Sequence[int]]) -> str:
+    *operands, result = ("x".join(map(str, shape)) or "scalar" for shape in shapes)
+    return f"{_abridged(operands)} -> {result}"
+
+
+def _standing(plan: Plan) -> str:
+    if plan.optimal:
+        return f"optimal among {plan.space}"
+    if not plan.lower_bound:
+        return "not proven optimal"
+    gap = math.ceil(max(1 - plan.lower_bound / plan.cost, 0) * 1e4) / 1e4
+    return f"not proven optimal; gap {gap:.2%} to a lower bound on {plan.space}"
+
+
+def _verdict(plan: Plan) -> list[str]:
+    devices = f"{plan.devices:,} device{'s' * (plan.devices > 1)}"
+    machine = f"{plan.cluster.name} ({devices})" if plan.cluster else devices
+    limit = plan._options.memory_limit or (plan.cluster and plan.cluster.memory)
+    memory = f"{show_bytes(plan.peak_memory)} a device at the peak"
+    if limit:
+        memory += f", {'of' if plan.peak_memory <= limit else 'OVER the'} {show_bytes(limit)}"
+    count = len(plan.collectives)
+    facts = {
+        "step" if plan.cluster else "cost": f"{_show_cost(plan)(plan.cost)}, {_standing(plan)}",
+        "memory": memory,
+        "traffic": f"{show_bytes(plan.bytes_sent)} sent by a device, "
+        f"in {count:,} collective{'s' * (count != 1)}",
+    }
+    title = f"Plan for {machine}, by the {plan.cost_model} cost model"
+    return [printable(title), *(f"  {key:8} {fact}" for key, fact in facts.items())]
+
+
+def _baselines(plan: Plan) -> list[str]:
+    rows = [
+        (
+            name,
+            show_seconds(baseline.step_seconds),
+            f"{baseline.step_seconds / plan.cost:.2f}x" if plan.cost else "",
+            show_bytes(baseline.bytes_sent),
+            show_bytes(baseline.peak_memory),
+            "yes" if baseline.fits else "no",
+            baseline.mesh,
+        )
+        for name, baseline in plan.baselines.items()
+    ]
+    header = ("baseline", "step", "vs plan", "sent", "memory", "fits", "mesh")
+    return _table(header, rows, "step,vs plan,sent,memory") if rows else []
+
+
+def _ops(plan: Plan, fold: bool) -> list[str]:
+    graph, show, rows = plan._graph, _show_cost(plan), []
+    for node in graph.computed:
+        found, name, cost = graph.signatures[node], graph.name(node), plan._outcome.op_cost(node)
+        specs = (*found.operands, found.spec)
+        shapes = [layout.local_shape(s.shape) for layout, s in zip(graph.layouts(node), specs)]
+        kin = found.kind.name.removeprefix("nn."), _strategy_text(plan.strategies[name])
+        cells = (name, *kin, _shapes_text(shapes), show(cost))
+        rows.append(_Row(cells, cells[1:], cost))
+    header = ("op", "kind", "strategy", "local shapes", "cost")
+    return _folded_table(header, rows, "cost", show, fold) if rows else []
+
+
+def _collectives(plan: Plan, fold: bool) -> list[str]:
+    rows = []
+    for collective in plan.collectives:
+        sizes = show_bytes(collective.bytes), f"{collective.group_size:,}"
+        cells = (collective.kind, *sizes, collective.phase, collective.reason)
+        rows.append(_Row(cells, (cells[:-1], collective.axes), collective.bytes_sent))
+    header = ("collective", "bytes", "group", "phase", "reason")
+    return _folded_table(header, rows, "bytes,group", show_bytes, fold) if rows else []
+
+
+def plan_text(plan: Plan, fold: bool = True) -> str:
+    sections = _verdict(plan), _baselines(plan), _ops(plan, fold), _collectives(plan, fold)
+    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+
+
+def alternatives_text(plan: Plan, op: str, alternatives: Sequence[Alternative]) -> str:
+    """`alternatives` starts with the chosen one."""
+    show, rows = _show_cost(plan), []
+    for alternative in alternatives:
+        change = alternative.cost - alternatives[0].cost
+        rows.append(
+            (
+                _strategy_text(alternative.strategy),
+                show(alternative.cost),
+                "chosen" if alternative.chosen else "+-"[change < 0] + show(abs(change)),
+                f"{_abridged(alternative.layouts[:-1])} -> {alternative.layouts[-1]}",
+            )
+        )
+    title = f"{op}: the whole plan's cost, by the {plan.cost_model} model, if only this op changes"
+    table = _table(("strategy", "cost", "change", "layouts"), rows, "cost,change")
+    return "\n".join([printable(title), "", *table, ""])
