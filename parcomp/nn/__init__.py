@@ -31,6 +31,7 @@ from parcomp.nn.layers import (
     Sequential,
 )
 from parcomp.nn.parameter import Parameter
+from parcomp.nn.step import Step, parallelize
 from parcomp.nn.tensor import Tensor
 from parcomp.nn.tracing import Batch, trace
 
@@ -48,12 +49,14 @@ __all__ = [
     "PReLU",
     "Parameter",
     "Sequential",
+    "Step",
     "Tensor",
     "binary_cross_entropy",
     "constant",
     "cross_entropy",
     "mean_squared_error",
     "one_hot",
+    "parallelize",
     "trace",
 ]
 
