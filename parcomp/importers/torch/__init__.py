@@ -50,5 +50,5 @@ def load_archive(data: bytes, name: str) -> ModuleOp:
     from parcomp.importers.torch.archive import read_archive
     from parcomp.importers.torch.program import convert
 
-    program, without_values = read_archive(data, name)
-    return convert(program, name, without_values).module
+    program, without_values, unsupported = read_archive(data, name)
+    return convert(program, name, without_values, unsupported).module

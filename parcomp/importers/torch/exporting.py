@@ -18,33 +18,40 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from parcomp.dialects.op import place_of
-from parcomp.errors import ParcompError
+from parcomp.errors import ParcompError, ParcompWarning
 from parcomp.importers.torch.sources import frame_location
 
 _PLAIN_OUTPUTS = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, str)
 
 
 @contextmanager
-def tracing(place: str | None = None) -> Iterator[None]:
-    """Keeps PyTorch's tracer quiet, and turns its failure into one located error."""
+def quiet() -> Iterator[None]:
+    """PyTorch warns about its own internals, and prints whole graphs when it fails."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        # With oneDNN on, recurrent layers would become its own opaque ops.
-        with (
-            warnings.catch_warnings(action="ignore"),
-            redirect_stderr(StringIO()),
-            torch.backends.mkldnn.flags(enabled=False),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-        ):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+@contextmanager
+def tracing(place: str | None = None) -> Iterator[None]:
+    """Traces alike whatever the caller's mode, and turns a failure into one located error."""
+    # With oneDNN on, recurrent layers would become its own opaque ops.
+    plain_ops = torch.backends.mkldnn.flags(enabled=False)
+    try:
+        with quiet(), plain_ops, torch.inference_mode(False), torch.enable_grad():
             yield
     except ParcompError:
         raise
     except Exception as error:
         raise _trace_error(error, place) from error
-    finally:
-        logging.disable(disabled)
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0][:300]
 
 
 def _trace_error(error: Exception, place: str | None) -> ParcompError:
@@ -55,7 +62,7 @@ def _trace_error(error: Exception, place: str | None) -> ParcompError:
         cause = "its control flow or a shape depends on the values of a tensor"
         mend = "use torch.where or a mask instead"
     else:
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+        cause = first_line(error)
         mend = "check that the model runs on the example inputs"
     return ParcompError(
         f"torch.export cannot trace the model ({cause}); {mend}", place or place_of(found)
@@ -77,9 +84,37 @@ def exported(model: Any, inputs: Any, keywords: Mapping[str, Any] | None) -> Exp
         device = tensor.device if held is None else held.device
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
 
-    with tracing(), model.register_forward_hook(lambda _, __, output: _exportable(output)):
+    custom: set[str] = set()
+
+    def on_return(module: Any, inputs: Any, output: Any) -> Any:
+        output = _exportable(output)
+        custom.update(_custom_gradients(pytree.tree_leaves(output)))
+        return output
+
+    with tracing(), model.register_forward_hook(on_return):
         args, kwargs = pytree.tree_map_only(torch.Tensor, stand_in, (args, kwargs))
-        return torch.export.export(model, args, kwargs, strict=False)
+        program = torch.export.export(model, args, kwargs, strict=False)
+    if custom:
+        warnings.warn(
+            f"torch.export drops the backward of {', '.join(sorted(custom))}, so gradients will be "
+            "those of the forward; if they differ, write the function with detach()",
+            ParcompWarning,
+            stacklevel=4,
+        )
+    return program
+
+
+def _custom_gradients(outputs: list[Any]) -> Iterator[str]:
+    """The names of the user's `autograd.Function`s on which the outputs depend."""
+    pending = [getattr(output, "grad_fn", None) for output in outputs]
+    seen = {None}
+    while pending:
+        if (step := pending.pop()) not in seen:
+            seen.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
+            function = getattr(step, "_forward_cls", None)
+            if function and not function.__module__.startswith("torch."):
+                yield function.__name__
 
 
 def call_arguments(

@@ -39,6 +39,7 @@ def functional(program: ExportedProgram, name: str | None) -> tuple[Graph, Expor
         for spec, output in zip(program.graph_signature.output_specs, outputs)
     ]
     signature = ExportGraphSignature(program.graph_signature.input_specs, specs)
+    graph.owning_module = program.graph_module
     # Tracing again takes as long as the export did, and many models have no need of it.
     if not any(map(_needs_tracing, graph.nodes)):
         return graph, signature

@@ -14,9 +14,12 @@ from parcomp.dialects.attributes import Value, spec_of
 from parcomp.dialects.op import Op, note_attribute, place_of, require
 from parcomp.errors import ParcompError
 from parcomp.importers.torch.ops import AtenBuilder, entry_for
+from parcomp.importers.torch.ops.complexes import Complex, build_complex, involves_complex
+from parcomp.importers.torch.ops.table import is_float
 from parcomp.importers.torch.sources import location_of, module_path
 from parcomp.importers.torch.tensors import concrete, tensor_spec
 from parcomp.importers.unsupported import Unsupported
+from parcomp.sharding.spec import BOOL
 
 _REFUSED = object()
 """The value of a node whose shape is unknown because of an op that has been reported."""
@@ -29,14 +32,20 @@ def build_graph(
 ) -> list[Any]:
     """The graph's outputs. They mean nothing if an op was added to `unsupported`."""
     values: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs))
+    for node in graph.find_nodes(op="get_attr"):
+        values[node] = operator.attrgetter(node.target)(graph.owning_module)
     for node in _needed(graph):
         if any(values[operand] is _REFUSED for operand in node.all_input_nodes):
             values[node] = _REFUSED
             continue
         b.location, b.node = location_of(node), node
         b.notes = {"name": note_attribute("name", path)} if (path := module_path(node)) else {}
+        args: Any = map_arg(node.args, values.get)
         try:
-            values[node] = _build_node(b, node, *map_arg((node.args, node.kwargs), values.get))
+            if node.target is torch.ops.higher_order.cond:
+                values[node] = _either(b, unsupported, *args)
+            else:
+                values[node] = _build_node(b, node, args, map_arg(node.kwargs, values.get))
         except ParcompError as error:
             culprit: Any = node.args[0] if node.target is operator.getitem else node
             unsupported.add(_op_name(culprit), place_of(b.location), error.message or None)
@@ -50,7 +59,7 @@ def _needed(graph: Graph) -> list[Node]:
     live = {graph.output_node()}
     for node in reversed(graph.nodes):
         if node in live:
-            live.update(operand for operand in node.all_input_nodes if operand.op != "get_attr")
+            live.update(node.all_input_nodes)
     return [node for node in graph.nodes if node in live and node.op == "call_function"]
 
 
@@ -61,17 +70,40 @@ def _build_node(b: AtenBuilder, node: Node, args: Any, kwargs: Any) -> Any:
         return _conformed(b, args[0][args[1]], example)
     if isinstance(example, _NUMBERS):
         return concrete(example)
+    if isinstance(example, torch.Tensor) and not tensor_spec(example).size:
+        return _stand_in(b, example)
     entry = entry_for(node.target)
     if entry is None:
-        if isinstance(example, torch.Tensor):
-            tensor_spec(example)
         raise ParcompError("")
-    result = entry(b, args, kwargs)
-    return _conformed(b, result, example) if isinstance(result, Value) else result
+    if involves_complex(example, args):
+        return _conformed(b, build_complex(b, entry, args, kwargs), example)
+    return _conformed(b, entry(b, args, kwargs), example)
 
 
-def _conformed(b: AtenBuilder, value: Value, example: torch.Tensor) -> Value:
+def _either(b: AtenBuilder, unsupported: Unsupported, test: Any, *parts: Any) -> list[Any]:
+    """`torch.cond`. Both branches run, and the gradient of the one not taken is cut off."""
+    yes, no, operands = parts
+    if not isinstance(test, Value):
+        return build_graph(b, (yes if test else no).graph, operands, unsupported)
+    taken = b.shaped(b.to(test, BOOL), ())
+    results = []
+    for branch, live in ((yes, taken), (no, b.bit_not(taken))):
+        inputs = [
+            b.select(live, x, b.stop_gradient(x)) if isinstance(x, Value) and is_float(x) else x
+            for x in operands
+        ]
+        results.append(build_graph(b, branch.graph, inputs, unsupported))
+    tensors = all(isinstance(x, Value) for result in results for x in result)
+    require(tensors, "a branch gives something other than real tensors")
+    return [b.select(taken, *pair) for pair in zip(*results)]
+
+
+def _conformed(b: AtenBuilder, value: Any, example: Any) -> Any:
     """Entries leave the last cast, and dims of size 1, to this."""
+    if isinstance(value, Complex):
+        return Complex(_conformed(b, value.real, example), _conformed(b, value.imag, example))
+    if not isinstance(value, Value):
+        return value
     (shape, dtype), found = tensor_spec(example), spec_of(value).shape
     same = [size for size in shape if size != 1] == [size for size in found if size != 1]
     require(same, f"this form gives the shape {list(shape)}, not {list(found)}")
@@ -79,17 +111,22 @@ def _conformed(b: AtenBuilder, value: Value, example: torch.Tensor) -> Value:
 
 
 def _stand_in(b: AtenBuilder, example: Any) -> Any:
-    """Lets the walk go on past a refused op, so that one error can list them all."""
+    """Zeros. They let the walk go on past a refused op, so that one error can list them all."""
     if isinstance(example, tuple | list):
         parts = [_stand_in(b, part) for part in example]
         return _REFUSED if any(part is _REFUSED for part in parts) else parts
+    if not isinstance(example, torch.Tensor):
+        return _REFUSED
     try:
-        return b.filled(tensor_spec(example), 0) if isinstance(example, torch.Tensor) else _REFUSED
+        zeros = b.filled(tensor_spec(example), 0)
     except ParcompError:
         return _REFUSED
+    return Complex(zeros, zeros) if example.is_complex() else zeros
 
 
 def _op_name(node: Node) -> str:
+    if getattr(node.target, "namespace", None) == "prims" and "original_aten" in node.meta:
+        return str(node.meta["original_aten"]).removesuffix(".default")
     if isinstance(node.target, torch._ops.OpOverload):
         return str(node.target).removesuffix(".default")
     return getattr(node.target, "__name__", str(node.target))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,7 @@ from parcomp.errors import ParcompError
 from parcomp.importers.torch.functional import functional
 from parcomp.importers.torch.graph import build_graph, name_by_module
 from parcomp.importers.torch.ops import AtenBuilder
+from parcomp.importers.torch.ops.complexes import Complex, view_as_complex
 from parcomp.importers.torch.tensors import concrete, has_values, tensor_spec, to_numpy
 from parcomp.importers.unsupported import Unsupported
 
@@ -83,17 +85,21 @@ class _Arguments:
         self.names.add(name)
         return self.b.input(spec)
 
-    def user_input(self, node: Node, reserved: Container[str]) -> Any:
+    def user_input(self, name: str, node: Node, reserved: Container[str]) -> Any:
         example = node.meta.get("val")
         if not isinstance(example, torch.Tensor):
             return concrete(example)
-        name = node.name
         while name in reserved or name in self.names:
             name += "_"
+        if example.is_complex():
+            raise ParcompError(f"the input {name} is complex; pass torch.view_as_real of it")
         return self.add(name, "data", example)
 
-    def held(self, spec: InputSpec, tensor: torch.Tensor, known: bool, mutated: bool) -> Value:
+    def held(self, spec: InputSpec, tensor: torch.Tensor, known: bool, mutated: bool) -> Any:
         """A parameter, a buffer or a constant. Tied ones keep the first name."""
+        if tensor.is_complex():
+            pairs = self.held(spec, torch.view_as_real(tensor.resolve_conj()), known, mutated)
+            return view_as_complex(self.b, pairs)
         name, constant = str(spec.target), spec.kind is InputKind.CONSTANT_TENSOR and not mutated
         if constant and not tensor.numel():
             return self.b.filled(tensor_spec(tensor), 0)
@@ -109,8 +115,21 @@ class _Arguments:
         return self._by_memory[memory]
 
 
+def _input_names(program: ExportedProgram) -> list[str]:
+    """Export lowers the case of the names in the signature, and numbers Python's own words."""
+    call = program.module_call_graph[0].signature
+    declared = (call and call.forward_arg_names) or []
+    spelled = {f"{name.lower()}_1": name for name in declared if hasattr(builtins, name)}
+    spelled |= {name.lower(): name for name in declared}
+    inputs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"))
+    return [spelled.get(n.name, n.name) for spec, n in inputs if spec.kind is InputKind.USER_INPUT]
+
+
 def convert(
-    program: ExportedProgram, name: str | None = None, without_values: Container[str] = ()
+    program: ExportedProgram,
+    name: str | None = None,
+    without_values: Container[str] = (),
+    unsupported: Unsupported | None = None,
 ) -> ImportedProgram:
     """`name` is that of the file, and `without_values` names tensors that are only stand-ins."""
     graph, signature = functional(program, name)
@@ -120,10 +139,11 @@ def convert(
     placeholders = list(zip(signature.input_specs, graph.find_nodes(op="placeholder")))
     mutated = {spec.target for spec in signature.output_specs}
 
-    values: dict[Any, Any] = {}
-    for spec, node in placeholders:
-        if spec.kind is InputKind.USER_INPUT:
-            values[node] = arguments.user_input(node, tensors)
+    given = [node for spec, node in placeholders if spec.kind is InputKind.USER_INPUT]
+    values = {
+        node: arguments.user_input(label, node, tensors)
+        for label, node in zip(_input_names(program), given, strict=True)
+    }
     input_leaves = tuple(i for i, value in enumerate(values.values()) if isinstance(value, Value))
     by_target = {node.name: value for node, value in values.items()}
     for spec, node in placeholders:
@@ -132,10 +152,12 @@ def convert(
             values[node] = arguments.held(spec, tensor, known, spec.target in mutated)
             by_target[str(spec.target)] = values[node]
 
-    unsupported = Unsupported()
+    unsupported = unsupported or Unsupported()
     flat = build_graph(b, graph, [values.get(node) for _, node in placeholders], unsupported)
     unsupported.check(name)
 
+    if any(isinstance(value, Complex) for value in flat):
+        raise ParcompError("a result is complex; return torch.view_as_real of it", name)
     returned, updates = [], {}
     for output, value in zip(signature.output_specs, flat):
         if output.kind in (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT):
@@ -143,6 +165,9 @@ def convert(
         elif output.kind.name.endswith("_MUTATION"):
             old: Any = by_target[str(output.target)]
             updates[old.index] = b.cast_like(value, spec_of(old))
+    if b.key and b.draws_noise:
+        b.notes = {}
+        updates[len(arguments.records)] = b.add(b.key, 1)
     output_leaves = tuple(i for i, value in enumerate(returned) if isinstance(value, Value))
     if not output_leaves:
         raise ParcompError("the model returns no tensor; return a tensor, tuple or dict", name)
@@ -159,7 +184,7 @@ def _finished(
     b: AtenBuilder, arguments: _Arguments, outputs: list[Value], results: list[Result]
 ) -> ModuleOp:
     erase_unused(b, outputs)
-    if len(b.block.args) > len(arguments.records):
+    if b.key:
         arguments.records.append(Argument(_RANDOM_KEY, "buffer", "zeros"))
     module = Function.build(b, arguments.records, outputs, results)
     function = Function(module)

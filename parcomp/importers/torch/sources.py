@@ -27,12 +27,12 @@ def frame_location(frames: list[tuple[str, int]]) -> Attribute:
 
 
 @lru_cache(maxsize=1 << 10)
-def _trace_location(trace: str) -> Attribute:
+def trace_location(trace: str) -> Attribute:
     return frame_location([(file, int(line)) for file, line in _FRAME.findall(trace)])
 
 
 def location_of(node: Node) -> Attribute:
-    return _trace_location(node.meta.get("stack_trace") or "")
+    return trace_location(node.meta.get("stack_trace") or "")
 
 
 def module_path(node: Node) -> str:

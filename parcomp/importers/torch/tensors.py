@@ -15,7 +15,8 @@ DATA_DEPENDENT = "its shape or value depends on the data"
 
 
 def dtype_from_torch(dtype: torch.dtype) -> DType:
-    name = str(dtype).removeprefix("torch.")
+    """That of each part, if it is complex."""
+    name = str(dtype.to_real()).removeprefix("torch.")
     if name not in DTYPE_NAMED:
         raise ParcompError(f"there is no dtype {name}")
     return DTYPE_NAMED[name]

@@ -2,8 +2,10 @@
 
 from parcomp.importers.torch.ops import (
     attention,
+    complexes,
     indexing,
     losses,
+    noise,
     norms,
     pointwise,
     products,
@@ -17,9 +19,11 @@ from parcomp.importers.torch.ops.table import AtenBuilder, entry_for
 __all__ = [
     "AtenBuilder",
     "attention",
+    "complexes",
     "entry_for",
     "indexing",
     "losses",
+    "noise",
     "norms",
     "pointwise",
     "products",

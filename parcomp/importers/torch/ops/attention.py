@@ -11,10 +11,10 @@ from parcomp.dialects.attributes import Value, spec_of
 from parcomp.dialects.nn.base import replaced
 from parcomp.dialects.nn.views import BroadcastOp
 from parcomp.dialects.op import Op
-from parcomp.engines.interpreter import evaluate
+from parcomp.importers.torch.ops.noise import dropped
 from parcomp.importers.torch.ops.shapes import repeated
 from parcomp.importers.torch.ops.table import AtenBuilder, aten
-from parcomp.sharding.spec import BOOL
+from parcomp.sharding.spec import BOOL, numpy_dtype
 
 _LARGEST_FOLDED = 1 << 28
 """In elements. A larger mask is not computed just to see whether it is causal."""
@@ -51,7 +51,7 @@ def attention(
         visible = b.compare(b.positions(plane, 1), b.positions(plane, 0), test="le")
         scores = b.select(visible, scores, -math.inf)
     weights = safe_softmax(b, scores, -1) if bias else b.softmax(scores, dim=len(batch) + 1)
-    return b.matmul(b.dropped(b.typed(weights), rate), v)
+    return b.matmul(dropped(b, b.typed(weights), rate), v)
 
 
 @aten("_scaled_dot_product_flash_attention_for_cpu")
@@ -120,5 +120,7 @@ def _constant_value(value: Value) -> np.ndarray | None:
             pending += op.inputs
     arrays: dict[Value, np.ndarray] = {}
     for op in filter(ops.__contains__, value.owner.parent.ops):  # type: ignore[union-attr]
-        arrays[op.result] = evaluate(op.signature, [arrays[operand] for operand in op.inputs])
+        with np.errstate(all="ignore"):
+            found = op.evaluate(*(arrays[operand] for operand in op.inputs), **op.signature.attrs)
+            arrays[op.result] = np.asarray(found, numpy_dtype(op.signature.spec.dtype))
     return arrays[value]

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.nn.base import replaced
+from parcomp.dialects.nn.base import inverse, replaced
 from parcomp.dialects.nn.indexing import take_along
 from parcomp.dialects.nn.slicing import sliced
 from parcomp.dialects.op import require
 from parcomp.importers.torch.ops.table import AtenBuilder, Operand, at_least_1d, aten, axis
-from parcomp.importers.torch.tensors import DATA_DEPENDENT
+from parcomp.importers.torch.tensors import DATA_DEPENDENT, concrete
 from parcomp.sharding.spec import BOOL, FLOATS, Dims, Spec
 
 _REDUCTIONS = {"add": "sum", "mean": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
@@ -251,6 +251,38 @@ def diagonal_scatter(
     indices = b.add(steps, max(-offset, 0)), b.add(steps, max(offset, 0))
     where = {"dims": (axis(x, first), axis(x, second))}
     return _written_into(b, x, b.moved(b.typed(line), ndim - 1, 0), indices, where)
+
+
+def _in_memory_order(
+    b: AtenBuilder, x: Value, shape: Dims, strides: Dims, offset: int | None
+) -> tuple[list[int], Value, Value]:
+    """The order of the dims of `x` in memory, `x` flat in that order, and a view's index into it."""
+    example = b.examples[0]
+    order = sorted(range(example.ndim), key=lambda d: -concrete(example.stride(d)))
+    start = 0 if offset is None else offset - concrete(example.storage_offset())
+    end = start + sum((size - 1) * stride for size, stride in zip(shape, strides))
+    inside = start >= 0 and end < spec_of(x).size and example.permute(order).is_contiguous()
+    require(inside, "it reaches memory outside its operand")
+    index = b.scalar(start, "i64")
+    for d, stride in enumerate(strides):
+        index = b.add(index, b.mul(b.positions(shape, d, "i64"), stride))
+    return order, b.shaped(b.permuted(x, order), (spec_of(x).size,)), index
+
+
+@aten("as_strided as_strided_copy")
+def as_strided(b: AtenBuilder, x: Value, shape: Dims, strides: Dims, offset: int | None) -> Value:
+    _, flat, index = _in_memory_order(b, x, shape, strides, offset)
+    dense = all(n == 1 or strides[d] == math.prod(shape[d + 1 :]) for d, n in enumerate(shape))
+    if dense and b.out.size == spec_of(x).size:
+        return b.shaped(flat, shape)
+    return b.gather(flat, index, dims=(0,))
+
+
+@aten("as_strided_scatter")
+def as_strided_scatter(b: AtenBuilder, x: Value, part: Value, *view: Any) -> Value:
+    order, flat, index = _in_memory_order(b, x, *view)
+    written = _written_into(b, flat, b.typed(part), [index], {"dims": (0,)})
+    return b.permuted(b.shaped(written, [b.out.shape[d] for d in order]), inverse(order))
 
 
 @aten("histc")

@@ -62,6 +62,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
 _UNARY = {
     "erfinv": "erf_inv",
     "sgn": "sign",
+    "prims.round": "round",
     "bitwise_not logical_not": "bit_not",
     **{name: name for name in ("neg", "abs", "sign", "relu", "sqrt", "rsqrt", "sin", "cos")},
     **{name: name for name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc")},
@@ -71,6 +72,8 @@ _BINARY = {
     "minimum min.other": "minimum",
     "atan2": "atan2",
     "fmod": "rem",
+    "prims.mul": "mul",
+    "prims.div": "div",
     "bitwise_and logical_and __and__": "bit_and",
     "bitwise_or logical_or __or__": "bit_or",
     "bitwise_xor logical_xor __xor__": "bit_xor",
@@ -190,10 +193,19 @@ def isinf(b: AtenBuilder, x: Value) -> Value:
     return b.compare(b.abs(x), math.inf, test="eq") if is_float(x) else b.filled(b.out, False)
 
 
-@aten("signbit")
+@aten("signbit prims.signbit")
 def signbit(b: AtenBuilder, x: Value) -> Value:
     bits = b.bitcast(x, dtype="i" + spec_of(x).dtype[-2:]) if is_float(x) else x
     return b.compare(bits, 0, test="lt")
+
+
+def _ignoring_nan(test: str, b: AtenBuilder, x: Value, y: Value) -> Value:
+    x, y = b.typed(x), b.typed(y)
+    return b.select(b.bit_or(b.compare(x, y, test=test), isnan(b, y)), x, y)
+
+
+aten("fmax")(partial(_ignoring_nan, "ge"))
+aten("fmin")(partial(_ignoring_nan, "le"))
 
 
 @aten("where")

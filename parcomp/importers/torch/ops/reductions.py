@@ -115,6 +115,19 @@ def vector_norm(b: AtenBuilder, x: Value, order: float, dims: Axes, keep: bool) 
     return _root(b, b.reduce_sum(powers, **over), order)
 
 
+@aten("cdist _cdist_forward")
+def distances(b: AtenBuilder, x: Value, y: Value, order: float, mode: int | None) -> Value:
+    (*xs, width), (*ys, rows, _) = spec_of(x).shape, spec_of(y).shape
+    if order != 2 or mode == 2 or (mode != 1 and max(xs[-1], rows) <= 25):
+        gaps = b.sub(b.shaped(x, (*xs, 1, width)), b.shaped(y, (*ys, 1, rows, width)))
+        return vector_norm(b, gaps, order, -1, False)
+    # Many Euclidean distances come from one matrix product, as they do in PyTorch.
+    own = b.reduce_sum(b.mul(x, x), axes=(len(xs),), keep_dims=True)
+    other = b.shaped(b.reduce_sum(b.mul(y, y), axes=(len(ys) + 1,)), (*ys, 1, rows))
+    squares = b.sub(b.add(own, other), b.mul(b.matmul(x, y, transpose_b=True), 2))
+    return _root(b, b.relu(squares), 2)
+
+
 @aten("logsumexp")
 def logsumexp(b: AtenBuilder, x: Value, dims: Axes, keep: bool) -> Value:
     x, over = b.wide(x), {"axes": _axes(x, dims), "keep_dims": True}
@@ -156,6 +169,11 @@ def sort(b: AtenBuilder, x: Value, dim: int, descending: bool, stable: Any = Non
 @aten("argsort")
 def argsort(b: AtenBuilder, x: Value, dim: int, descending: bool, stable: Any = None) -> Value:
     return sort(b, x, dim, descending)[1]
+
+
+@aten("kthvalue")
+def kthvalue(b: AtenBuilder, x: Value, k: int, dim: int, keep: bool) -> list[Value]:
+    return [sliced(b, part, axis(x, dim), k - 1, k) for part in sort(b, x, dim, False)]
 
 
 @aten("topk")

@@ -11,7 +11,6 @@ from parcomp.dialects.nn.base import replaced
 from parcomp.dialects.nn.slicing import sliced
 from parcomp.dialects.op import require
 from parcomp.importers.torch.ops.table import AtenBuilder, aten, axis
-from parcomp.importers.torch.tensors import concrete
 from parcomp.sharding.spec import BOOL, Dims
 
 
@@ -117,15 +116,14 @@ def unbind(b: AtenBuilder, x: Value, dim: int) -> list[Value]:
 
 
 def joined(b: AtenBuilder, parts: Sequence[Value], dim: int) -> Value:
-    parts = [part for part in parts if spec_of(part).size] or parts[:1]
+    parts = [part for part in parts if spec_of(part).shape[dim]] or parts[:1]
     return parts[0] if len(parts) == 1 else b.concat(*parts, dim=dim)
 
 
 @aten("cat concat concatenate")
 def cat(b: AtenBuilder, parts: Sequence[Value], dim: int) -> Value:
-    if not b.out.size:
-        return b.filled(b.out, 0)
-    return joined(b, [b.typed(part) for part in parts], dim % b.out.ndim)
+    # An empty vector may stand among tensors of any shape.
+    return joined(b, [b.typed(part) for part in parts if spec_of(part).size], dim % b.out.ndim)
 
 
 @aten("stack")
@@ -260,22 +258,3 @@ def unfold(b: AtenBuilder, x: Value, dim: int, size: int, step: int) -> Value:
     grid = b.out.shape[dim], size
     index = b.add(b.mul(b.positions(grid, 0), step), b.positions(grid, 1))
     return b.moved(b.moved(b.gather(x, index, dims=(dim,)), 1, b.out.ndim - 1), 0, dim)
-
-
-@aten("as_strided as_strided_copy")
-def as_strided(b: AtenBuilder, x: Value, shape: Dims, strides: Dims, offset: int | None) -> Value:
-    """Addresses the operand's memory, so the operand must fill the part that is read."""
-    example = b.examples[0]
-    order = sorted(range(example.ndim), key=lambda d: -concrete(example.stride(d)))
-    start = 0 if offset is None else offset - concrete(example.storage_offset())
-    end = start + sum((size - 1) * stride for size, stride in zip(shape, strides))
-    inside = start >= 0 and end < spec_of(x).size and example.permute(order).is_contiguous()
-    require(inside, "it reads memory outside its operand")
-    walks = [(n, s) for n, s in zip(shape, strides) if n != 1]
-    dense = list(itertools.accumulate((n for n, _ in walks[:0:-1]), int.__mul__, initial=1))[::-1]
-    if b.out.size == spec_of(x).size and [s for _, s in walks] == dense:
-        return b.shaped(b.permuted(x, order), shape)
-    index = b.scalar(start, "i64")
-    for d, stride in enumerate(strides):
-        index = b.add(index, b.mul(b.positions(shape, d, "i64"), stride))
-    return b.gather(b.shaped(b.permuted(x, order), (spec_of(x).size,)), index, dims=(0,))

@@ -1,4 +1,4 @@
-"""Ops that make a tensor from numbers, and the random ones."""
+"""Ops that make a tensor from numbers."""
 
 from __future__ import annotations
 
@@ -42,26 +42,3 @@ def arange(b: AtenBuilder, *bounds: float) -> Value:
 @aten("prims.iota")
 def iota(b: AtenBuilder, length: int, start: int, step: int, requires_grad: bool) -> Value:
     return arange(b, start, start + length * step, step)
-
-
-@aten("dropout")
-def dropout(b: AtenBuilder, x: Value, rate: float, train: bool) -> Value:
-    return b.dropped(x, rate) if train else x
-
-
-@aten("native_dropout")
-def native_dropout(b: AtenBuilder, x: Value, rate: float, train: bool | None) -> list[Value | None]:
-    return [dropout(b, x, rate, train is not False), None]
-
-
-@aten("feature_dropout")
-def feature_dropout(b: AtenBuilder, x: Value, rate: float, train: bool) -> Value:
-    if not train:
-        return x
-    shape, dtype = spec_of(x)
-    return b.mul(x, b.dropped(b.full(shape[:2] + (1,) * (len(shape) - 2), 1, dtype), rate))
-
-
-@aten("bernoulli.p")
-def bernoulli(b: AtenBuilder, x: Value, probability: float, generator: Any) -> Value:
-    return b.to(b.dropped(b.full(b.out.shape, 1, "f32"), 1 - probability), BOOL)

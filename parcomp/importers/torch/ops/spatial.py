@@ -208,10 +208,13 @@ def upsample(b: AtenBuilder, x: Value, sizes: Dims | None, *settings: Any) -> Va
     op: Any = b.node.target
     space = spec_of(x).shape[2:]
     dtype = torch.float64 if b.out.dtype == "f64" else torch.float32
+    # The other dims have size 2, as the antialiased kernels go wrong on a single column.
+    ones, twos = [1] * len(space), [2] * len(space)
     for d, size in enumerate(space):
-        ones = [1] * len(space)
         units = torch.eye(size, dtype=dtype, device="cpu").view(1, size, *replaced(ones, d, size))
-        wanted = sizes and replaced(ones, d, b.out.shape[d + 2])
-        probed = op(units, wanted, *options, scales and replaced(ones, d, scales[d]))
-        x = _resampled(b, x, d + 2, probed.reshape(size, -1).T.numpy())
+        units = units.expand(1, size, *replaced(twos, d, size))
+        wanted = sizes and replaced(twos, d, b.out.shape[d + 2])
+        probed = op(units, wanted, *options, scales and replaced(ones, d, scales[d]))[0]
+        matrix = probed.movedim(d + 1, 0).reshape(b.out.shape[d + 2], size, -1)[..., 0]
+        x = _resampled(b, x, d + 2, matrix.numpy())
     return x

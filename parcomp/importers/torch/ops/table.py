@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
@@ -35,8 +36,10 @@ class AtenBuilder(Builder):
         super().__init__()
         self.memo: dict[Any, Any] = {}
         """For what many nodes derive from one value, such as the bias of an attention mask."""
-        self._key: Value | None = None
-        self._salts = 0
+        self.key: Value | None = None
+        self.draws_noise = False
+        """Whether the key feeds more than dropout, for which a training step advances it."""
+        self._salts = itertools.count()
 
     @property
     def out(self) -> Spec:
@@ -104,13 +107,10 @@ class AtenBuilder(Builder):
         """The reduction that adds up `x`."""
         return "max" if spec_of(x).dtype == BOOL else "sum"
 
-    def dropped(self, x: Value, rate: float) -> Value:
-        """Dropout with a mask of its own. The key is the last argument."""
-        if rate in (0, 1):
-            return self.mul(x, 0) if rate else x
-        self._key = self._key or self.input(Spec((), "i32"))
-        self._salts += 1
-        return self.dropout(x, self._key, rate=rate, salt=self._salts - 1)
+    def next_draw(self) -> tuple[Value, int]:
+        """The random key, which is the last argument, and a salt that no other op has."""
+        self.key = self.key or self.input(Spec((), "i32"))
+        return self.key, next(self._salts)
 
 
 def is_float(x: Value) -> bool:
