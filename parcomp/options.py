@@ -54,9 +54,9 @@ def _number(low: float, high: float = math.inf, kind: type = float) -> Check:
         try:
             number = kind(value) if isinstance(value, str) else value
             wanted = Integral if kind is int else Real
-            if isinstance(number, wanted) and not isinstance(number, bool):
-                if low <= kind(number) <= high and math.isfinite(number):
-                    return kind(number)
+            typed = isinstance(number, wanted) and not isinstance(number, bool)
+            if typed and low <= kind(number) <= high and math.isfinite(number):
+                return kind(number)
         except (ValueError, OverflowError):
             pass
         what = "a whole number" if kind is int else "a number"

@@ -180,7 +180,8 @@ def collective_json(collective: Collective) -> dict[str, Any]:
 
 def _boundary(name: str, composite: Signature, layouts: Mapping[str, Any]) -> tuple | None:
     """A decomposed op's layouts: each operand's where it is first read, and its result's."""
-    template, found = expansion(composite), {}
+    template = expansion(composite)
+    found: dict[int | None, Any] = {}
     for position, (_, operands) in enumerate(template.steps):
         if step := operands and layouts.get(f"{name}${position}", layouts.get(name)):
             for slot, operand in enumerate(operands):

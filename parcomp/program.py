@@ -83,7 +83,7 @@ class Program:
         return [assemble(piece, layout, spec.shape) for piece, layout, spec in ends]
 
     def verify(self, inputs: Inputs | None = None, engine: str = "numpy", seed: int = 0) -> Verdict:
-        """Compares every device's results with the single-device ones, by default on random inputs."""
+        """Compares each device's results with the single-device ones; inputs default to random."""
         function = self._function(running=True)
         simulator.check_size(Function(self.reference))
         given = self._complete(inputs or {}, self._seeded(seed))
@@ -140,7 +140,8 @@ class Program:
 
     def _coarsest(self) -> list[float]:
         """For each result, the tolerance of the narrowest float in which an op computed for it."""
-        function, found = Function(self.reference), {}
+        function = Function(self.reference)
+        found: dict[int, float] = {}
         for op in function.ops:
             own = comparison.TOLERANCES.get(op.signature.spec.dtype, 0) if op.inputs else 0
             found[id(op.result)] = max([own, *(found.get(id(x), 0) for x in op.inputs)])
@@ -170,7 +171,8 @@ class Program:
             error = comparison.error_of(pieces, graph.layouts(node)[RESULT], values[node])
             if error > comparison.tolerance_of(values[node]):
                 place = f" at {place}" if (place := place_of(op.location)) else ""
-                return f"; the first op that differs is {graph.op(node).name} {quoted(op.label)}{place}"
+                culprit = f"{graph.op(node).name} {quoted(op.label)}{place}"
+                return f"; the first op that differs is {culprit}"
         return "; every op agrees, so a result's last reshard differs"
 
 

@@ -229,7 +229,7 @@ def priced_collectives(graph: Graph) -> list[Priced]:
 
 
 def resident(graph: Graph) -> list[bool]:
-    """The nodes that the model's memory counts: used parameters, and what depends on trained ones."""
+    """What the model's memory counts: used parameters, and all that depends on trained ones."""
     roles = [argument.role for argument in graph.arguments]
     counted = graph.descendants(n for n, role in enumerate(roles) if role == "parameter")
     for node, role in enumerate(roles):

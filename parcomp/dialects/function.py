@@ -22,7 +22,7 @@ from xdsl.ir import Attribute, Region
 
 from parcomp.dialects.attributes import LayoutAttr, LiteralAttr, Value, convert, spec_of
 from parcomp.dialects.builder import Builder
-from parcomp.dialects.op import Op, place_of, require
+from parcomp.dialects.op import Op, place_of
 from parcomp.errors import ParcompError, suggest
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import Dims, Spec
@@ -126,7 +126,8 @@ def _encoded(records: Iterable[Argument | Result]) -> ArrayAttr[DictionaryAttr]:
 def _decoded(kind: Any, attributes: Mapping[str, Attribute], **defaults: Any) -> Any:
     known = {_FIELDS[field.name][0]: field.name for field in fields(kind)}
     for key, attribute in attributes.items():
-        require(key in known, f"unknown attribute {key}; {suggest(key, known)}")
+        if key not in known:
+            raise ParcompError(f"unknown attribute {key}; {suggest(key, known)}")
         defaults[known[key]] = convert(key, _FIELDS[known[key]][1], from_attribute(attribute))
     return kind(**defaults)
 
@@ -199,7 +200,7 @@ class Function:
 
     @cached_property
     def ops(self) -> list[Op]:
-        return list(self.block.ops)[:-1]  # type: ignore[arg-type]
+        return list(self.block.ops)[:-1]  # type: ignore[return-value]
 
     @cached_property
     def outputs(self) -> Sequence[Value]:

@@ -16,7 +16,7 @@ _FRACTIONS = ("momentum", "beta1", "beta2")
 
 @dataclass(frozen=True)
 class Optimizer:
-    """`clip_norm` scales the gradients down together, so that their joint 2-norm is at most that."""
+    """`clip_norm` scales the gradients down together, until their joint 2-norm is at most that."""
 
     learning_rate: float = 0.01
     weight_decay: float = 0.0

@@ -40,7 +40,8 @@ _PLAIN_OP = re.compile(rf"{_NAME} = (\w+\.\w+)((?: {_NAME},?)*)( [^%\n]*>)\n", r
 def context() -> Context:
     ctx = Context()
     ctx.load_dialect(Builtin)
-    for op in (FuncOp, ReturnOp, *KINDS.values()):
+    ops: list[type[Operation]] = [FuncOp, ReturnOp, *KINDS.values()]
+    for op in ops:
         ctx.load_op(op)
     for attribute in (LiteralAttr, LayoutAttr):
         ctx.load_attr_or_type(attribute)
@@ -75,7 +76,8 @@ class _Parser(Parser):
         except ParcompError as error:
             raise ParcompError(error.message, error.place or self.place(start)) from None
         if line and isinstance(op, Op) and op.location is UNKNOWN_LOC:
-            if self.pos >= line.end() and not self.text[line.end() : self.pos].strip():
+            ends_with_line = self.pos >= line.end() and not self.text[line.end() : self.pos].strip()
+            if ends_with_line:
                 self.seen.setdefault((line[2], line[5]), (op.signature, dict(op.attributes)))
         if op.location is UNKNOWN_LOC:
             op.location = here
@@ -210,11 +212,10 @@ def _attribute_text(attribute: Attribute) -> str:
 
 
 def _dictionary_text(entries: Any, omit: str | None = None) -> str:
-    pairs = [
-        f"{key if _IDENTIFIER.fullmatch(key) and '-' not in key else quoted(key)} = {_attribute_text(value)}"
-        for key, value in entries.items()
-        if key != omit
-    ]
+    def spelt(key: str) -> str:
+        return key if _IDENTIFIER.fullmatch(key) and "-" not in key else quoted(key)
+
+    pairs = [f"{spelt(k)} = {_attribute_text(value)}" for k, value in entries.items() if k != omit]
     return " {" + ", ".join(pairs) + "}" if pairs else ""
 
 

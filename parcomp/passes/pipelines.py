@@ -91,6 +91,7 @@ def auto_parallel(options: Options) -> list[Pass]:
     planning = [_BY_MODE[options.mode] if options.random_plan is None else RandomStrategiesPass]
     planning = [LoadPlanPass] if options.plan else planning
     fusing = [AssignBucketsPass] * bool(options.fusion_algorithm or options.fusion_bytes)
+    kinds: list[type[Pass]]
     if options.cost_model == "classic":
         follow = [ElementwiseFollowPass] * options.elementwise_follow
         kinds = [*follow, *planning, *fusing, *training, *[DeferReductionsPass] * bool(objectives)]

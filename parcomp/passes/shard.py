@@ -30,9 +30,10 @@ def _local_op(
         for d, axes in enumerate(layout.dims):
             if axes and (slot, d) in rule.halos:
                 pieces[slot] = with_halo(b, pieces[slot], d, rule.halos[slot, d], axes, rule.reduce)
-            elif not is_even(spec.shape[d], axes):
-                if any(factor in rule.reduced for _, factor in rule.slots[slot][d]):
-                    pieces[slot] = masked(b, pieces[slot], d, spec.shape[d], axes, rule.reduce)
+            elif not is_even(spec.shape[d], axes) and any(
+                factor in rule.reduced for _, factor in rule.slots[slot][d]
+            ):
+                pieces[slot] = masked(b, pieces[slot], d, spec.shape[d], axes, rule.reduce)
     kind: Any = found.kind
     return kind.localize(b, Site(found, layouts), *pieces, **found.attrs)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from parcomp.analysis.graph import Graph
+from parcomp.analysis.liveness import memory_profile
 from parcomp.analysis.propagation import propagate
 from parcomp.cost import classic as classic_costs
 from parcomp.dialects.function import Function
@@ -14,7 +15,10 @@ from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.options import Options
 from parcomp.passes.base import Pass
 from parcomp.passes.decompose import decompose
-from parcomp.search import classic, plan_file
+from parcomp.passes.insert_collectives import InsertCollectivesPass
+from parcomp.passes.rewriting import cloned
+from parcomp.passes.shard import ShardPass
+from parcomp.search import classic, plan_file, timed
 from parcomp.search.outcome import Outcome
 from parcomp.search.random_plan import place_randomly
 from parcomp.units import show_bytes
@@ -41,8 +45,18 @@ def _warn_of_unsplittable(graph: Graph) -> None:
         held = sum(spec.nbytes for n in stuck for spec in graph.signatures[n].operands)
         graph.warn(
             f"no split fits {names}{', ...' * (len(stuck) > 3)}, so each of the {graph.devices} "
-            f"devices repeats that work, replicated, and must get all {show_bytes(held)} of operands",
+            f"devices repeats that work, replicated, "
+            f"and must get all {show_bytes(held)} of operands",
         )
+
+
+def _peak(graph: Graph, options: Options) -> int:
+    """The peak memory of the program that the placements so far would lower to."""
+    graph.store()
+    module = cloned(graph.function.module)
+    for lowering in (ShardPass, InsertCollectivesPass):
+        lowering(options).run(module)
+    return int(memory_profile(Function(module)).max())
 
 
 class StrategyPass(Pass):
@@ -53,13 +67,11 @@ class StrategyPass(Pass):
 
     def transform(self, function: Function, options: Options) -> Planned:
         if options.cost_model == "time":
-            from parcomp.search import timed
-
             if decompose(function, training=False):
                 function = Function(function.module)
             graph = Graph(function)
             self.place(graph, options)
-            outcome = timed.search(graph, options, self.searches)
+            outcome = timed.search(graph, options, self.searches, lambda: _peak(graph, options))
         else:
             graph = Graph(function)
             self.place(graph, options)
@@ -105,8 +117,8 @@ class DefaultStrategiesPass(StrategyPass):
                 and rows[0] % graph.devices
             ):
                 graph.warn(
-                    f"the batch of {argument.name} ({rows[0]}) does not divide by {graph.devices}, so "
-                    "the classic model runs it whole on each device; the time model pads it",
+                    f"the batch of {argument.name} ({rows[0]}) does not divide by {graph.devices}"
+                    ", so the classic model runs it whole on each device; the time model pads it",
                 )
         _split_rest_by_batch(graph, options)
 

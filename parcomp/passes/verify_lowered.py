@@ -81,11 +81,9 @@ def verify_lowered(function: Function) -> None:
     if not function.is_local:
         raise ParcompError("this is a single-device program; run shard first", function.place)
     devices, rank = function.devices, function.setting("dist.rank")
-    for record in (*function.arguments, *function.results):
-        if record.layout and not nests(record.layout.axes, devices):
-            raise ParcompError(
-                f"{devices} devices cannot hold {record.layout}; mend it", function.place
-            )
+    for layout in [a.layout for a in function.arguments] + [r.layout for r in function.results]:
+        if layout and not nests(layout.axes, devices):
+            raise ParcompError(f"{devices} devices cannot hold {layout}; mend it", function.place)
     pending: dict[int, Pending] = {}
     for op in function.ops:
         if isinstance(op, ReshardOp):

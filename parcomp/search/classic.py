@@ -149,10 +149,10 @@ class Formulation:
         """`lives` gives the nodes that take memory: their copies, start and end."""
         usages = [menu.zeros for menu in self.menus]
         intervals = [(0, 0)] * len(usages)
-        for node, (copies, *interval) in lives.items():
+        for node, (copies, start, end) in lives.items():
             variable = self.ends[node].variable
             usages[variable] = usages[variable] + copies * self.pieces(node)
-            intervals[variable] = interval
+            intervals[variable] = start, end
         return Problem.build(self.costs, self.edges, self.tables, usages, intervals, limit)
 
     def breaks_constraints(self, solution: Solution) -> bool:

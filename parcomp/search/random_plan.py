@@ -54,7 +54,7 @@ def place_randomly(graph: Graph, seed: int, plain_boundaries: bool) -> None:
         if graph.placements[node] is None:
             rule = graph.signatures[node].rule
             placement = random_placement(rule, graph.devices, rng)
-            if plain_boundaries and node < graph.first_op:
-                if not is_plain(rule.spec.shape, rule.layouts(placement)[RESULT]):
-                    placement = rule.replicated
+            must_be_plain = plain_boundaries and node < graph.first_op
+            if must_be_plain and not is_plain(rule.spec.shape, rule.layouts(placement)[RESULT]):
+                placement = rule.replicated
             graph.placements[node] = placement

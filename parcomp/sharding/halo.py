@@ -10,7 +10,7 @@ from parcomp.sharding.spec import Dims
 
 
 class Reach(NamedTuple):
-    """In the spread-out dim, device `i` holds from `i * held`, and reads from `start + i * step`."""
+    """In the spread-out dim, device `i` holds from `i * held` and reads from `start + i * step`."""
 
     held: int
     step: int
