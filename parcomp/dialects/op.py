@@ -113,9 +113,8 @@ def _checked(kind: type[Op], operands: tuple[Spec, ...], items: tuple) -> Signat
         require(fewest <= len(operands) <= most, f"takes {wanted} operands, not {len(operands)}")
         attrs = kind.read(dict(items))
         for key in attrs:
-            require(
-                key in declared, f"has no attribute {key!r}; {suggest(key, [*declared, *NOTES])}"
-            )
+            if key not in declared:
+                raise ParcompError(f"has no attribute {key!r}; {suggest(key, [*declared, *NOTES])}")
         values = []
         for key, parameter in declared.items():
             value = attrs.get(key, parameter.default)
@@ -312,6 +311,7 @@ def _check_result(found: Signature, written: Spec) -> None:
 
 @lru_cache(maxsize=1 << 12)
 def _checked_note(key: str, value: Any) -> Any:
-    require(key in NOTES, f"has no attribute {key!r}; {suggest(key, NOTES)}")
+    if key not in NOTES:
+        raise ParcompError(f"has no attribute {key!r}; {suggest(key, NOTES)}")
     require(key != "phase" or value in PHASES, f"phase must be one of {', '.join(PHASES)}")
     return convert(key, NOTES[key], value)

@@ -24,7 +24,7 @@ from parcomp.dialects.attributes import (
 )
 from parcomp.dialects.builder import KINDS, location
 from parcomp.dialects.function import FORMAT_VERSION, Function, from_attribute, to_attribute
-from parcomp.dialects.op import Op, Signature, note_attribute
+from parcomp.dialects.op import Op, Signature, note_attribute, place_of
 from parcomp.dialects.wellformed import name_ops, verify
 from parcomp.errors import ParcompError, suggest
 
@@ -79,7 +79,7 @@ class _Parser(Parser):
             ends_with_line = self.pos >= line.end() and not self.text[line.end() : self.pos].strip()
             if ends_with_line:
                 self.seen.setdefault((line[2], line[5]), (op.signature, dict(op.attributes)))
-        if op.location is UNKNOWN_LOC:
+        if place_of(op.location) is None:
             op.location = here
         if isinstance(op, Op) and len(op.results) == 1 and op.result in self.names:
             op.attributes.setdefault("name", note_attribute("name", self.names[op.result]))

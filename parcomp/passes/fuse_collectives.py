@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from parcomp.analysis.liveness import memory_profile
+from parcomp.cost.timing import DEFAULT_BUCKET_BYTES
 from parcomp.dialects.attributes import spec_of
 from parcomp.dialects.dist import AllReduceOp, DistOp, ReduceScatterOp
 from parcomp.dialects.function import Function
@@ -18,7 +19,6 @@ from parcomp.passes.base import Pass
 from parcomp.passes.rewriting import Rewriter
 from parcomp.sharding.layout import count
 
-DEFAULT_BUCKET_BYTES = 32 << 20
 _SHARED = -1
 
 

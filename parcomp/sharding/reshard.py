@@ -1,7 +1,8 @@
 """The steps that take a tensor from one layout to another.
 
 The time model prices the very steps that the lowering emits. No step leaves a device with more
-than it holds at one of the two ends, padding aside.
+than it holds at one of the two ends, padding aside. Reductions apart, a device receives no more
+than its new piece: where plain collectives would bring more, one exchange does the work.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -144,7 +146,22 @@ def _moves(source: Layout, target: Layout) -> tuple[tuple[Step, Layout, Layout],
     moves, before = [], source
     while step := state.advance():
         moves.append((step, before, before := state.layout()))
+    first = next((i for i, (step, _, _) in enumerate(moves) if step.kind in _MOVING), len(moves))
+    if sum(_received(*move) for move in moves[first:]) > Fraction(1, count(target.axes)):
+        start = moves[first][1]
+        direct = Step("exchange", {"source": start.dims, "target": before.dims})
+        moves[first:] = [(direct, start, before)]
     return tuple(moves)
+
+
+_MOVING = ("all_to_all", "permute", "all_gather", "exchange")
+
+
+def _received(step: Step, before: Layout, after: Layout) -> Fraction:
+    """The share of the tensor that reaches one device in a step."""
+    piece = Fraction(step.kind in _MOVING, count(after.axes))
+    in_group = step.kind in ("all_to_all", "all_gather")
+    return piece - piece / count(step.attrs["over"]) if in_group else piece
 
 
 class _State:

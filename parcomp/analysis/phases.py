@@ -1,0 +1,45 @@
+"""Telling forward, backward and update apart in a training step that came as one program."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from parcomp.analysis.graph import Graph
+from parcomp.analysis.liveness import memory_profile
+from parcomp.sharding.spec import FLOATS, Dims
+
+
+@cache
+def _outline(shape: Dims) -> Dims:
+    return tuple(sorted(size for size in shape if size > 1))
+
+
+def _end_of_forward(graph: Graph) -> int:
+    """The loss, or without one the op at which the most is live."""
+    flops = np.cumsum([float(found.rule.flops) for found in graph.signatures])
+    for node, result in zip(graph.outputs, graph.results):
+        is_loss = result.partner is None and graph.spec(node) in {((), d) for d in FLOATS}
+        # A scalar that comes after nearly all the work is a metric, such as a gradient norm.
+        if is_loss and 0 < flops[node] < 0.7 * flops[-1]:
+            return node
+    return graph.first_op + int(memory_profile(graph.function).argmax()) - 1
+
+
+def infer_phases(graph: Graph) -> None:
+    """The update is the tail of the program in which all has the shape of some state."""
+    updated = [r.updates for r in graph.results if r.updates is not None]
+    states = [node for node in updated if graph.arguments[node].role == "state"]
+    if not states or any(phase != "forward" for phase in graph.phases):
+        return
+    outlines = {(), *(_outline(graph.spec(node).shape) for node in states)}
+    end = _end_of_forward(graph)
+    for node in reversed(graph.computed):
+        if node <= end:
+            break
+        found = graph.signatures[node]
+        shaped = all(_outline(spec.shape) in outlines for spec in (found.spec, *found.operands))
+        last = all(graph.phases[user] == "update" for user, _ in graph.uses[node])
+        graph.phases[node] = "update" if shaped and last and not found.rule.flops else "backward"
+        graph.op(node).set_note("phase", graph.phases[node])
