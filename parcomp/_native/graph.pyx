@@ -4,7 +4,7 @@
 
 cimport cython
 
-from .common cimport to_python
+from .common cimport FORBIDDEN, to_array, to_python
 
 
 @cython.final
@@ -51,6 +51,20 @@ cdef class Graph:
     @property
     def node_start(self):
         return self.start.base
+
+    def restricted(self, const unsigned char[::1] allowed):
+        """The same graph, except that other choices than the allowed cost FORBIDDEN."""
+        cdef Graph other = Graph.__new__(Graph)
+        cdef vector[int64_t] costs
+        cdef int64_t at
+        for at in range(self.choices):
+            costs.push_back(self.costs[at] if allowed[at] else max(self.costs[at], FORBIDDEN))
+        other.costs = to_array(costs.data(), costs.size() * sizeof(int64_t), "int64")
+        other.nodes, other.edges, other.choices = self.nodes, self.edges, self.choices
+        other.entries, other.sizes, other.identity = self.entries, self.sizes, self.identity
+        other.first_arc, other.arcs = self.first_arc, self.arcs
+        other.start, other.table_costs = self.start, self.table_costs
+        return other
 
     def cost(self, const int[::1] choices):
         cdef wide total

@@ -13,7 +13,7 @@ from libcpp.map cimport map
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
-from .common cimport FORBIDDEN, fixed, to_fixed, to_python, wide
+from .common cimport FORBIDDEN, fixed, to_array, to_fixed, to_python, wide
 from .graph cimport Arc, Graph, entry
 from .prices cimport Prices
 
@@ -236,6 +236,13 @@ cdef class Messages:
         with nogil:
             sweep(self, self.forward, &rounded[0], &favourite[0], &scores[0])
         return self.estimate - <double>self.prices.refund() / <double>fixed(1)
+
+    def save(self):
+        return to_array(self.shifts.data(), self.shifts.size() * sizeof(double), "float64")
+
+    def resume(self, const double[::1] saved):
+        """Goes on from the messages of a graph with the same edges and sizes."""
+        self.shifts.assign(&saved[0], &saved[0] + saved.shape[0])
 
     def reinforce(self, double pull):
         """Makes sweeps favour the plan they are rounding to, until a pull of 0 undoes it all.

@@ -45,6 +45,19 @@ cdef class Prices:
             self.excess_of(&choices[0], found)
         return to_array(found.data(), found.size() * sizeof(double), "float64")
 
+    def charges(self):
+        """Of every choice of every node."""
+        cdef vector[double] found
+        cdef int node, i
+        for node in range(self.graph.nodes):
+            for i in range(self.graph.sizes[node]):
+                found.push_back(self.charge(node, i))
+        return to_array(found.data(), found.size() * sizeof(double), "float64")
+
+    @property
+    def checkpoints(self):
+        return self.times
+
     def room(self, int position):
         return <double>self.memory.room[self.times[position]]
 

@@ -134,11 +134,20 @@ cdef class Walk:
             self.judge_proposal()
         return self.region.take_work() + 10 * self.graph.nodes
 
+    cdef int random_centre(self) noexcept nogil:
+        """Half the time, a node that holds memory at a watched time, if one is soon found."""
+        cdef int node
+        for _ in range(1 if random_below(&self.random, 2) else 30):
+            node = random_below(&self.random, self.graph.nodes)
+            if self.prices.first_load[node] < self.prices.first_load[node + 1]:
+                break
+        return node
+
     cdef int grow(self, int nodes, int options) except -1 nogil:
         """A connected region round a random node. Hubs, which are dear to solve, seldom join."""
         cdef int node, at, degree
         self.region.clear()
-        self.frontier.assign(1, random_below(&self.random, self.graph.nodes))
+        self.frontier.assign(1, self.random_centre())
         while not self.frontier.empty() and <int>self.region.nodes.size() < nodes:
             at = random_below(&self.random, self.frontier.size())
             node, self.frontier[at] = self.frontier[at], self.frontier.back()

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--work",
         type=_from_zero,
         metavar="W",
-        help="a reproducible limit, in units of about a nanosecond (4e9 if no limit is given)",
+        help="a reproducible limit, in units of about a nanosecond (3e9 if no limit is given)",
     )
     parser.add_argument("--seed", type=int, default=0, help="of the search (default 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -11,7 +11,7 @@ from functools import partial
 
 from parcomp.solver.record import T, Task
 
-DEFAULT_WORK = 4_000_000_000
+DEFAULT_WORK = 3_000_000_000
 _MAX_LANES = 16
 _SLICE_WORK = 1e8
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
 from parcomp._native.frontier import Frontier
 from parcomp._native.prices import Prices
 from parcomp._native.region import Region
-from parcomp.solver.mixture import Floats, Mixture
-from parcomp.solver.problem import Choices
+from parcomp.solver.mixture import Mixture
+from parcomp.solver.problem import Choices, Floats, Mask
 from parcomp.solver.record import CHUNK, ONE, UNBOUNDED, Record, Task
 
 MAX_TABLE = 2.0**26
@@ -49,16 +48,17 @@ def prove_whole(record: Record, work: float) -> Task[None]:
         yield from proof.run()
 
 
-def prove_core(record: Record, bound: int, regrets: Floats, work: float) -> Task[None]:
+def prove_core(
+    record: Record, bound: int, regrets: Floats, plan: Choices, work: float
+) -> Task[None]:
     """The same, after dropping the choices of most regret until the rest is narrow enough.
 
     A plan must cost at least `bound`, in fixed point, plus the regret of any of its choices.
+    Those of `plan` always stay.
     """
-    if record.plan is None:
-        return
     proof = _Proof(record)
-    present = record.graph.node_start[:-1] + record.plan
-    regret = (record.cost * ONE - bound) / ONE * (1 + 1e-15)
+    present = record.graph.node_start[:-1] + plan
+    regret = record.needless_regret(bound)
     for _ in range(6):
         allowed = regrets < regret
         allowed[present] = True
@@ -82,7 +82,7 @@ class _Proof:
         self.plan = np.zeros(record.graph.nodes, np.int32)
         self.ceiling = 0
 
-    def select(self, allowed: NDArray[np.bool_] | None, ceiling: int, work: float) -> Task[bool]:
+    def select(self, allowed: Mask | None, ceiling: int, work: float) -> Task[bool]:
         """Plans with a choice that is not allowed must cost at least `ceiling`, in fixed point."""
         self.ceiling = ceiling
         self.region.select(None if allowed is None else allowed.view(np.uint8))

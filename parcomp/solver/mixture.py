@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
 from parcomp._native.prices import Prices
-from parcomp.solver.problem import Choices
-
-Floats = NDArray[np.float64]
+from parcomp.solver.problem import Choices, Floats
 
 
 class Mixture:

@@ -17,6 +17,8 @@ FORBIDDEN = 10**18
 """The cost of a choice, or a pair of them, that a plan takes only as a last resort."""
 
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 Choices = NDArray[np.int32]
 
 _INT64_MAX = 2**63 - 1

@@ -49,6 +49,10 @@ class Record:
     def raise_bound(self, fixed_point: int) -> None:
         self.bound = max(self.bound, -(-fixed_point // ONE))
 
+    def needless_regret(self, bound: int) -> float:
+        """Above a bound in fixed point, this regret or more rules out beating the plan."""
+        return (self.cost * ONE - bound) / ONE * (1 + 1e-15)
+
     def learn(self, other: Record) -> None:
         if other.cost < self.cost:
             self.plan, self.cost = other.plan, other.cost

@@ -15,7 +15,7 @@ from parcomp._native.region import Region
 from parcomp.errors import ParcompError
 from parcomp.solver.budget import Budget, Spent
 from parcomp.solver.exact import eliminate, plan_order
-from parcomp.solver.lane import Lane
+from parcomp.solver.lane import run_lane
 from parcomp.solver.problem import (
     FORBIDDEN,
     Choices,
@@ -44,7 +44,7 @@ def solve(
     """The cheapest plan found that fits the memory limit, never worse than a `start` that fits.
 
     The search ends when the plan is within `gap` of the bound, after `time_limit` seconds, or
-    after `work` units (about a nanosecond of one core each; 4e9 if neither limit is given).
+    after `work` units (about a nanosecond of one core each; 3e9 if neither limit is given).
     Without a time limit the result depends only on the arguments. `progress` is called with each
     better plan or bound. Raises `Infeasible` if no plan fits, and `Interrupted` on Ctrl-C.
     """
@@ -155,7 +155,7 @@ class _Search:
         if not meet([]):
             may_be_narrow = self.narrow or bool(reduction.rounds)
             lanes = [
-                Lane(known, index, self.seed).run(horizon, may_be_narrow)
+                run_lane(known, index, self.seed, horizon, may_be_narrow)
                 for index, known in enumerate(records)
             ]
             self.budget.share(lanes, lambda index: is_over(records[index]), meet)

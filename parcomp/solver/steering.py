@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from parcomp._native.prices import Prices
-from parcomp.solver.mixture import Floats
+from parcomp.solver.problem import Floats
 
 MAX_WATCHED = 400
 
@@ -35,6 +35,13 @@ class Steering:
             self.prices = np.insert(self.prices, position, price)
             self._steps = np.insert(self._steps, position, 0.4)
         return position
+
+    def adopt(self, other: Steering) -> None:
+        """Starts from the times and prices found on another graph with the same checkpoints."""
+        for time in other.watched.checkpoints:
+            self.watched.watch(time)
+        self.prices, self._floor, self.least_room = other.prices, other._floor, other.least_room
+        self._steps = np.full(len(self.prices), 0.1)
 
     def follow(self, excess: Floats, least_step: float) -> None:
         direction = np.where(excess > 0, 1.0, -1.0)

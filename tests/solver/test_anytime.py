@@ -9,7 +9,7 @@ from hypothesis import given, settings
 
 from parcomp.errors import ParcompError
 from parcomp.solver import Interrupted, exact, search, solve
-from tests.solver.reference import cases, random_case
+from tests.solver.reference import Case, cases, random_case
 
 
 def wide_case(seed=0, room=0.2):
@@ -112,3 +112,16 @@ def test_interrupt_carries_the_best_plan():
 def test_bad_option_is_refused(option):
     with pytest.raises(ParcompError):
         solve(wide_case().problem(), **option)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_branching_closes_the_gap_that_prices_leave(seed, monkeypatch):
+    # On a chain, messages are exact, so memory is the only cause of a gap.
+    random = np.random.default_rng(seed)
+    costs, usages = random.integers(0, 1000, (2, 8, 3)).tolist()
+    edges = [(node, node + 1, node) for node in range(7)]
+    tables = random.integers(0, 300, (7, 3, 3)).tolist()
+    case = Case(costs, edges, tables, usages, [[0, 1]] * 8, sum(map(min, usages)) + 700)
+    monkeypatch.setattr(exact, "MAX_ENTRIES", 0)
+    found = solve(case.problem())
+    assert found.lower_bound == case.optimum() == found.cost

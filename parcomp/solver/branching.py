@@ -1,0 +1,101 @@
+"""Deciding the largest users of memory by force.
+
+Prices cannot choose between a few huge tensors: the bound takes a fraction of each, and a walk
+rarely swaps one for another. Branching on them mends the bound, and kicking them mends the plan.
+"""
+
+from __future__ import annotations
+
+import heapq
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from parcomp.solver.episodes import Episodes
+from parcomp.solver.problem import Floats, Mask
+from parcomp.solver.record import Record, Task
+from parcomp.solver.steering import Steering
+
+_BRANCH_SWEEPS = 60
+_KICK_SWEEPS = 40
+_MAX_BYTES = 3e8  # Of the open branches' messages.
+
+
+@dataclass(order=True)
+class _Branch:
+    """Some choices of each node, with the prices and messages that its parent ended on."""
+
+    bound: int
+    allowed: Mask = field(compare=False)
+    steering: Steering = field(compare=False)
+    messages: Floats = field(compare=False)
+    sweeps: int = field(compare=False, default=_BRANCH_SWEEPS)
+
+    @classmethod
+    def of(cls, parent: Episodes, allowed: Mask, sweeps: int = _BRANCH_SWEEPS) -> _Branch:
+        return cls(parent.record.bound, allowed, parent.steering, parent.messages.save(), sweeps)
+
+    def open(self, root: Episodes) -> Episodes:
+        """A search in which the other choices are forbidden, for plans that beat the root's."""
+        record = root.record
+        graph = record.graph.restricted(self.allowed.view(np.uint8))
+        local = Record(graph, record.memory, None, record.cost, self.bound)
+        episodes = Episodes(local, root.random, by_favourites=False)
+        episodes.steering.adopt(self.steering)
+        episodes.messages.resume(self.messages)
+        return episodes
+
+
+def branch(root: Episodes) -> Task[None]:
+    """Visits the branch of least bound until none is left. Needs a plan below FORBIDDEN."""
+    record = root.record
+    branches = [_Branch.of(root, np.ones(record.graph.choices, bool))]
+    while branches and branches[0].bound < record.cost:
+        if len(branches) * branches[0].messages.nbytes > _MAX_BYTES:
+            return
+        visited = heapq.heappop(branches)
+        record.bound = max(record.bound, visited.bound)
+        episodes = visited.open(root)
+        yield from episodes.run(visited.sweeps, prove=True)
+        if episodes.record.plan is not None:
+            record.offer(episodes.record.plan)
+        if not episodes.record.closed:
+            for child in _split(episodes, visited):
+                heapq.heappush(branches, child)
+    record.bound = record.cost
+
+
+def _split(episodes: Episodes, visited: _Branch) -> list[_Branch]:
+    """The light and the heavy choices of the node whose charge varies most among recent plans."""
+    record, charges = episodes.record, episodes.charges()
+    allowed = visited.allowed & (episodes.regrets < record.needless_regret(episodes.bound))
+    start = record.graph.node_start
+    taken = charges[start[:-1] + np.array([*episodes.plans, episodes.walk.plan])]
+    node = taken.std(axis=0).argmax()
+    own = slice(start[node], start[node + 1])
+    light, heavy = allowed.copy(), allowed.copy()
+    light[own] &= charges[own] < (taken[:, node].min() + taken[:, node].max()) / 2
+    heavy[own] &= ~light[own]
+    if light[own].any() and heavy[own].any():
+        return [_Branch.of(episodes, light), _Branch.of(episodes, heavy)]
+    return [_Branch.of(episodes, allowed, 2 * visited.sweeps)]
+
+
+def kick(root: Episodes) -> Task[None]:
+    """Again and again, makes one node of the best plan leaner and lets others use the room."""
+    record, random = root.record, root.random
+    start = record.graph.node_start
+    while record.plan is not None:
+        charges = root.charges()
+        taken = charges[start[:-1] + record.plan]
+        spare = taken - np.minimum.reduceat(charges, start[:-1])
+        if not spare.any():
+            return
+        node = random.choice(len(spare), p=spare / spare.sum())
+        own = slice(start[node], start[node + 1])
+        allowed = np.ones(len(charges), bool)
+        allowed[own] = charges[own] < taken[node]
+        episodes = _Branch.of(root, allowed).open(root)
+        yield from episodes.explore(_KICK_SWEEPS, [record.plan] if random.random() < 0.5 else [])
+        if episodes.record.plan is not None:
+            record.offer(episodes.record.plan)
