@@ -41,16 +41,16 @@ class Oracle:
     def consulted_noise(self):
         return self._spreads is not None
 
-    def wrong(self, index, found):
-        """Which elements of result `index` rounding cannot explain."""
+    def wrong(self, index, window, found):
+        """Which elements in a window of result `index` rounding cannot explain."""
         expected = self.results[index]
         with np.errstate(all="ignore"):
-            gap = distance(found, expected)
+            gap = distance(found, np.asarray(expected[window]))
             plain = 4 * EPSILON.get(dtype_of(expected), 0) * scale(expected)
             if np.all(gap <= plain):
                 return gap > plain
             self._spreads = self._spreads or self._noise_spreads()
-        return gap > plain + 3 * self._spreads[index]
+        return gap > plain + 3 * self._spreads[index][window]
 
     def _noise_spreads(self):
         def opened(b, *inputs):

@@ -120,6 +120,8 @@ def random_case(seed, searched=0.15):
         return "data" if x in draft.values else "buffer"
 
     arguments = [Argument(f"x{i}", role(x), pin=pin(x)) for i, x in enumerate(draft.b.block.args)]
+    if "train" in options and all(argument.role != "parameter" for argument in arguments):
+        del options["train"], options["optimizer"]
     module = Function.build(draft.b, arguments, outputs, [Result(pin=pin(x)) for x in outputs])
     name_ops(Function(module))
     return Case(module, options, seed)

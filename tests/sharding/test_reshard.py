@@ -85,6 +85,7 @@ def test_any_layout_reaches_any_other_within_the_larger_end(devices):
         (Layout.whole(2), Layout(grid((1, 8))), ["slice"]),
         (Layout(((), ()), (Axis(8, 1),)), Layout.whole(2), ["all_reduce"]),
         (Layout(((), ()), (Axis(8, 1),)), Layout(grid((8, 1))), ["reduce_scatter"]),
+        (Layout(grid((8, 1))), Layout(((Axis(2, 1),), (Axis(4, 2),))), ["exchange"]),
         (Layout(grid((2, 4))), Layout(((Axis(2, 1),), (Axis(4, 2),))), ["permute"]),
     ],
 )

@@ -1,0 +1,82 @@
+"""Long runs of the fuzzers. Exits with 1 if any case fails."""
+
+import argparse
+import resource
+import sys
+import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from fuzz import differential
+from fuzz.programs import Case, random_case
+from fuzz.shrink import shrink
+
+KEPT_OF_A_KIND = 10
+MEMORY_CAP = 4 << 30
+
+
+def _programs(args):
+    check = partial(differential.check, engine=args.engine)
+    for seed in range(args.first, args.first + args.count):
+        case = random_case(seed, args.searched)
+        yield f"program-{seed}.mlir", check(case), lambda c=case: shrink(c, check).text().encode()
+
+
+def _readers(args):
+    from fuzz import readers
+
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+    names = args.reader or list(readers.READERS)
+    for seed in range(args.first, args.first + args.count):
+        name = names[seed % len(names)]
+        data = readers.random_file(name, seed)
+        yield f"{name}-{seed}", readers.check(name, data), lambda data=data: data
+
+
+def _replay(args):
+    for path in args.files:
+        outcome = differential.check(Case.read(path.read_text(), str(path)), args.engine)
+        yield path.name, outcome, None
+
+
+def _arguments():
+    parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    programs = commands.add_parser("programs", help="random programs, against one device")
+    programs.add_argument("--searched", type=float, default=0.15, help="share of searched plans")
+    readers = commands.add_parser("readers", help="mutated files, through each reader")
+    readers.add_argument("--reader", action="append", help="only this one; repeatable")
+    replay = commands.add_parser("replay", help="programs that an earlier run saved")
+    replay.add_argument("files", type=Path, nargs="+")
+    for command, cases in ((programs, _programs), (readers, _readers), (replay, _replay)):
+        command.set_defaults(cases=cases)
+    for command in (programs, readers):
+        command.add_argument("--count", type=int, default=20_000)
+        command.add_argument("--first", type=int, default=0, help="the first seed")
+        command.add_argument("--out", type=Path, default=Path("build/fuzz"), help="for failures")
+    for command in (programs, replay):
+        command.add_argument("--engine", choices=["simulator", "xla", "torch"], default="simulator")
+    return parser.parse_args()
+
+
+def main():
+    args, tally = _arguments(), Counter()
+    for name, outcome, saved in args.cases(args):
+        tally[outcome.kind] += 1
+        if outcome.failed:
+            print(f"{name}: {outcome.kind}", flush=True)
+        if outcome.failed and (not saved or tally[outcome.kind] <= KEPT_OF_A_KIND):
+            print(outcome.detail, flush=True)
+            if saved:
+                args.out.mkdir(parents=True, exist_ok=True)
+                (args.out / name).write_bytes(saved())
+        if tally.total() % 1000 == 0:
+            print(f"{tally.total():,} cases, {time.process_time():.0f} CPU s", file=sys.stderr)
+    for kind, cases in tally.most_common():
+        print(f"{cases:7,} {kind}")
+    return any(differential.Outcome(kind).failed for kind in tally)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

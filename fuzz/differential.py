@@ -1,0 +1,119 @@
+"""Runs a case partitioned and on one device, and says how the two differ."""
+
+import json
+import traceback
+import warnings
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import parcomp
+from fuzz.oracle import Oracle
+from fuzz.programs import random_array
+from parcomp.dialects.function import Function
+from parcomp.errors import ParcompError, ParcompWarning
+from parcomp.sharding.pieces import cut, trimmed
+from parcomp.sharding.spec import BOOL, FLOATS, dtype_of
+
+PASSED = ("equal", "equal but for amplified rounding", "refused", "read")
+# All else that the generator asks for must be done.
+_FAIR_REFUSALS = ("has no gradient",)
+
+
+class Outcome(NamedTuple):
+    kind: str
+    """One of `PASSED`, or what tells this failure from others."""
+    detail: str = ""
+
+    @property
+    def failed(self):
+        return self.kind not in PASSED
+
+
+def crash(error):
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    kind = f"{type(error).__name__} in {Path(frame.filename).stem}.{frame.name}"
+    return Outcome(kind, "".join(traceback.format_exception(error, limit=-3)))
+
+
+def poisoned_pieces(function, arrays):
+    """Each argument's pieces, with padding that spoils whatever reads it."""
+
+    def piece(array, layout, rank):
+        dtype = dtype_of(array)
+        poison = np.nan if dtype in FLOATS else True if dtype == BOOL else 3
+        real = cut(np.ones(array.shape, bool), layout, rank)
+        return np.where(real, cut(array, layout, rank), np.array(poison, array.dtype))
+
+    return [
+        [piece(array, argument.layout, rank) for rank in range(function.devices)]
+        for array, argument in zip(arrays, function.arguments, strict=True)
+    ]
+
+
+def compare(reference, lowered, arrays, engine="simulator"):
+    """Holds every device's piece of every result against the single-device module."""
+    function, oracle = Function(lowered), Oracle(reference, arrays)
+    run = import_module(f"parcomp.engines.{engine}").run
+    results = run(lowered, poisoned_pieces(function, arrays))
+    for i, (record, pieces) in enumerate(zip(function.results, results, strict=True)):
+        expected = oracle.results[i]
+        for rank, piece in enumerate(pieces):
+            if (piece.dtype, piece.shape) != (
+                expected.dtype,
+                record.layout.local_shape(expected.shape),
+            ):
+                return Outcome("wrong type", f"result {i} is {piece.shape} of {piece.dtype}")
+            window = np.ix_(*record.layout.indices(expected.shape, rank))
+            found = trimmed(piece, record.layout, expected.shape, rank)
+            if (wrong := oracle.wrong(i, window, found)).any():
+                pair = f"{found[wrong][:6]}, not {np.asarray(expected[window])[wrong][:6]}"
+                return Outcome("wrong value", f"result {i} on rank {rank}: {pair}")
+    return Outcome(PASSED[oracle.consulted_noise])
+
+
+def plan(case):
+    options = dict(case.options)
+    if options.pop("gradients", False):
+        function = Function(case.module)
+        specs = zip(function.arguments, function.input_specs)
+        wrt = tuple(x.name for x, spec in specs if spec.dtype in FLOATS and x.role != "buffer")
+        if wrt and any(spec.dtype in FLOATS for spec in function.output_specs):
+            options["objectives"] = (parcomp.Objective(loss=None, wrt=wrt, optimizer=None),)
+    with warnings.catch_warnings(action="ignore", category=ParcompWarning):
+        return parcomp.parallelize(case.module, **options)
+
+
+def inputs(function, seed):
+    """Optimizer state is positive, as some of it is a mean of squares."""
+    drawn = (
+        random_array(s, x.name, seed) for x, s in zip(function.arguments, function.input_specs)
+    )
+    return [
+        np.asarray(abs(a)) if x.role == "state" else a for x, a in zip(function.arguments, drawn)
+    ]
+
+
+def _check_reports(program):
+    """What else users ask of a program. It is slow, so only some cases go through it."""
+    json.dumps(program.plan.to_json(), allow_nan=False)
+    text = parcomp.to_text(program.lowered)
+    assert parcomp.to_text(parcomp.parse(text)) == text, "the lowered text does not read back"
+    program.verify()
+
+
+def check(case, engine="simulator"):
+    try:
+        program = plan(case)
+        arrays = inputs(Function(program.reference), case.seed)
+        outcome = compare(program.reference, program.lowered, arrays, engine)
+        if case.seed % 10 == 0 and not outcome.failed:
+            _check_reports(program)
+        return outcome
+    except ParcompError as error:
+        fair = any(words in error.message for words in _FAIR_REFUSALS)
+        return Outcome("refused", error.message) if fair else crash(error)
+    except Exception as error:
+        return crash(error)

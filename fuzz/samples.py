@@ -1,0 +1,129 @@
+"""Clean files of each format, for the reader fuzzer to damage."""
+
+import json
+import re
+import tempfile
+from functools import cache
+from pathlib import Path
+from random import Random
+
+import parcomp
+from fuzz.differential import plan
+from fuzz.programs import random_case
+from parcomp.dialects.text import to_text
+from parcomp.errors import ParcompError
+from parcomp.sharding.cluster import PRESETS, Cluster
+
+
+@cache
+def ir(number):
+    """A single-device or a lowered program, in custom or generic syntax."""
+    case = random_case(number, searched=0)
+    try:
+        module = plan(case).lowered if number % 4 == 0 else case.module
+    except ParcompError:
+        module = case.module
+    return to_text(module, generic=number % 5 == 0, locations=number % 7 == 0)
+
+
+def _jax_programs():
+    import jax
+    import jax.numpy as jnp
+    from jax import lax
+
+    def step(w, x):
+        gradient = jax.grad(lambda w: jax.nn.log_softmax(jax.nn.gelu(x @ w)).mean())(w)
+        return w - 0.1 * gradient
+
+    def images(w, x):
+        y = lax.conv(x.reshape(1, 2, 3, 4), w.reshape(2, 2, 3, 3), (1, 2), "SAME")
+        return jax.grad(
+            lambda y: lax.reduce_window(y, -jnp.inf, lax.max, (1, 1, 2, 2), (1,) * 4, "VALID").sum()
+        )(y)
+
+    def lookups(w, x):
+        ids = x.argmax(1)
+        return w[ids], w.at[ids].add(x), jnp.take_along_axis(x, ids[:, None], 1)
+
+    def loop(w, x):
+        return lax.scan(lambda h, row: (jnp.tanh(h @ w + row), h.sum()), x[0], x)
+
+    def cuts(w, x):
+        joined = jnp.concatenate([jnp.pad(x, 1)[::2, 1:-1], w.T[::-1]])
+        window = lax.dynamic_slice(joined, (x[0, 0].astype(int), 1), (2, 3))
+        return lax.dynamic_update_slice(w, window, (1, 2)), joined.astype(jnp.bfloat16)
+
+    def orders(w, x):
+        mask = jnp.array([True, False] * 3) | (jnp.arange(6) > 4)
+        return (
+            lax.top_k(x, 2),
+            jnp.sort(w, 0),
+            jnp.cumsum(jnp.where(mask, x, jnp.array([1.5, 2] * 3)), 1),
+        )
+
+    shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((6, 6), (4, 6))]
+    for program in (step, images, lookups, loop, cuts, orders):
+        yield jax.jit(program, donate_argnums=(0,) * (program is step)).lower(*shapes)
+
+
+@cache
+def _stablehlo_texts():
+    return [
+        text
+        for lowered in _jax_programs()
+        for text in (
+            *[lowered.as_text()] * 3,
+            lowered.as_text(debug_info=True),
+            lowered.compiler_ir().operation.get_asm(print_generic_op_form=True),
+        )
+    ]
+
+
+def stablehlo(number):
+    return _stablehlo_texts()[number % len(_stablehlo_texts())]
+
+
+def cluster(number):
+    text = Cluster.named(f"{list(PRESETS)[number % len(PRESETS)]}:2x{number % 4 + 1}").to_toml()
+    in_words = 'memory = "80 GiB"\nmemory_bandwidth = "2 TB/s"\n'
+    return text if number % 2 else in_words + re.sub("memory.*\n", "", text)
+
+
+def instance(number):
+    rng = Random(number)
+    counts = [rng.randint(1, 3) for _ in range(rng.randint(2, 5))]
+    edges = [rng.sample(range(len(counts)), 2) for _ in counts]
+
+    def numbers(length):
+        return [rng.randrange(40) for _ in range(length)]
+
+    nodes = {
+        "intervals": [sorted(numbers(2)) for _ in counts],
+        "costs": list(map(numbers, counts)),
+        "usages": list(map(numbers, counts)),
+    }
+    tables = {"nodes": edges, "costs": [numbers(counts[u] * counts[v]) for u, v in edges]}
+    problem = {"name": "sample", "nodes": nodes, "edges": tables, "usage_limit": 70}
+    return json.dumps({"problem": problem}, indent=number % 2 or None)
+
+
+NETWORK = """\
+func.func @main(%x: tensor<12x8xf32>, %w: tensor<8x6xf32> {nn.role = "parameter"}) -> tensor<f32> {
+  %y = nn.matmul %x, %w : (tensor<12x8xf32>, tensor<8x6xf32>) -> tensor<12x6xf32>
+  %z = nn.reshape %y : (tensor<12x6xf32>) -> tensor<4x18xf32>
+  %p = nn.softmax %z dim 1 : (tensor<4x18xf32>) -> tensor<4x18xf32>
+  %loss = nn.l2_loss %p : (tensor<4x18xf32>) -> tensor<f32>
+  func.return %loss : tensor<f32>
+}
+"""
+"""The model that plans and clusters are tried on."""
+
+
+@cache
+def plan_file(number):
+    model = "time" if number % 3 == 0 else "classic"
+    options = {"devices": (4, 6, 8, 12)[number % 4], "random_plan": number, "cost_model": model}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "plan.json")
+        parcomp.parallelize(parcomp.parse(NETWORK), **options).plan.save(path)
+        return path.read_text()

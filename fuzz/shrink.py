@@ -1,0 +1,78 @@
+"""Makes a failing case as small as it can be while it fails in the same way."""
+
+from dataclasses import replace
+
+from fuzz.programs import Case
+from parcomp.dialects.attributes import spec_of
+from parcomp.dialects.builder import Builder
+from parcomp.dialects.function import Argument, Function, Result
+from parcomp.sharding.layout import nests
+from parcomp.sharding.spec import FLOATS
+
+PLANS_TRIED = 6
+
+
+def _rebuilt(function, outputs, cut=None, unpinned=None):
+    """Just what `outputs` need, with the value `cut` as an argument."""
+    needed = set(outputs)
+    for op in reversed(function.ops):
+        if op.result in needed and op.result is not cut:
+            needed.update(op.inputs)
+    records = dict(zip(function.inputs, function.arguments))
+    if cut:
+        records[cut] = Argument(f"{cut.op.label}_value", "parameter" if _is_float(cut) else "data")
+    records = {x: replace(r, pin=None) if x is unpinned else r for x, r in records.items()}
+    b = Builder()
+    values = {x: b.input(spec_of(x)) for x in records if x in needed}
+    arguments = [records[x] for x in values]
+    for op in function.ops:
+        if op.result in needed and op.result is not cut:
+            values[op.result] = b.emit(op.signature, [values[x] for x in op.inputs], op.attributes)
+    pins = {x: r for x, r in zip(function.outputs, function.results) if x is not unpinned}
+    results = [pins.get(x, Result()) for x in outputs]
+    return Function.build(b, arguments, [values[x] for x in outputs], results)
+
+
+def _is_float(value):
+    return spec_of(value).dtype in FLOATS
+
+
+def _smaller(case):
+    function, options = Function(case.module), case.options
+    outputs, ops = function.outputs, [op for op in function.ops if op.inputs]
+    if options.get("gradients") or options.get("train"):
+        plain = {k: v for k, v in options.items() if k not in ("gradients", "train", "optimizer")}
+        yield replace(case, options=plain)
+        if options.get("train"):
+            yield replace(case, options=plain | {"gradients": True})
+    for op in ops if not options.get("train") else ():
+        if outputs != (op.result,):
+            yield replace(case, module=_rebuilt(function, [op.result]))
+    for op in reversed(ops):
+        if outputs != (op.result,):
+            yield replace(case, module=_rebuilt(function, outputs, cut=op.result))
+    records = zip((*function.inputs, *outputs), (*function.arguments, *function.results))
+    pins = {x: record.pin for x, record in records if record.pin}
+    for x in pins:
+        yield replace(case, module=_rebuilt(function, outputs, unpinned=x))
+    for devices in range(1, options["devices"]):
+        if all(nests(pin.axes, devices) for pin in pins.values()):
+            yield replace(case, options=options | {"devices": devices})
+
+
+def _replanned(case):
+    """A random plan is drawn anew for a changed program, so the fault may need another seed."""
+    yield case
+    if "random_plan" in case.options:
+        for seed in range(PLANS_TRIED):
+            yield replace(case, options=case.options | {"random_plan": seed})
+
+
+def shrink(case: Case, check) -> Case:
+    kind = check(case).kind
+    while True:
+        trials = (trial for smaller in _smaller(case) for trial in _replanned(smaller))
+        smaller = next((trial for trial in trials if check(trial).kind == kind), None)
+        if smaller is None:
+            return case
+        case = smaller

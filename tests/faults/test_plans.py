@@ -1,0 +1,129 @@
+"""Known faults of other partitioners that lie in the plan or in stored state, not in a value."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import parcomp
+from parcomp import checkpoint
+from parcomp.dialects.attributes import spec_of
+from parcomp.dialects.function import Function
+from parcomp.initializers import Normal
+from parcomp.sharding.layout import Layout, grid
+from parcomp.sharding.pieces import assemble, cut, transfers
+from tests.faults.cases import prepared
+
+MODELS = pytest.mark.parametrize("cost_model", ["classic", "time"])
+
+
+def module(build, **arguments):
+    """Each argument is a shape, a dtype and a role."""
+    b = parcomp.Builder()
+    output = build(b, *(b.input(parcomp.Spec(*entry[:2])) for entry in arguments.values()))
+    return parcomp.build(b, [parcomp.Argument(n, e[2]) for n, e in arguments.items()], [output])
+
+
+def dense(rows, width):
+    return module(
+        lambda b, x, w: b.l2_loss(b.matmul(x, w)),
+        x=((rows, width), "f32", "batch"),
+        w=((width, width), "f32", "parameter"),
+    )
+
+
+@pytest.mark.parametrize("split", [(4, 1), (1, 4), (8, 1)])
+def test_random_initial_values_do_not_depend_on_the_split(split):
+    spec, layout = parcomp.Spec((8, 8), "f32"), Layout(grid(split))
+    pieces = [Normal().piece(spec, layout, rank, seed=3) for rank in range(8)]
+    assert np.array_equal(assemble(pieces, layout, spec.shape), Normal().whole(spec, seed=3))
+
+
+@MODELS
+def test_a_reshard_never_builds_the_whole_tensor(cost_model):
+    program, _, _ = prepared("reshard_between_unrelated_splits", cost_model=cost_model)
+    assert max(op.signature.spec.size for op in Function(program.lowered).ops) == 512
+    assert sum(collective.bytes_sent for collective in program.plan.collectives) <= 512 * 4
+
+
+def test_an_exchange_brings_each_device_only_its_own_elements():
+    received = [0] * 8
+    for move in transfers((16, 16, 16), grid((2, 1, 4)), grid((1, 8, 1)), 8):
+        received[move.receiver] += math.prod(map(len, move.put))
+    assert received == [512] * 8
+
+
+@MODELS
+def test_a_scalar_stays_whole_beside_a_split_tensor(cost_model):
+    program, _, _ = prepared("scalar_beside_split_router_scores", cost_model=cost_model)
+    assert program.plan.strategies["mul_0"] == [[8, 1, 1], []]
+    assert not program.plan.collectives
+
+
+@MODELS
+def test_a_pin_that_does_not_divide_gives_unequal_pieces(cost_model):
+    program, _, _ = prepared("pin_that_does_not_divide", cost_model=cost_model)
+    assert spec_of(Function(program.lowered).inputs[0]).shape == (3, 16)
+
+
+@MODELS
+@pytest.mark.parametrize(
+    "name", ["tied_table-update", "parameter_read_directly_and_through_a_reshape"]
+)
+def test_a_parameter_with_two_uses_is_stored_once(name, cost_model):
+    function = Function(prepared(name, cost_model=cost_model)[0].lowered)
+    assert [argument.role for argument in function.arguments].count("parameter") == 1
+    (result,) = [result for result in function.results if result.partner is not None]
+    assert result.layout == function.arguments[result.partner].layout
+
+
+def test_a_lookup_is_split_and_no_dim_has_more_pieces_than_elements():
+    def build(b, ids, table, w):
+        hidden = b.gather(table, ids, dims=(0,), name="lookup")
+        return b.l2_loss(b.matmul(b.relu(hidden), w))
+
+    model = module(
+        build,
+        ids=((32, 4096), "i32", "batch"),
+        table=((32000, 4096), "bf16", "parameter"),
+        w=((4096, 4096), "bf16", "parameter"),
+    )
+    program = parcomp.parallelize(model, cluster="h100:32x8", train=True)
+    lowered = Function(program.lowered)
+    (lookup,) = [op for op in lowered.ops if op.label == "lookup"]
+    assert lookup.signature.spec.size <= 4096 * 4096
+    for op in Function(program.reference).ops:
+        for spec, counts in zip(op.signature.operands, program.plan.strategies.get(op.label, ())):
+            assert all(count <= size for count, size in zip(counts, spec.shape))
+
+
+def test_the_step_time_includes_the_gradient_all_reduce():
+    cluster = parcomp.Cluster.named("a100:1x2")
+    options = {"cluster": cluster, "mode": "data-parallel", "train": True}
+    plan = parcomp.parallelize(dense(8, 1024), **options).plan
+    gradient = 1024 * 1024 * 4
+    assert plan.bytes_sent >= gradient
+    assert plan.step_seconds >= gradient / cluster.links[0].bandwidth
+
+
+def test_a_larger_all_gather_never_costs_less():
+    def seconds(elements):
+        model = module(lambda b, x: b.relu(x, strategy=[[1]]), x=((elements,), "f32", "data"))
+        options = {"cluster": "h100:8x8", "pins": {"x": (64,)}}
+        plan = parcomp.parallelize(model, **options).plan
+        assert [collective.kind for collective in plan.collectives] == ["all_gather"]
+        return plan.step_seconds
+
+    times = [seconds(1 << power) for power in range(8, 28)]
+    assert all(less < more for less, more in itertools.pairwise(times))
+
+
+def test_a_checkpoint_with_an_empty_piece_loads(tmp_path):
+    pytest.importorskip("safetensors")
+    vector, layout = np.arange(6, dtype=np.float32), Layout(grid((4,)))
+    pieces = {rank: cut(vector, layout, rank) for rank in range(4)}
+    checkpoint.save(tmp_path, {"v": checkpoint.Sharded(parcomp.Spec((6,), "f32"), layout, pieces)})
+    saved = checkpoint.Checkpoint(tmp_path)
+    assert np.array_equal(saved.read("v"), vector)
+    assert all(np.array_equal(saved.read("v", layout, rank), pieces[rank]) for rank in pieces)
