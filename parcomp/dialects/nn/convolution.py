@@ -17,7 +17,7 @@ from parcomp.dialects.nn.windows import (
     for_each_dim,
     local_attrs,
     named_padding,
-    taps_of,
+    patches,
     windows,
 )
 from parcomp.dialects.op import require
@@ -98,10 +98,8 @@ class ConvOp(TensorOp):
         steps = [s.steps for s in slides]
         batch, outputs, points = x.shape[0], w.shape[0] // groups, math.prod(steps)
         depth = math.prod(w.shape[1:])
-        patches = np.empty((*x.shape[:2], *w.shape[2:], *steps), x.dtype)
-        for tap, met in taps_of(x, slides, 0):
-            patches[np.index_exp[:, :] + tap] = met
-        product = w.reshape(groups, outputs, depth) @ patches.reshape(batch, groups, depth, points)
+        columns = patches(x, slides, 0).reshape(batch, groups, depth, points)
+        product = w.reshape(groups, outputs, depth) @ np.ascontiguousarray(columns)
         return product.reshape(batch, w.shape[0], *steps)
 
     @staticmethod

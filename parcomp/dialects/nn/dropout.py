@@ -12,7 +12,7 @@ from parcomp.dialects.nn.base import Composite, check_same_shape, common_dtype
 from parcomp.dialects.nn.elementwise import pointwise
 from parcomp.dialects.op import require
 from parcomp.sharding.rule import Rule
-from parcomp.sharding.spec import FLOATS, INTEGERS, Spec
+from parcomp.sharding.spec import FLOATS, INTEGERS, Dims, Spec
 
 # The rounds of MurmurHash3's finaliser: a right shift to mix in, then a multiplier.
 _ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))
@@ -21,6 +21,18 @@ _GOLDEN = 0x9E3779B9
 
 def _threshold(rate: float) -> int:
     return min(int(rate * 2**32), 2**32 - 1)
+
+
+def random_bits(b: Builder, shape: Dims, key: Value, salt: int) -> Value:
+    """A ui32 for each element of `shape`."""
+    indices = (b.positions(shape, d, "ui32") for d in range(len(shape)))
+    bits = b.scalar(0, "ui32")
+    for word in (b.to(key, "ui32"), b.scalar(salt % 2**32, "ui32"), *indices):
+        bits = b.add(bits, b.mul(b.add(word, 1), _GOLDEN))
+        for shift, multiplier in _ROUNDS:
+            bits = b.bit_xor(bits, b.shift_right(bits, shift))
+            bits = b.mul(bits, multiplier) if multiplier > 1 else bits
+    return bits
 
 
 @register
@@ -51,14 +63,7 @@ class DropoutOp(Composite):
 
     @staticmethod
     def decompose(b: Builder, x: Value, key: Value, *, rate: float, salt: int) -> Value:
-        shape = spec_of(x).shape
-        indices = (b.positions(shape, d, "ui32") for d in range(len(shape)))
-        bits = b.scalar(0, "ui32")
-        for word in (b.to(key, "ui32"), b.scalar(salt % 2**32, "ui32"), *indices):
-            bits = b.add(bits, b.mul(b.add(word, 1), _GOLDEN))
-            for shift, multiplier in _ROUNDS:
-                bits = b.bit_xor(bits, b.shift_right(bits, shift))
-                bits = b.mul(bits, multiplier) if multiplier > 1 else bits
+        bits = random_bits(b, spec_of(x).shape, key, salt)
         return b.select(b.compare(bits, _threshold(rate), test="ge"), b.mul(x, 1 / (1 - rate)), 0)
 
     @staticmethod

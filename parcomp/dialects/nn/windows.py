@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from parcomp.dialects.attributes import Reduction, Value, spec_of
 from parcomp.dialects.builder import Builder, register
@@ -125,20 +125,26 @@ def named_padding(kind: str, sizes: Dims, taps: Dims, strides: Dims) -> Pairs:
     return tuple((total // 2, total - total // 2) for total in needed) if kind == "same" else ()
 
 
-def taps_of(
-    x: np.ndarray, slides: Sequence[Window], fill: Any
-) -> Iterator[tuple[Dims, np.ndarray]]:
-    """For each tap, the elements that it meets as the window slides over the last dims."""
+def patches(x: np.ndarray, slides: Sequence[Window], fill: Any) -> np.ndarray:
+    """What windows over the last dims meet, as a view: leading dims, then taps, then steps."""
     lead = x.shape[: x.ndim - len(slides)]
     room = [max(w.low, 0) + w.spread_size + max(w.high, 0) for w in slides]
     padded = np.full((*lead, *room), fill, x.dtype)
     whole = (slice(None),) * len(lead)
     inside = (slice(max(w.low, 0), max(w.low, 0) + w.spread_size, w.spread) for w in slides)
     padded[(*whole, *inside)] = x
-    for tap in itertools.product(*(range(w.taps) for w in slides)):
-        firsts = (max(-w.low, 0) + k * w.dilation for w, k in zip(slides, tap))
-        met = (slice(i, i + w.steps * w.stride, w.stride) for w, i in zip(slides, firsts))
-        yield tap, padded[(*whole, *met)]
+    cropped = np.asarray(padded[(*whole, *(slice(max(-w.low, 0), None) for w in slides))])
+    outer, inner = padded.strides[: len(lead)], padded.strides[len(lead) :]
+    # Along a dim of one tap or one step nothing moves, and its stride may be out of all range.
+    by_tap = [n * w.dilation * (w.taps > 1 and w.steps > 0) for n, w in zip(inner, slides)]
+    by_step = [n * w.stride * (w.steps > 1) for n, w in zip(inner, slides)]
+    shape = (*lead, *(w.taps for w in slides), *(w.steps for w in slides))
+    return as_strided(cropped, shape, (*outer, *by_tap, *by_step), writeable=False)
+
+
+def _by_tap(x: np.ndarray, slides: Sequence[Window], fill: Any) -> Iterator[np.ndarray]:
+    met = patches(x, slides, fill)
+    return (met[tap] for tap in np.ndindex(met.shape[: x.ndim]))
 
 
 @register
@@ -170,7 +176,7 @@ class ReduceWindowOp(TensorOp):
     def evaluate(x: np.ndarray, *, reduce: Reduction, window: Dims, **attrs: Any) -> np.ndarray:
         slides, fill = windows(x.shape, window, **attrs), identity(reduce, dtype_of(x))
         result = np.full([w.steps for w in slides], fill, x.dtype)
-        for _, met in taps_of(x, slides, fill):
+        for met in _by_tap(x, slides, fill):
             COMBINE[reduce](result, met, out=result)
         return result
 
@@ -235,8 +241,8 @@ class WindowGradientOp(TensorOp):
     ) -> np.ndarray:
         slides = windows(x.shape, window, **attrs)
         best, chosen = np.zeros_like(g), np.full(g.shape, -1)
-        positions = taps_of(np.arange(x.size).reshape(x.shape), slides, -1)
-        for (_, met), (_, position) in zip(taps_of(x, slides, 0), positions):
+        positions = _by_tap(np.arange(x.size).reshape(x.shape), slides, -1)
+        for met, position in zip(_by_tap(x, slides, 0), positions):
             kept = (best >= met if reduce == "max" else best <= met) | (best != best)
             takes = (position >= 0) & ((chosen < 0) | ~kept)
             best, chosen = np.where(takes, met, best), np.where(takes, position, chosen)
