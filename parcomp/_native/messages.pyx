@@ -8,6 +8,7 @@ raise it in floating point; `certify` adds it up in exact integers.
 """
 
 cimport cython
+from libc.math cimport fabs
 from libc.stdint cimport int64_t
 from libcpp.map cimport map
 from libcpp.utility cimport pair
@@ -134,7 +135,7 @@ cdef vectorised_void sweep(
 
         rounded[node], favourite[node] = least_at(given, size), least_at(belief, size)
         bound += take_least(belief, width)
-        share = 1.0 / max(behind, ahead, 1)
+        share = (1 - 1e-12) / max(behind, ahead, 1)  # See `exact_shift`.
         for at in range(ahead):
             port = front + at
             add_scaled(shifts + port.shift_at, belief, -share, width)
@@ -272,7 +273,7 @@ cdef class Messages:
                     row[i] += to_fixed(self.prices.charge(node, i))
                 for at in range(self.graph.first_arc[node], self.graph.first_arc[node + 1]):
                     for i in range(size):
-                        row[i] += to_fixed(self.shifts[self.shift_at[at] + i])
+                        row[i] += exact_shift(self.shifts[self.shift_at[at] + i])
                     if self.graph.arcs[at].other > node:
                         bound += self.certify_edge(node, at, extra.data(), theirs, their_least)
                 bound += add_above_least(&extra[start], row.data(), size)
@@ -290,15 +291,23 @@ cdef class Messages:
         theirs.resize(other_size)
         least.assign(size + other_size, <wide>1 << 126)
         for j in range(other_size):
-            theirs[j] = to_fixed(self.shifts[self.shift_at[arc.twin] + j])
+            theirs[j] = exact_shift(self.shifts[self.shift_at[arc.twin] + j])
         for i in range(size):
-            own = to_fixed(self.shifts[self.shift_at[at] + i])
+            own = exact_shift(self.shifts[self.shift_at[at] + i])
             for j in range(other_size):
                 value = fixed(entry(arc, i, j)) - own - theirs[j]
                 least[i] = min(least[i], value)
                 least[size + j] = min(least[size + j], value)
         add_above_least(extra + self.graph.start[node], least.data(), size)
         return add_above_least(extra + self.graph.start[arc.other], &least[size], other_size)
+
+
+cdef inline wide exact_shift(double shift) noexcept nogil:
+    """Any value gives a true bound, but near FORBIDDEN rounding alone would cost it hundreds.
+
+    So each edge gets a little back, out of the little more that sweeps leave at the node.
+    """
+    return to_fixed(shift - 1e-15 * fabs(shift))
 
 
 cdef wide add_above_least(wide* out, const wide* row, int size) noexcept nogil:

@@ -66,18 +66,24 @@ def branch(root: Episodes) -> Task[None]:
 
 
 def _split(episodes: Episodes, visited: _Branch) -> list[_Branch]:
-    """The light and the heavy choices of the node whose charge varies most among recent plans."""
+    """The light and the heavy choices of the node whose charge is most in doubt."""
     record, charges = episodes.record, episodes.charges()
     allowed = visited.allowed & (episodes.regrets < record.needless_regret(episodes.bound))
     start = record.graph.node_start
-    taken = charges[start[:-1] + np.array([*episodes.plans, episodes.walk.plan])]
-    node = taken.std(axis=0).argmax()
-    own = slice(start[node], start[node + 1])
-    light, heavy = allowed.copy(), allowed.copy()
-    light[own] &= charges[own] < (taken[:, node].min() + taken[:, node].max()) / 2
-    heavy[own] &= ~light[own]
-    if light[own].any() and heavy[own].any():
-        return [_Branch.of(episodes, light), _Branch.of(episodes, heavy)]
+    taken = start[:-1] + np.array([*episodes.plans, episodes.walk.plan])
+    recent = np.zeros_like(allowed)
+    recent[taken] = True
+    for considered, doubt in ((allowed & recent, charges[taken].std(axis=0)), (allowed, 1)):
+        low = np.minimum.reduceat(np.where(considered, charges, charges.max()), start[:-1])
+        high = np.maximum.reduceat(np.where(considered, charges, 0), start[:-1])
+        matters = high - low > 0.02 * (record.cost - record.bound)
+        if matters.any():
+            node = np.where(matters, doubt * (high - low), -1).argmax()
+            own = slice(start[node], start[node + 1])
+            light, heavy = allowed.copy(), allowed.copy()
+            light[own] &= charges[own] < (low[node] + high[node]) / 2
+            heavy[own] &= ~light[own]
+            return [_Branch.of(episodes, light), _Branch.of(episodes, heavy)]
     return [_Branch.of(episodes, allowed, 2 * visited.sweeps)]
 
 
