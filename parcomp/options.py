@@ -11,7 +11,7 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral, Real
 from types import MappingProxyType
 from typing import Any
@@ -119,7 +119,9 @@ def _pins(name: str, value: Any) -> Mapping[str, Any]:
 
 def _option(default: Any, check: Check, about: str, **extra: Any) -> Any:
     metadata = {"check": check, "about": about, "group": "planning", **extra}
-    return field(default_factory=lambda: default, metadata=metadata | {"default": default})
+    hashed = not isinstance(default, Mapping)
+    metadata["default"] = default
+    return field(default_factory=lambda: default, hash=hashed, metadata=metadata)
 
 
 def _classic(default: Any, check: Check, about: str) -> Any:
@@ -217,6 +219,10 @@ class Options:
                 self.__dict__[name] = option.metadata["default"]
             elif name in self.__dict__["_given"]:
                 self.__dict__[name] = option.metadata["check"](name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        chosen = {k: dict(v) if isinstance(v, Mapping) else v for k, v in given(self).items()}
+        return partial(Options, **chosen), ()
 
     def replace(self, **changes: Any) -> Options:
         """A copy with some options changed."""
