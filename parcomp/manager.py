@@ -90,6 +90,7 @@ def run_in_place(
 
     def reference() -> ModuleOp:
         single = cloned(source())
+        Function(single).set("dist.devices", final.devices)
         for step in passes:
             if step.name in _SINGLE_DEVICE or (
                 step.name == "decompose" and objectives_of(step.options)

@@ -6,6 +6,7 @@ import argparse
 import json
 
 from parcomp.cli import flags
+from parcomp.files import write_text
 from parcomp.report.text import plan_text
 
 
@@ -21,6 +22,10 @@ def run(args: argparse.Namespace) -> int:
     plan = flags.compiled(args).plan
     if args.output:
         plan.save(args.output)
+    if args.report:
+        from parcomp.report.page import plan_page
+
+        write_text(args.report, plan_page(plan, args.model))
     if args.export_problem:
         from parcomp.solver.iopddl import write_problem
 

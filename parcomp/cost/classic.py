@@ -6,7 +6,7 @@ docs/classic-model.md states it. Costs are whole thousandths, so that comparison
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,10 +79,19 @@ def in_table(found: Signature) -> bool:
     return found.kind.name in _TABLE
 
 
-def batch_split(found: Signature, devices: int) -> Placement:
-    """All devices on the first factor if they divide it, or else no split."""
-    rule = found.rule
-    if rule.factors and rule.factors[0].size % devices == 0:
+def _open_sizes(found: Signature) -> list[int]:
+    """The size of each factor, or 1 where the model keeps it whole."""
+    sizes = [factor.size for factor in found.rule.factors]
+    if not issubclass(found.kind, _BATCH_ONLY):
+        return sizes
+    # A batch of one may have no factor, and then the first is another dim's.
+    return [n if f == 0 and found.operands[0].shape[0] > 1 else 1 for f, n in enumerate(sizes)]
+
+
+def batch_split(found: Signature, devices: int, batches: Collection[int]) -> Placement:
+    """All devices on the first factor if they divide it or it is a batch, or else no split."""
+    rule, sizes = found.rule, _open_sizes(found)
+    if sizes and (sizes[0] % devices == 0 or sizes[0] in batches):
         placement = Placement(grid([devices, *[1] * (len(rule.factors) - 1)]))
         if rule.allows(placement, devices):
             return placement
@@ -91,10 +100,7 @@ def batch_split(found: Signature, devices: int) -> Placement:
 
 def candidates(found: Signature, options: Options, devices: int) -> tuple[list[Placement], bool]:
     """The placements that the search may take, by rank; and whether the filters left any."""
-    rule = found.rule
-    sizes = [factor.size for factor in rule.factors]
-    if issubclass(found.kind, _BATCH_ONLY):
-        sizes[1:] = [1] * len(sizes[1:])
+    rule, sizes = found.rule, _open_sizes(found)
     every = sorted(splits(sizes, devices), key=lambda counts: counts[:1] != (devices,))
 
     def passes(counts: Dims) -> bool:

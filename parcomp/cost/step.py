@@ -11,7 +11,7 @@ from parcomp.analysis.atoms import Atoms, FactorAtoms
 from parcomp.analysis.graph import Graph, normalized
 from parcomp.analysis.liveness import profile
 from parcomp.analysis.repeats import numbered, repeats
-from parcomp.cost.timing import Timing
+from parcomp.cost.timing import Price, Timing
 from parcomp.dialects.op import Signature
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.routes import Route, route
@@ -193,7 +193,7 @@ class Step:
         layouts = [kind.signature.rule.layouts(p) for kind, p in zip(self.kinds, placements)]
         prices = np.array(
             [timing.op(k.signature, p, k.touches) for k, p in zip(self.kinds, placements)]
-        ).reshape(-1, 4)
+        ).reshape(-1, len(Price._fields))
         counted = np.array([kind.role != "source" for kind in self.kinds])
         pieces = [
             timing.piece(k.signature.spec, own[RESULT]) for k, own in zip(self.kinds, layouts)
@@ -201,6 +201,7 @@ class Step:
         compute, foreground, sent = (self.members * counted) @ prices[:, :3]
         nodes, lasts, background = np.arange(len(self.classes)), self.lasts.copy(), 0.0
         buffers = [(nodes, nodes, (prices[:, 3] * counted)[self.classes])]
+        last_bucket = 0.0
         for flow in self.flows:
             kind, source = self.kinds[flow.producer], layouts[flow.producer][RESULT]
             spec = kind.signature.spec
@@ -217,6 +218,7 @@ class Step:
                     len(flow.nodes) * sum(p[i] for p in moves) for i in range(3)
                 )
                 compute, sent = compute + local, sent + moved
+                last_bucket = max([last_bucket, *(price.shared for price in moves)])
                 background += seconds * kind.background
                 foreground += seconds * (not kind.background)
                 spans = self._copies(flow, made, bool(source.partial))
@@ -227,7 +229,7 @@ class Step:
                         buffers.append((start, start, np.full(len(start), price.scratch)))
         buffers.append((self.starts, lasts, (np.array(pieces, float) * counted)[self.classes]))
         held = profile(*(np.concatenate(column) for column in zip(*buffers)), len(nodes) + 1)
-        seconds = compute + foreground + timing.exposed(compute, background)
+        seconds = compute + foreground + last_bucket + timing.exposed(compute, background)
         figures = float(seconds), float(compute), float(background)
         return Estimate(*figures, round(sent), int(held.max()), int(held.argmax()))
 

@@ -29,6 +29,8 @@ class Price(NamedTuple):
     sent: float = 0.0
     scratch: int = 0
     """Bytes held for a moment, beside the operands and the result."""
+    shared: float = 0.0
+    """The latency that it was spared by travelling in a bucket."""
 
 
 class Timing:
@@ -77,11 +79,12 @@ class Timing:
         """A `bucketed` reduction shares its latency with the other gradients of its bucket."""
         if source == target:
             return Price()
-        width, seconds, sent = ITEMSIZE[spec.dtype], 0.0, 0.0
+        width, seconds, sent, shared = ITEMSIZE[spec.dtype], 0.0, 0.0, 0.0
         for moved in reshard_traffic(spec.shape, source, target):
             latency, transfer = self.collective(moved, width)
             if bucketed and moved.kind in _REDUCTIONS:
-                latency *= min(1, max(moved.elements * width / self.bucket_bytes, 1 / 64))
+                own = latency * min(1, max(moved.elements * width / self.bucket_bytes, 1 / 256))
+                latency, shared = own, shared + latency - own
             seconds += latency + transfer
             sent += moved.sent * width
         steps = plan_reshard(spec.shape, source, target)
@@ -89,7 +92,7 @@ class Timing:
         # Even a slice is not free, or the search would scatter them for no gain.
         copied = sum(n * (2 if s.kind in _COPYING_STEPS else 0.05) for s, n in zip(steps, sizes))
         scratch = max(sizes[:-1], default=0)
-        return Price(copied / self.cluster.memory_bandwidth, seconds, sent, scratch)
+        return Price(copied / self.cluster.memory_bandwidth, seconds, sent, scratch, shared)
 
     def op(self, found: Signature, placement: Placement, touches: tuple[bool, ...]) -> Price:
         """The roofline, and the halos. `touches` says which operands and result are in memory."""

@@ -31,6 +31,8 @@ class DeferReductionsPass(Pass):
             for operand, needed in zip(graph.operands[node], graph.layouts(node)):
                 given = graph.layouts(operand)[RESULT]
                 alone = len(graph.uses[operand]) == 1 and operand not in outputs
+                # A gradient's reduction must not wait for the update.
+                alone &= graph.phases[operand] == graph.phases[node]
                 if alone and given.partial and (given.dims, given.reduce) == (needed.dims, "sum"):
                     trial = placement._replace(partial=as_set({*placement.partial, *given.partial}))
                     placement = trial if rule.allows(trial, graph.devices) else placement

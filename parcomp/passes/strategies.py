@@ -12,6 +12,7 @@ from parcomp.analysis.propagation import propagate
 from parcomp.cost import classic as classic_costs
 from parcomp.dialects.function import Function
 from parcomp.dialects.nn.elementwise import Elementwise
+from parcomp.errors import ParcompError
 from parcomp.options import Options
 from parcomp.passes.base import Pass
 from parcomp.passes.decompose import decompose
@@ -85,15 +86,6 @@ class StrategyPass(Pass):
         return Planned(graph, outcome, options)
 
 
-def _split_rest_by_batch(graph: Graph, options: Options) -> None:
-    """The time model does this itself: it sees the whole step, and so follows the batch dim."""
-    if options.cost_model == "classic":
-        for node in graph.computed:
-            if graph.placements[node] is None:
-                split = classic_costs.batch_split(graph.signatures[node], graph.devices)
-                graph.placements[node] = split
-
-
 @dataclass(frozen=True)
 class SearchStrategiesPass(StrategyPass):
     """Finds the cheapest plan that keeps the pins and fits in memory (mode `auto`)."""
@@ -109,18 +101,23 @@ class DefaultStrategiesPass(StrategyPass):
     name = "default-strategies"
 
     def place(self, graph: Graph, options: Options) -> None:
-        for node, argument in enumerate(graph.arguments):
-            rows = graph.spec(node).shape[:1]
-            if (
-                options.cost_model == "classic"
-                and argument.role == "batch"
-                and rows[0] % graph.devices
-            ):
-                graph.warn(
-                    f"the batch of {argument.name} ({rows[0]}) does not divide by {graph.devices}"
-                    ", so the classic model runs it whole on each device; the time model pads it",
+        batches = {
+            argument.name: graph.spec(node).shape[0]
+            for node, argument in enumerate(graph.arguments)
+            if argument.role == "batch" and graph.spec(node).shape
+        }
+        for name, rows in batches.items():
+            if options.mode == "data-parallel" and rows == 1 < graph.devices:
+                raise ParcompError(
+                    f"the batch {name!r} has one row, which {graph.devices} devices cannot share; "
+                    "use a larger batch, or the mode auto",
+                    graph.function.place,
                 )
-        _split_rest_by_batch(graph, options)
+        # The time model sees the whole step, so it follows the batch dim itself.
+        for node in graph.computed if options.cost_model == "classic" else ():
+            if graph.placements[node] is None:
+                found, sizes = graph.signatures[node], batches.values()
+                graph.placements[node] = classic_costs.batch_split(found, graph.devices, sizes)
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,8 @@ def _standing(plan: Plan) -> str:
     return f"not proven optimal; gap {gap:.2%} to a lower bound on {plan.space}"
 
 
-def _verdict(plan: Plan) -> list[str]:
+def summary(plan: Plan) -> tuple[str, dict[str, str]]:
+    """A title, and the main facts by name."""
     devices = f"{plan.devices:,} device{'s' * (plan.devices > 1)}"
     machine = f"{plan.cluster.name} ({devices})" if plan.cluster else devices
     limit = plan._options.memory_limit or (plan.cluster and plan.cluster.memory)
@@ -98,7 +99,11 @@ def _verdict(plan: Plan) -> list[str]:
         "traffic": f"{show_bytes(plan.bytes_sent)} sent by a device, "
         f"in {count:,} collective{'s' * (count != 1)}",
     }
-    title = f"Plan for {machine}, by the {plan.cost_model} cost model"
+    return f"Plan for {machine}, by the {plan.cost_model} cost model", facts
+
+
+def _verdict(plan: Plan) -> list[str]:
+    title, facts = summary(plan)
     return [printable(title), *(f"  {key:8} {fact}" for key, fact in facts.items())]
 
 

@@ -21,8 +21,8 @@ from parcomp.solver import Infeasible, Problem, solve
 
 _WORK = 30_000_000
 """The solver's budget for one problem, in units of about a nanosecond."""
-_GAP = 1e-3
-_GAIN = 1e-4
+_GAP = 1e-6
+_GAIN = 1e-5
 """A smaller improvement than this does not count."""
 
 

@@ -30,7 +30,7 @@ _SMALL = 300
 """Up to this many classes, the search also tries every prime digit, and axes in pairs."""
 _NEAR = 0.85
 """An estimate above this share of the memory limit is checked on the lowered program."""
-_SPACE = "all placements of this program; the bound is the step split evenly with no traffic"
+_SPACE = "all placements of this program"
 
 Drafts = dict[str, list[Draft]]
 

@@ -1,0 +1,167 @@
+"""Ops that users register from Python. docs/adding-an-op.md shows how."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from inspect import Parameter
+from typing import Any
+
+import numpy as np
+
+from parcomp.dialects.attributes import Value, convert, spec_of
+from parcomp.dialects.builder import KINDS, Builder, register
+from parcomp.dialects.nn.base import Composite, Gradients, TensorOp
+from parcomp.dialects.op import NOTES, require
+from parcomp.sharding.rule import Factor, Rule
+from parcomp.sharding.spec import DType, Spec, dtype_of
+
+_TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
+_RESERVED_ATTRIBUTES = (*NOTES, "shape", "dtype")
+
+
+class CustomOp(TensorOp):
+    """The base of all ops that `register_op` made."""
+
+
+class _Formula:
+    """A rule in einsum's notation, such as `...k, kj -> ...j`. A capital is never split."""
+
+    def __init__(self, text: str, reduce: str, dtype: DType | None) -> None:
+        self.text, self.reduce, self.dtype = text, convert("reduce", "Reduction", reduce), dtype
+        left, arrow, self.result = "".join(str(text).split()).partition("->")
+        self.operands = left.split(",")
+        terms = [*self.operands, self.result]
+        readable = arrow and all(map(_TERM.fullmatch, terms))
+        require(readable, f"cannot read the rule {text!r}; write it as '...k, kj -> ...j'")
+        for letter in self.result:
+            require(letter in left, f"{letter!r} is only in the result of {text!r}; remove it")
+        for term in terms:
+            for letter in filter(str.islower, term):
+                mend = f"write {letter.upper()}, which is never split"
+                require(term.count(letter) == 1, f"{term!r} repeats {letter}; {mend}")
+
+    def rule(self, specs: Sequence[Spec]) -> Rule:
+        sizes: dict[str, tuple[int, ...]] = {}
+        for slot, (term, spec) in enumerate(zip(self.operands, specs)):
+            letters = term.replace("...", ".")
+            spare = spec.ndim - len(letters.replace(".", ""))
+            fitting = spare == 0 or (spare > 0 and "." in letters)
+            require(fitting, f"operand {slot} is {spec}; give it the dims {term!r}")
+            shape = iter(spec.shape)
+            for letter in letters:
+                own = tuple(next(shape) for _ in range(spare if letter == "." else 1))
+                first = sizes.setdefault(letter, own)
+                what = "..." if letter == "." else letter
+                cause = f"{what} of {self.text!r} is {list(own)} in operand {slot}"
+                require(own == first, f"{cause}, and was {list(first)}; make them equal")
+        # Nothing says what the user's function makes of padding, so every split must divide.
+        dims: dict[str, Sequence[Factor | int]] = {
+            letter: own if letter.isupper() else [Factor(size, even=True) for size in own]
+            for letter, own in sizes.items()
+        }
+        *operands, result = (
+            [dim for letter in term.replace("...", ".") for dim in dims[letter]]
+            for term in (*self.operands, self.result)
+        )
+        return Rule(operands, result, self.dtype or specs[0].dtype, reduce=self.reduce)
+
+
+def _attributes(evaluate: Callable[..., Any]) -> list[Parameter]:
+    """The keyword-only parameters, each typed by its annotation or else by its default."""
+    if isinstance(evaluate, np.ufunc):
+        return []
+    try:
+        parameters = inspect.signature(evaluate).parameters.values()
+    except ValueError:  # Compiled functions tell no signature.
+        return []
+    attributes = []
+    for parameter in (p for p in parameters if p.kind is p.KEYWORD_ONLY):
+        name, kind = parameter.name, parameter.annotation
+        require(
+            name not in _RESERVED_ATTRIBUTES, f"the attribute name {name!r} is taken; rename it"
+        )
+        kind = type(parameter.default) if kind is parameter.empty else kind
+        kind = getattr(kind, "__name__", str(kind)).partition("[")[0]
+        known = kind in ("bool", "int", "float", "str", "tuple")
+        require(known, f"annotate the attribute {name!r} as bool, int, float, str or tuple")
+        attributes.append(parameter.replace(annotation=kind))
+    return attributes
+
+
+def _check_built(what: str, value: Any, wanted: Spec) -> None:
+    found = spec_of(value) if isinstance(value, Value) else type(value).__name__
+    require(found == wanted, f"{what} gives {found}; it must give {wanted}")
+
+
+def register_op(
+    name: str,
+    rule: str,
+    evaluate: Callable[..., Any],
+    *,
+    gradient: Callable[..., Any] | None = None,
+    decompose: Callable[..., Any] | None = None,
+    reduce: str = "sum",
+    dtype: DType | None = None,
+) -> None:
+    """Adds the op `nn.<name>`, or replaces one that was added before.
+
+    `rule` gives each dim a letter, as in einsum. A small letter may be split, and a capital may
+    not. The pieces along a small letter that the result lacks are combined by `reduce`. The
+    result has the first operand's dtype unless `dtype` is given.
+
+    `evaluate(*arrays, **attributes)` is the op on NumPy arrays, whole or in pieces. Its
+    keyword-only parameters are the op's attributes. With a `Builder`,
+    `gradient(b, grad, result, *operands, **attributes)` builds one gradient or None for each
+    operand, and `decompose(b, *operands, **attributes)` builds the result from other ops. XLA and
+    PyTorch run that decomposition, and it is differentiated if there is no `gradient`.
+    """
+    full = "nn." + name.removeprefix("nn.")
+    require(re.fullmatch(r"nn\.[a-z][a-z0-9_]*", full), f"name the op as my_op, not {name!r}")
+    taken = hasattr(Builder, full[3:]) or full.startswith("nn.dist_")
+    taken = taken or not issubclass(KINDS.get(full, CustomOp), CustomOp)
+    require(not taken, f"the name {full} is parcomp's own; choose another")
+    for function in (evaluate, *filter(None, (gradient, decompose))):
+        require(callable(function), f"{full} needs functions, not {function!r}")
+    formula = _Formula(rule, reduce, dtype and convert("dtype", "DType", dtype))
+
+    def op_rule(*specs: Spec, **attrs: Any) -> Rule:
+        return formula.rule(specs)
+
+    def checked_evaluate(*arrays: np.ndarray, **attrs: Any) -> np.ndarray:
+        result = np.asarray(evaluate(*arrays, **attrs))
+        wanted = formula.rule([Spec(x.shape, dtype_of(x)) for x in arrays]).spec.shape
+        cause = f"evaluate gives the shape {list(result.shape)}, and the rule {list(wanted)}"
+        require(result.shape == wanted, f"{full}: {cause}; mend one")
+        return result
+
+    def vjp(b: Builder, grad: Value, result: Value, *operands: Value, **attrs: Any) -> Gradients:
+        assert gradient is not None
+        grads = gradient(b, grad, result, *operands, **attrs)
+        grads = grads if isinstance(grads, list | tuple) else [grads]
+        require(len(grads) == len(operands), "gradient must give a value or None for each operand")
+        for slot, (found, operand) in enumerate(zip(grads, operands)):
+            if found is not None:
+                _check_built(f"for operand {slot}, gradient", found, spec_of(operand))
+        return grads
+
+    def checked_decompose(b: Builder, *operands: Value, **attrs: Any) -> Value:
+        assert decompose is not None
+        result = decompose(b, *operands, **attrs)
+        _check_built(f"{full}: decompose", result, op_rule(*map(spec_of, operands)).spec)
+        return result
+
+    slots = range(len(formula.operands))
+    declared = [Parameter(f"operand{slot}", Parameter.POSITIONAL_OR_KEYWORD) for slot in slots]
+    op_rule.__dict__["__signature__"] = inspect.Signature([*declared, *_attributes(evaluate)])
+    members = {
+        "__doc__": evaluate.__doc__,
+        "name": full,
+        "rule": staticmethod(op_rule),
+        "evaluate": staticmethod(checked_evaluate),
+        "vjp": gradient and staticmethod(vjp),
+        "decompose": decompose and staticmethod(checked_decompose),
+    }
+    bases = (CustomOp, Composite) if decompose and not gradient else (CustomOp,)
+    register(type(name, bases, members))
