@@ -1,0 +1,61 @@
+"""Step time, bytes sent and memory for each device: parcomp beside plans written by hand.
+
+Each time is the median of interleaved steps. Exits with 1 if parcomp misses a target.
+"""
+
+import argparse
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+MOST_OVER_BEST = 1.1
+LEAST_OVER_DATA_PARALLEL = 1.5
+DATA_PARALLEL = ("data parallel", "DDP")
+
+
+def xla_rows(args):
+    import step_time_jax
+
+    return step_time_jax.measure(cluster=args.cluster)
+
+
+def torch_rows(args):
+    """In a process of its own, since its ranks are forked and JAX has threads."""
+    command = [sys.executable, Path(__file__).with_name("step_time_torch.py"), "--json"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def report(engine, model, rows):
+    """Prints one comparison, and says whether parcomp met its targets."""
+    ours = next(row for row in rows if row["plan"].startswith("parcomp"))
+    peers = {row["plan"]: row["seconds"] for row in rows if row is not ours}
+    print(f"\n{engine}, {model}\n  {'plan':16}{'step ms':>10}{'sent MB':>10}{'memory MB':>12}")
+    for row in rows:
+        sent, memory = row["bytes_sent"] / 1e6, row["memory"] / 1e6
+        print(f"  {row['plan']:16}{row['seconds'] * 1e3:10.1f}{sent:10.1f}{memory:12.1f}")
+    over_best = ours["seconds"] / min(peers.values())
+    speed_up = next(peers[plan] for plan in DATA_PARALLEL if plan in peers) / ours["seconds"]
+    print(f"  parcomp takes {over_best:.2f} of the best peer's time,", end=" ")
+    print(f"and is {speed_up:.2f} times as fast as data parallelism")
+    fast_enough = model != "weight-heavy" or speed_up >= LEAST_OVER_DATA_PARALLEL
+    return over_best <= MOST_OVER_BEST and fast_enough
+
+
+def main():
+    engines = {"xla": xla_rows, "torch": torch_rows}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=engines, help="only this one")
+    parser.add_argument("--cluster", help="plan for XLA with this file from parcomp calibrate")
+    args = parser.parse_args()
+    met = [
+        report(engine, model, list(rows))
+        for engine in ([args.engine] if args.engine else engines)
+        for model, rows in itertools.groupby(engines[engine](args), lambda row: row["model"])
+    ]
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

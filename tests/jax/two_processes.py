@@ -1,0 +1,57 @@
+"""One of the two processes of test_processes.py: `python two_processes.py PORT INDEX FOLDER`."""
+
+import functools
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jaxlib import _jax
+
+import parcomp.jax
+from parcomp.errors import ParcompError
+
+
+def train_step(params, x):
+    def loss_of(params):
+        return jnp.mean((jnp.tanh(x @ params["up"]) @ params["down"] - x) ** 2)
+
+    loss, grads = jax.value_and_grad(loss_of)(params)
+    return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads), loss
+
+
+def arguments():
+    rng = np.random.default_rng(0)
+    up, down, x = (0.2 * rng.standard_normal(s, np.float32) for s in [(8, 32), (32, 8), (12, 8)])
+    return {"up": up, "down": down}, x
+
+
+def main(port, index, folder):
+    address, index = f"127.0.0.1:{port}", int(index)
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    # Gloo would listen on the address of the host's name, and JAX has no setting for that.
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
+    )
+    jax.distributed.initialize(
+        address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    params, x = arguments()
+    # Each process finds another plan, and must run that of process 0.
+    step = parcomp.jax.parallelize(train_step, donate_argnums=0, random_plan=index + 1)
+    for _ in range(2):
+        params, loss = step(params, x)
+    assert not params["up"].is_fully_addressable
+    parcomp.jax.save(folder, params)
+    params, loss = step(parcomp.jax.restore(folder, params), x)
+    print(float(loss))
+    with pytest.raises(ParcompError, match="process 1 traced another program"):
+        step(params, x[: 4 + index])
+    with pytest.raises(ParcompError, match="leave a process with none"):
+        parcomp.jax.parallelize(jnp.sin, devices=2)(x)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
