@@ -156,6 +156,15 @@ def test_noise_has_its_distribution_and_advances_the_key():
     assert (interpret(module, [x.numpy(), key])[0] != drawn[0]).mean() > 0.99
 
 
+def test_a_layer_that_is_skipped_at_rate_zero_always_runs():
+    def skipping(rate):
+        return Call(lambda x: x if torch.rand(()) < rate else x * 2)
+
+    assert_agrees(skipping(0.0), (torch.ones(2),))
+    with pytest.raises(ParcompError, match="depends on the values"):
+        from_torch(skipping(0.1), torch.ones(2))
+
+
 @pytest.mark.parametrize("diagonal", [0, 1])
 def test_only_a_lower_triangle_becomes_causal(diagonal):
     def attend(x):

@@ -60,13 +60,29 @@ def _trace_error(error: Exception, place: str | None) -> ParcompError:
     found = frame_location([(frame.filename, frame.lineno or 1) for frame in in_model])
     if isinstance(error, GuardOnDataDependentSymNode):
         cause = "its control flow or a shape depends on the values of a tensor"
-        mend = "use torch.where or a mask instead"
+        mend = "use torch.where or a mask instead, or try model.eval()"
     else:
         cause = first_line(error)
         mend = "check that the model runs on the example inputs"
     return ParcompError(
         f"torch.export cannot trace the model ({cause}); {mend}", place or place_of(found)
     )
+
+
+class _NoChance(torch.overrides.TorchFunctionMode):
+    """Settles `if torch.rand(()) < 0`, with which models in training mode skip layers at a rate
+    that is most often zero. Export would refuse it as control flow that depends on data."""
+
+    _drawn: Any = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        drawn = len(args) == 2 and self._drawn is not None and args[0] is self._drawn
+        if drawn and func is torch.Tensor.lt and isinstance(args[1], int | float) and args[1] <= 0:
+            return False
+        result = func(*args, **(kwargs or {}))
+        if func is torch.rand or drawn:
+            self._drawn = result if func is torch.rand and not result.ndim else None
+        return result
 
 
 def exported(model: Any, inputs: Any, keywords: Mapping[str, Any] | None) -> ExportedProgram:
@@ -93,7 +109,11 @@ def exported(model: Any, inputs: Any, keywords: Mapping[str, Any] | None) -> Exp
 
     with tracing(), model.register_forward_hook(on_return):
         args, kwargs = pytree.tree_map_only(torch.Tensor, stand_in, (args, kwargs))
-        program = torch.export.export(model, args, kwargs, strict=False)
+        try:
+            program = torch.export.export(model, args, kwargs, strict=False)
+        except GuardOnDataDependentSymNode:
+            with _NoChance():
+                program = torch.export.export(model, args, kwargs, strict=False)
     if custom:
         warnings.warn(
             f"torch.export drops the backward of {', '.join(sorted(custom))}, so gradients will be "
@@ -106,7 +126,7 @@ def exported(model: Any, inputs: Any, keywords: Mapping[str, Any] | None) -> Exp
 
 def _custom_gradients(outputs: list[Any]) -> Iterator[str]:
     """The names of the user's `autograd.Function`s on which the outputs depend."""
-    pending = [getattr(output, "grad_fn", None) for output in outputs]
+    pending: list[Any] = [getattr(output, "grad_fn", None) for output in outputs]
     seen = {None}
     while pending:
         if (step := pending.pop()) not in seen:

@@ -51,7 +51,9 @@ def functional(program: ExportedProgram, name: str | None) -> tuple[Graph, Expor
 
 def _needs_tracing(node: Node) -> bool:
     if isinstance(node.target, torch._ops.OpOverload):
-        return entry_for(node.target) is None
+        # Only an assertion has no result. Any other op may write, as batch norm does unannounced.
+        asserts = not node.target._schema.returns and not _mutates(node)
+        return entry_for(node.target) is None and not asserts
     return node.target is _enter_autocast or isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
@@ -131,9 +133,8 @@ class _Inliner:
 
     def _copy(self, node: Node, values: dict[Node, Any], grad: bool) -> Node:
         if node.target is aten.detach_.default and len(node.all_input_nodes[0].users) == 1:
-            source = values[node.all_input_nodes[0]]
-            if source.target is aten.lift_fresh_copy.default:
-                return source
+            # Every `torch.tensor(...)` leaves one, which alone would need the second trace.
+            return self._call(aten.detach.default, values[node.all_input_nodes[0]], like=node)
         if not grad and _mutates(node) and isinstance(node.args[0], Node):
             return self._overwrite_without_grad(node, values)
         copy = self.graph.node_copy(node, values.__getitem__)

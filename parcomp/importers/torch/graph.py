@@ -15,6 +15,7 @@ from parcomp.dialects.op import Op, note_attribute, place_of, require
 from parcomp.errors import ParcompError
 from parcomp.importers.torch.ops import AtenBuilder, entry_for
 from parcomp.importers.torch.ops.complexes import Complex, build_complex, involves_complex
+from parcomp.importers.torch.ops.custom import registered_entry
 from parcomp.importers.torch.ops.table import is_float
 from parcomp.importers.torch.sources import location_of, module_path
 from parcomp.importers.torch.tensors import concrete, tensor_spec
@@ -72,7 +73,7 @@ def _build_node(b: AtenBuilder, node: Node, args: Any, kwargs: Any) -> Any:
         return concrete(example)
     if isinstance(example, torch.Tensor) and not tensor_spec(example).size:
         return _stand_in(b, example)
-    entry = entry_for(node.target)
+    entry = entry_for(node.target) or registered_entry(node.target)
     if entry is None:
         raise ParcompError("")
     if involves_complex(example, args):

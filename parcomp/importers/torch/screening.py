@@ -34,12 +34,10 @@ _HARMLESS = {
 _OPERATOR = re.compile(r"torch\.ops\.(\w+\.\w+\.\w+)")
 _WITH_EFFECTS = ("aten::from_file", "aten::_print")
 
-_SIZE_WORDS = {
-    *"Symbol Integer Float Rational Add Mul Pow Max Min Mod Abs floor ceiling".split(),
-    *"And Or Not Equality Unequality LessThan GreaterThan StrictLessThan StrictGreaterThan".split(),
-    *"Eq Ne Piecewise ExprCondPair true false".split(),
-    *size_functions.__all__,
-}
+_SYMPY_WORD = re.compile(
+    r"Symbol|Integer|Float|Rational|Add|Mul|Pow|Max|Min|Mod|Abs|floor|ceiling|And|Or|Not|true|false"
+    r"|Equality|Unequality|(Strict)?(Less|Greater)Than|Piecewise|ExprCondPair"
+)
 _SIZE_SYNTAX = (ast.Expression, ast.Call, ast.keyword, ast.Load, ast.UnaryOp, ast.USub)
 _SYMBOL_OR_NUMBER = re.compile(r"[a-z]{1,3}\d+|[-+.\de]+")
 _TENSOR_NAMES = ("parameter_name", "buffer_name", "tensor_constant_name")
@@ -87,10 +85,8 @@ def _flatten_calls(module: dict[str, Any]) -> None:
     signature = module["signature"]
     inputs = sum("user_input" in s or "constant_input" in s for s in signature["input_specs"])
     outputs = sum("user_output" in s for s in signature["output_specs"])
-    in_spec, out_spec = (
-        pytree.treespec_dumps(pytree.tree_structure(tree))
-        for tree in (((0,) * inputs, {}), (0,) * outputs)
-    )
+    in_spec = pytree.treespec_dumps(pytree.tree_structure(((0,) * inputs, {})))
+    out_spec = pytree.treespec_dumps(pytree.tree_structure((0,) * outputs))
     call: dict[str, Any] = {"inputs": [], "outputs": [], "in_spec": in_spec, "out_spec": out_spec}
     names = module["module_call_graph"][0]["signature"].get("forward_arg_names") or []
     fitting = len(names) == inputs and all(map(str.isidentifier, names))
@@ -114,7 +110,7 @@ def _check_field(key: str, value: Any) -> None:
 
 def _is_size_syntax(node: ast.AST) -> bool:
     if isinstance(node, ast.Name):
-        return node.id in _SIZE_WORDS
+        return node.id in size_functions.__all__ or bool(_SYMPY_WORD.fullmatch(node.id))
     if isinstance(node, ast.Constant):
         return not isinstance(node.value, str) or bool(_SYMBOL_OR_NUMBER.fullmatch(node.value))
     return isinstance(node, _SIZE_SYNTAX)

@@ -16,7 +16,8 @@ from parcomp.dialects.builder import location
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d{1,9})')
 # An archive may have been written with torch in another folder.
 _INSIDE_TORCH = re.compile(
-    rf"^<|-packages[/\\]torch[/\\]|^{re.escape(os.path.dirname(torch.__file__) + os.sep)}"
+    r"^<|(-packages|importers)[/\\]torch[/\\]|^"
+    + re.escape(os.path.dirname(torch.__file__) + os.sep)
 )
 
 

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.nn.base import replaced
+from parcomp.dialects.nn.base import TensorOp, replaced
 from parcomp.dialects.nn.views import BroadcastOp
-from parcomp.dialects.op import Op
 from parcomp.importers.torch.ops.noise import dropped
 from parcomp.importers.torch.ops.shapes import repeated
 from parcomp.importers.torch.ops.table import AtenBuilder, aten
@@ -109,18 +108,16 @@ def _is_causal(mask: Value, plane: tuple[int, int]) -> bool:
 
 def _constant_value(value: Value) -> np.ndarray | None:
     """None if it depends on an argument."""
-    ops: set[Op] = set()
+    arrays: dict[Value, np.ndarray] = {}
     pending = [value]
     while pending:
-        op = pending.pop().owner
-        if not isinstance(op, Op) or op.signature.spec.size > _LARGEST_FOLDED:
+        op: Any = pending[-1].owner
+        if not isinstance(op, TensorOp) or op.signature.spec.size > _LARGEST_FOLDED:
             return None
-        if op not in ops:
-            ops.add(op)
-            pending += op.inputs
-    arrays: dict[Value, np.ndarray] = {}
-    for op in filter(ops.__contains__, value.owner.parent.ops):  # type: ignore[union-attr]
+        if missing := [operand for operand in op.inputs if operand not in arrays]:
+            pending.append(missing[0])
+            continue
         with np.errstate(all="ignore"):
-            found = op.evaluate(*(arrays[operand] for operand in op.inputs), **op.signature.attrs)
-            arrays[op.result] = np.asarray(found, numpy_dtype(op.signature.spec.dtype))
+            found = type(op).evaluate(*map(arrays.get, op.inputs), **op.signature.attrs)
+            arrays[pending.pop()] = np.asarray(found, numpy_dtype(op.signature.spec.dtype))
     return arrays[value]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +15,11 @@ from parcomp.dialects.op import require
 from parcomp.importers.torch.ops.shapes import narrow
 from parcomp.importers.torch.ops.table import AtenBuilder, Entry, aten
 
-_PART_BY_PART = {
-    *"view reshape _unsafe_view flatten unflatten squeeze unsqueeze expand permute t".split(),
-    *"transpose slice select narrow index index_select gather cat stack repeat flip".split(),
-    *"to _to_copy type_as clone contiguous alias detach lift_fresh_copy".split(),
-    *"neg add sub sum mean".split(),
-}
+_PART_BY_PART = re.compile(
+    r"view|reshape|_unsafe_view|(un)?flatten|(un)?squeeze|expand|permute|t|transpose|slice|select"
+    r"|narrow|index|index_select|gather|cat|stack|repeat|flip|to|_to_copy|type_as|clone|contiguous"
+    r"|alias|detach|lift_fresh_copy|neg|add|sub|sum|mean"
+)
 _WHOLE = {"view_as_complex", "view_as_real", "complex", "polar", "real", "imag", "_conj"}
 
 
@@ -48,7 +48,7 @@ def build_complex(
     if name in ("add", "sub"):
         args = [*(_parts(b, x) for x in args[:2]), *args[2:]]
     first = args[0] if args and isinstance(args[0], list) else args[:1]
-    linear = name in _PART_BY_PART and all(isinstance(x, Complex) for x in first)
+    linear = _PART_BY_PART.fullmatch(name) and all(isinstance(x, Complex) for x in first)
     require(linear and b.node.meta["val"].is_complex(), "on complex numbers")
     real = pytree.tree_map_only(Complex, lambda z: z.real, args)
     imag = pytree.tree_map_only(Complex, lambda z: z.imag, args)

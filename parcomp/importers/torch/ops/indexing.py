@@ -256,7 +256,7 @@ def diagonal_scatter(
 def _in_memory_order(
     b: AtenBuilder, x: Value, shape: Dims, strides: Dims, offset: int | None
 ) -> tuple[list[int], Value, Value]:
-    """The order of the dims of `x` in memory, `x` flat in that order, and a view's index into it."""
+    """The order of the dims in memory, `x` flat in that order, and a view's index into it."""
     example = b.examples[0]
     order = sorted(range(example.ndim), key=lambda d: -concrete(example.stride(d)))
     start = 0 if offset is None else offset - concrete(example.storage_offset())

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.nn import dropout as hashing
+from parcomp.dialects.nn.dropout import random_bits
 from parcomp.importers.torch.ops.table import AtenBuilder, Operand, aten
 
 _PRECISION = {"bf16": 8, "f16": 11}
@@ -40,7 +40,7 @@ def feature_dropout(b: AtenBuilder, x: Value, rate: float, train: bool) -> Value
 def _unit(b: AtenBuilder, bits: int = 24) -> Value:
     """Uniform in f32, from 0 up to but not including 1."""
     b.draws_noise = True
-    drawn = b.shift_right(hashing.random_bits(b, b.out.shape, *b.next_draw()), 32 - bits)
+    drawn = b.shift_right(random_bits(b, b.out.shape, *b.next_draw()), 32 - bits)
     return b.mul(b.to(drawn, "f32"), 2.0**-bits)
 
 

@@ -95,8 +95,8 @@ def batch_norm(
 
 @aten("_native_batch_norm_legit_no_training")
 def frozen_batch_norm(b: AtenBuilder, *arguments: Any) -> list[Vector]:
-    *tensors, momentum, epsilon = arguments
-    return batch_norm(b, *(*tensors, False, momentum, epsilon))
+    x, weight, bias, mean, variance, momentum, epsilon = arguments
+    return batch_norm(b, x, weight, bias, mean, variance, False, momentum, epsilon)
 
 
 @aten("_native_batch_norm_legit.no_stats")

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from parcomp.dialects.attributes import Value, spec_of
+from parcomp.dialects.nn.sources import ConstantOp
 from parcomp.importers.torch.ops.table import AtenBuilder, Operand, aten, is_float
 from parcomp.sharding.spec import BOOL, FLOATS, SIGNED
 
@@ -296,7 +297,8 @@ def celu(b: AtenBuilder, x: Value, alpha: float) -> Value:
 
 @aten("detach detach_copy")
 def detach(b: AtenBuilder, x: Value) -> Value:
-    return b.stop_gradient(x) if is_float(x) else x
+    constant = isinstance(x.owner, ConstantOp)
+    return b.stop_gradient(x) if is_float(x) and not constant else x
 
 
 @aten("to _to_copy type_as clone contiguous alias alias_copy lift_fresh lift_fresh_copy")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from parcomp.dialects.attributes import Value, spec_of
+from parcomp.dialects.attributes import Value
 from parcomp.importers.torch.ops.table import AtenBuilder, Operand, aten
-from parcomp.sharding.spec import BOOL, FLOATS
+from parcomp.sharding.spec import FLOATS
 
 
 def _filled(value: Operand, b: AtenBuilder, *_: Any) -> Value:

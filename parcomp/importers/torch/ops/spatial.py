@@ -65,14 +65,14 @@ def convolution(
 
 @aten("conv1d conv2d conv3d")
 def conv(b: AtenBuilder, *arguments: Any) -> Value:
-    *leading, groups = arguments
-    return convolution(b, *(*leading, False, (0,), groups))
+    x, weight, bias, strides, padding, dilation, groups = arguments
+    return convolution(b, x, weight, bias, strides, padding, dilation, False, (0,), groups)
 
 
 @aten("conv_transpose1d conv_transpose2d conv_transpose3d")
 def conv_transpose(b: AtenBuilder, *arguments: Any) -> Value:
-    *leading, extra, groups, dilation = arguments
-    return convolution(b, *(*leading, dilation, True, extra, groups))
+    x, weight, bias, strides, padding, extra, groups, dilation = arguments
+    return convolution(b, x, weight, bias, strides, padding, dilation, True, extra, groups)
 
 
 def _pool_windows(
