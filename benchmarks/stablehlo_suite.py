@@ -4,16 +4,22 @@ The programs are the folder `stablehlo/testdata` of https://github.com/openxla/s
 Their inputs become arguments first, so that nothing is folded away while they are read.
 
     python benchmarks/stablehlo_suite.py FOLDER
+    python benchmarks/stablehlo_suite.py --speed MODEL.mlir   # importing against XLA compiling
 """
 
 from __future__ import annotations
 
 import argparse
+import os
 import re
+import subprocess
 import sys
+import tempfile
+import time
 import traceback
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -81,11 +87,34 @@ def outcome(path: Path, seed: int) -> tuple[str, str]:
     return "pass", ""
 
 
+def compare_speed(path: Path) -> None:
+    """The whole `parcomp import` process against XLA's compiler alone."""
+    from jax.extend.backend import get_backend
+
+    def timed(work: Callable[[], object]) -> np.ndarray:
+        before = time.perf_counter(), sum(os.times()[:4])
+        work()
+        return np.subtract((time.perf_counter(), sum(os.times()[:4])), before)
+
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "parcomp.cli.main", "import", path, "-o", f"{folder}/out"]
+        ours = np.median([timed(lambda: subprocess.run(command, check=True)) for _ in range(3)], 0)
+    xla, text = get_backend("cpu"), path.read_text()
+    theirs = timed(lambda: xla.compile_and_load(text, xla.devices()[:1]))
+    for clock, mine, other in zip(("wall", "CPU"), ours, theirs):
+        print(f"{clock}: import {mine:.2f} s, XLA compile {other:.2f} s, ratio {mine / other:.2f}")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
+    task = parser.add_mutually_exclusive_group(required=True)
+    task.add_argument("folder", type=Path, nargs="?")
+    task.add_argument("--speed", type=Path, metavar="MODEL", help="time one import instead")
     parser.add_argument("--seed", type=int, default=0, help="of the random plans")
     args = parser.parse_args()
+    if args.speed:
+        compare_speed(args.speed)
+        return 0
     if not (paths := sorted(args.folder.glob("*.mlir"))):
         parser.error(f"{args.folder} holds no .mlir files")
     warnings.simplefilter("ignore", ParcompWarning)

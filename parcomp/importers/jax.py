@@ -26,7 +26,7 @@ def from_jax(
     of `jax.jit`: donated arguments are state, and `in_shardings` and `out_shardings` are pins.
     """
     jax = extras.require("jax")
-    name = f"<{getattr(fn, '__name__', type(fn).__name__)}>"
+    name = f"<{getattr(fn, '__name__', type(fn).__name__).strip('<>')}>"
     options = jit_options | {"keep_unused": True}
     try:
         jitted = jax.jit(

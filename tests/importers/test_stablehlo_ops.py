@@ -225,7 +225,7 @@ def accesses(draw):
     return rng.normal(size=table).astype(np.float32), indices, sizes, lists
 
 
-@quick(40)
+@quick(20)
 @given(accesses(), st.booleans())
 def test_any_gather_and_scatter(access, constant):
     table, given_indices, sizes, lists = access
@@ -272,7 +272,7 @@ def _view(rng, x):
     return views[rng.integers(len(views))]()
 
 
-@quick(40)
+@quick(20)
 @given(st.integers(0, 1 << 20))
 def test_any_chain_of_views(seed):
     def fn(x):

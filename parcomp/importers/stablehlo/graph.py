@@ -27,7 +27,7 @@ class Node:
 
     __slots__ = (
         *("attrs", "kind", "number", "operands", "place", "placement", "signature", "spec"),
-        *("dtype", "shape", "static", "thin", "value"),
+        *("dtype", "ends", "shape", "static", "thin", "value"),
     )
 
     def __init__(
@@ -42,6 +42,8 @@ class Node:
         self.static = False
         """Whether its value can be computed now, at a modest cost."""
         self.value: np.ndarray | None = None
+        self.ends: list[int] | None = None
+        """For a concat: where each operand ends."""
         self.thin: Node | None = None
         """For a broadcast: its operand in a shape that NumPy would stretch alike."""
 
@@ -105,13 +107,9 @@ class Graph:
             node = self._nodes[key] = self._folded(node)
         return node
 
-    def joined(self, parts: Sequence[Node], dim: int, spec: Spec) -> Node:
-        """A `concat` that is checked only if it stays, for a loop makes one in every trip."""
-        key = ("concat", *parts, dim)
-        if (node := self._nodes.get(key)) is None:
-            node = Node("concat", tuple(parts), {"dim": dim}, spec, self)
-            node = self._nodes[key] = self._folded(node)
-        return node
+    def stack(self, parts: Sequence[Node], dim: int, spec: Spec) -> Node:
+        """A `concat` that is neither checked nor remembered, as a loop makes one in every trip."""
+        return self._folded(Node("concat", tuple(parts), {"dim": dim}, spec, self))
 
     def barrier(self, x: Node) -> Node:
         """`x` under a new name, so that what `jax.checkpoint` recomputes from it is not shared."""

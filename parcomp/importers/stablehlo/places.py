@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+from pathlib import Path
 
 from parcomp.importers.stablehlo.scanner import STRING, unquoted
 
@@ -12,6 +14,7 @@ Place = tuple[str, int, int]
 _PART = re.compile(rf"({STRING})(?::(\d{{1,9}})(?::(\d{{1,9}}))?)?|(#[\w.$]+)")
 _NAME = re.compile(STRING)
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
+_PARCOMP = f"{Path(__file__).parents[2]}{os.sep}"
 _DEEPEST = 200
 
 
@@ -46,4 +49,4 @@ class Locations:
 
 
 def _in_library(frame: Place) -> bool:
-    return bool(_LIBRARY.search(frame[0]))
+    return frame[0].startswith(_PARCOMP) or bool(_LIBRARY.search(frame[0]))

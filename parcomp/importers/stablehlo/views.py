@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 
 from parcomp.dialects.nn.base import check_dims, check_lengths, inverse, replaced
 from parcomp.dialects.op import require
 from parcomp.importers.stablehlo.graph import Graph, Node
-from parcomp.sharding.spec import Dims, DType, Spec
+from parcomp.sharding.spec import Dims, DType
 
 
 def _long_dims(shape: Dims) -> list[int]:
@@ -129,27 +131,27 @@ class Views(Graph):
 
     def parts(self, x: Node, dim: int, start: int, stop: int) -> list[Node]:
         """`cut`, as the tensors that it would join."""
-        parts, offset = [], 0
-        for part in x.operands if x.kind == "concat" and x.attrs["dim"] == dim else (x,):
-            size = part.shape[dim]
-            first, end = max(start - offset, 0), min(stop - offset, size)
-            if first < end:
-                parts.append(part if end - first == size else self.cut(part, dim, first, end))
-            offset += size
+        if start == stop:
+            return []
+        if x.kind != "concat" or x.attrs["dim"] != dim:
+            return [self.cut(x, dim, start, stop)]
+        ends = x.ends = x.ends or list(accumulate([part.shape[dim] for part in x.operands]))
+        first, last = bisect_right(ends, start), bisect_left(ends, stop)
+        parts = list(x.operands[first : last + 1])
+        for i in sorted({first, last}):
+            part = x.operands[i]
+            low = ends[i] - part.shape[dim]
+            parts[i - first] = self.cut(part, dim, max(start - low, 0), min(stop, ends[i]) - low)
         return parts
 
     def concat(self, parts: Sequence[Node], dim: int) -> Node:
         check_dims("dimension", [dim], parts[0].ndim)
-        kinds = {Spec(replaced(shape, dim, 0), dtype) for shape, dtype in {p.spec for p in parts}}
-        require(len(kinds) == 1, f"the operands must agree in all but dim {dim}")
         parts = [part for part in parts if part.shape[dim]] or parts[:1]
-        if len(parts) == 1:
-            return parts[0]
-        shape = replaced(parts[0].shape, dim, sum([part.shape[dim] for part in parts]))
-        return self.joined(parts, dim, Spec(shape, parts[0].dtype))
+        return self.op("concat", *parts, dim=dim) if len(parts) > 1 else parts[0]
 
     def update(self, x: Node, new: Node, start: Dims) -> Node:
         """`x` with `new` written at `start`. A stack filled this way ends as one `concat`."""
+        require((new.ndim, new.dtype) == (x.ndim, x.dtype), f"{new.spec} is no part of {x.spec}")
         cut = tuple(d for d, size in enumerate(new.shape) if size != x.shape[d])
         if not cut or not new.spec.size:
             return x if cut else new
@@ -159,7 +161,7 @@ class Views(Graph):
         (dim,) = cut
         before = self.parts(x, dim, 0, start[dim])
         after = self.parts(x, dim, start[dim] + new.shape[dim], x.shape[dim])
-        return self.concat([*before, new, *after], dim)
+        return self.stack([*before, new, *after], dim, x.spec)
 
     def pad(self, x: Node, fill: Node, low: Dims, high: Dims, interior: Dims = ()) -> Node:
         """Negative padding cuts elements off."""
