@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from parcomp import Objective, parallelize
 from parcomp.dialects.attributes import spec_of
 from parcomp.dialects.builder import KINDS
 from parcomp.dialects.nn.windows import windows
@@ -229,6 +230,46 @@ def test_overwriting_dead_buffers_never_changes_a_result(data):
         return [values[-1], data.draw(st.sampled_from(values))]
 
     check_built(build, *np.random.default_rng(0).random((2, 3, 3)))
+
+
+def gradient_step(build, *arrays):
+    """The lowered vector-Jacobian product of `build`, checked, as the text of its function."""
+    names = tuple(f"x{i}" for i in range(len(arrays)))
+    program = parallelize(
+        function_of(build, *arrays), devices=1, objectives=Objective(loss=None, wrt=names)
+    )
+    cotangent = np.random.default_rng(1).standard_normal(arrays[0].shape).astype(arrays[0].dtype)
+    return check(program.reference, [*arrays, cotangent]).split("\n\n\n")[1]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("build", "kernels"),
+    [
+        (lambda b, x: b.gelu(x), ["gelu_backward"]),
+        (lambda b, x: b.gelu(x, approximate=True), ["gelu_backward"]),
+        (lambda b, x: b.relu(x), ["relu_gradient("]),
+        (lambda b, x: b.layer_norm(x, axes=(2,)), ["layer_norm(", "unit_gradient("]),
+        (lambda b, x: b.add(x, b.layer_norm(x, axes=(1, 2))), ["layer_norm(", "unit_gradient("]),
+        (lambda b, x: b.layer_norm(x, axes=(1,)), [".addcmul", ".rsqrt"]),
+        (lambda b, x: b.log_softmax(x, dim=2), [".addcmul"]),
+    ],
+)
+def test_composites_and_their_gradients_become_fused_kernels(build, kernels, dtype):
+    x = np.random.default_rng(0).standard_normal((4, 4, 4)).astype(dtype)
+    x[0, 0, 0] = math.nan
+    step = gradient_step(lambda b, x: [build(b, x)], x)
+    assert [kernel for kernel in kernels if kernel not in step] == []
+
+
+@pytest.mark.parametrize(("count", "axes"), [(3, (1,)), (4, (0,))])
+def test_what_only_resembles_a_layer_norm_is_left_alone(count, axes):
+    def build(b, x):
+        centred = b.sub(x, b.div(b.reduce_sum(x, axes=(1,), keep_dims=True), count))
+        squares = b.reduce_sum(b.mul(centred, centred), axes=axes, keep_dims=True)
+        return [b.mul(centred, b.rsqrt(b.add(b.div(squares, count), 1e-5)))]
+
+    assert "layer_norm(" not in gradient_step(build, np.random.default_rng(0).random((4, 4)))
 
 
 def test_buffers_are_reused_and_freed_at_their_last_use():

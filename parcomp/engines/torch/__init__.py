@@ -39,9 +39,9 @@ def run(
     work = [(source, [each[rank] for each in pieces]) for rank in range(function.devices)]
     if ranks:
         return list(map(list, zip(*ranks.map(_run_rank, work))))
-    if not importlib.util.find_spec("torch"):
+    if not importlib.util.find_spec("torch"):  # Only the ranks need to spend time importing it.
         require("torch")
-    with LocalRanks(function.devices) as started:
+    with LocalRanks(function.devices, preload=[__name__]) as started:
         return list(map(list, zip(*started.map(_run_rank, work))))
 
 
@@ -58,7 +58,6 @@ def _check(function: Function, pieces: Pieces, ranks: int) -> None:
 
 
 def _run_rank(source: str, pieces: Sequence[np.ndarray]) -> list[np.ndarray]:
-    require("torch")
     from parcomp.engines.torch.arrays import to_array, to_tensor
     from parcomp.engines.torch.runtime.mesh import Mesh, join_job
     from parcomp.engines.torch.writer import loaded

@@ -8,6 +8,7 @@ caller's end of its pipe closes, be it by a kill.
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import shutil
 import signal
@@ -22,16 +23,20 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn, Self
 
 from parcomp.errors import ParcompError
+from parcomp.extras import require
 
 MOST_RANKS = 64
 _GRACE_SECONDS = 0.3
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class LocalRanks:
-    """`count` processes in one process group, for the length of a `with` block."""
+    """`count` processes in one process group, for the length of a `with` block.
 
-    def __init__(self, count: int) -> None:
+    The modules `preload` are imported once for all ranks. They must start no threads.
+    """
+
+    def __init__(self, count: int, preload: Sequence[str] = ()) -> None:
         if count > MOST_RANKS:
             raise ParcompError(
                 f"the torch engine starts a process for each device, and {count} are over its "
@@ -45,11 +50,11 @@ class LocalRanks:
         environment = {
             "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // count, 1)),
             **os.environ,
-            "GLOO_SOCKET_IFNAME": _LOOPBACK,
-            "NCCL_SOCKET_IFNAME": _LOOPBACK,
+            "GLOO_SOCKET_IFNAME": LOOPBACK,
+            "NCCL_SOCKET_IFNAME": LOOPBACK,
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         }
-        start = f"from {__name__} import keep; keep()"
+        start = f"from {__name__} import keep; keep({['torch', *preload]!r})"
         self._keeper = subprocess.Popen(
             [sys.executable, "-P", "-c", start, self._folder, *map(str, descriptors)],
             stdin=subprocess.DEVNULL,
@@ -116,10 +121,12 @@ class LocalRanks:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def keep() -> None:
+def keep(modules: Sequence[str]) -> None:
     """The keeper's whole life."""
-    import torch.distributed  # noqa: F401  Most of a rank's start-up, paid once.
-
+    for module in modules:
+        # A rank that needs the module meets the error again, and reports it.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
     folder = sys.argv[1]
     lifeline, *pipes = (Connection(int(descriptor)) for descriptor in sys.argv[2:])
     ranks = {}
@@ -154,19 +161,21 @@ def keep() -> None:
     os._exit(0)
 
 
-def _serve(pipe: Connection, rank: int, count: int, folder: str) -> NoReturn:
-    import torch
-    import torch.distributed as dist
+def _join(rank: int, count: int, folder: str) -> None:
+    torch = require("torch")
+    if not (dist := torch.distributed).is_initialized():
+        os.environ["LOCAL_RANK"] = str(rank)
+        backend = "nccl" if torch.cuda.device_count() >= count else "gloo"
+        store = dist.FileStore(os.path.join(folder, "store"), count)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=count)
 
+
+def _serve(pipe: Connection, rank: int, count: int, folder: str) -> NoReturn:
     try:
         while True:
             try:
                 function, arguments = pipe.recv()
-                if not dist.is_initialized():
-                    os.environ["LOCAL_RANK"] = str(rank)
-                    backend = "nccl" if torch.cuda.device_count() >= count else "gloo"
-                    store = dist.FileStore(os.path.join(folder, "store"), count)
-                    dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+                _join(rank, count, folder)
                 pipe.send((None, function(*arguments)))
                 del arguments
             except Exception as error:

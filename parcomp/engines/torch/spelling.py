@@ -13,7 +13,7 @@ import numpy as np
 
 from parcomp.dialects.op import Signature
 from parcomp.sharding.layout import Axes
-from parcomp.sharding.spec import FLOATS, NUMPY_NAMES, DType, numpy_dtype
+from parcomp.sharding.spec import FLOATS, ITEMSIZE, NUMPY_NAMES, DType, numpy_dtype
 
 WIDE_UNSIGNED = ("ui16", "ui32", "ui64")
 """Torch has few kernels for these, so a program holds them as signed integers."""
@@ -50,6 +50,12 @@ def elements(constant: Signature) -> list[Any]:
         # Torch refuses a number above the greatest f32, even if it would round to that.
         return [float(str(x)) if abs(x) < 1e38 else float(x) for x in array]
     return (array.astype(np.float64) if dtype in FLOATS else array).tolist()
+
+
+def splat(op: Signature) -> Any:
+    """The number that all elements of a constant are; None for any other op."""
+    single = op.kind.name == "nn.constant" and len(op.attrs["value"]) == ITEMSIZE[op.spec.dtype]
+    return elements(op)[0] if single else None
 
 
 def call(function: str, *operands: str, **options: Any) -> str:

@@ -13,10 +13,11 @@ from parcomp.dialects.attributes import Value, spec_of
 from parcomp.dialects.function import Function
 from parcomp.dialects.op import Signature
 from parcomp.dialects.template import decomposition
-from parcomp.engines.torch.spelling import call, elements, python
+from parcomp.engines.torch.fusions import Fusions
+from parcomp.engines.torch.spelling import call, python, splat
 from parcomp.engines.torch.table import TABLE, Code, takes_literal, without_work
 from parcomp.errors import ParcompError
-from parcomp.sharding.spec import ITEMSIZE, Spec
+from parcomp.sharding.spec import Spec
 
 SLOT = re.compile(r"\$(\d+)")
 """Stands for an operand in a statement's code."""
@@ -55,9 +56,13 @@ class Body:
         self._variables: dict[Value, Variable] = dict(zip(function.inputs, self.inputs))
         self._attentions: dict[Any, Statement] = {}
         self._gradients: dict[Any, Statement] = {}
+        fusions = Fusions(self)
         for op in function.ops:
             self._op = op
-            self._variables[op.result] = self._translated(op.signature, self.variables(op.inputs))
+            operands = self.variables(op.inputs)
+            self._variables[op.result] = fusions.find(op) or self._translated(
+                op.signature, operands
+            )
         self.outputs = self.variables(function.outputs)
 
     def variables(self, values: Sequence[Value]) -> list[Variable]:
@@ -71,6 +76,16 @@ class Body:
             result.maker = statement
         self.statements.append(statement)
         return statement
+
+    def add_fused(
+        self, code: Code | str, operands: Sequence[Value | Variable], *more: tuple[str, Spec]
+    ) -> tuple[Variable, ...]:
+        """A statement whose first result is like that of the op at hand."""
+        hint = self._op.label or self._op.name.partition(".")[2]
+        results = [Variable(hint, self._op.signature.spec), *(Variable(*each) for each in more)]
+        reads = [x if isinstance(x, Variable) else self._variables[x] for x in operands]
+        code = Code(code) if isinstance(code, str) else code
+        return self.add("fused", code, reads, *results).results
 
     def _translated(self, op: Signature, operands: Sequence[Variable]) -> Variable:
         name = op.kind.name
@@ -90,8 +105,7 @@ class Body:
             # A view would keep the whole buffer alive.
             code = Code(f"{code.text}.clone()")
         statement = self.add(name, code, tensors, result)
-        if name == "nn.constant" and len(op.attrs["value"]) == ITEMSIZE[op.spec.dtype]:
-            (number,) = elements(op)
+        if (number := splat(op)) is not None:
             result.literal = python(number) if number == number else None
         elif name == "nn.attention":
             self._attentions[*operands, *op.attrs.values()] = statement

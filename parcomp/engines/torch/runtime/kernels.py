@@ -173,3 +173,22 @@ def with_pullback(
         leaves = [x.detach().requires_grad_(i < varied) for i, x in enumerate(operands)]
         result = kernel(*leaves, **options)
     return result.detach(), lambda g: torch.autograd.grad(result, leaves[:varied], g, True)
+
+
+def relu_gradient(g: Tensor, y: Tensor) -> Tensor:
+    """`g` where `y` is positive. The kernel alone would let it through at a NaN."""
+    return torch.ops.aten.threshold_backward(g, y.nan_to_num(), 0)
+
+
+def layer_norm(x: Tensor, dims: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    """`x` normalised over its last `dims` dims, and the factor that took."""
+    unit, _, scale = torch.native_layer_norm(x, x.shape[-dims:], None, None, epsilon)
+    return unit, scale
+
+
+def unit_gradient(g: Tensor, unit: Tensor, dims: int) -> Tensor:
+    """The gradient of a layer norm's operand, but for the factor. It needs only the result."""
+    mean = unit.new_zeros(*unit.shape[:-dims], *[1] * dims)
+    return torch.ops.aten.native_layer_norm_backward(
+        g, unit, unit.shape[-dims:], mean, mean + 1, None, None, (True, False, False)
+    )[0]

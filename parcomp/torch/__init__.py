@@ -1,0 +1,11 @@
+"""PyTorch modules that hold only one rank's shards, and train in an ordinary loop."""
+
+from parcomp.extras import require
+
+require("torch")
+
+from parcomp.torch.checkpoint import load, save  # noqa: E402
+from parcomp.torch.module import ParallelModule  # noqa: E402
+from parcomp.torch.start import parallelize  # noqa: E402
+
+__all__ = ["ParallelModule", "load", "parallelize", "save"]

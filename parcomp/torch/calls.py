@@ -1,0 +1,58 @@
+"""The calls that a parallel module accepts: those that are like an example."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from parcomp.errors import ParcompError
+
+
+class _Like(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __repr__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+class Call(NamedTuple):
+    """The arguments of a call, with only the shape and dtype of each tensor."""
+
+    tree: pytree.TreeSpec
+    leaves: tuple[Any, ...]
+
+    @staticmethod
+    def of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        leaves, tree = pytree.tree_flatten((tuple(args), dict(sorted(kwargs.items()))))
+        likes = (_Like(tuple(x.shape), x.dtype) if isinstance(x, Tensor) else x for x in leaves)
+        return Call(tree, tuple(likes))
+
+    def example(self, batches: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Meta tensors for `batches` such calls joined along dim 0."""
+
+        def stand_in(like: _Like) -> Tensor:
+            shape = [size * batches for size in like.shape[:1]] + list(like.shape[1:])
+            return torch.empty(shape, dtype=like.dtype, device="meta")
+
+        leaves = [stand_in(x) if isinstance(x, _Like) else x for x in self.leaves]
+        return pytree.tree_unflatten(leaves, self.tree)
+
+    def refusal(self, other: Call) -> ParcompError:
+        mend = "pass inputs like the example, or add these with also_accept()"
+        if other.tree != self.tree:
+            args, kwargs = self.example(1)
+            wanted = f"{len(args)} by position and {list(kwargs)} by name"
+            return ParcompError(f"the inputs are not arranged as the example's {wanted}; {mend}")
+        paths, _ = pytree.tree_flatten_with_path(self.example(1))
+        path, found, wanted = next(
+            (path, found, wanted)
+            for (path, _), found, wanted in zip(paths, other.leaves, self.leaves)
+            if found != wanted
+        )
+        name = pytree.keystr(path[1:])
+        return ParcompError(f"input {name} is {found!r}, but the plan is for {wanted!r}; {mend}")

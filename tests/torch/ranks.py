@@ -1,0 +1,62 @@
+"""Runs a test's body on every rank. Starting ranks takes seconds, so all tests share them."""
+
+import atexit
+import functools
+import importlib
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from parcomp.engines.torch.ranks import LOOPBACK, LocalRanks
+
+_STARTED = {}
+
+
+def call(count, function, *arguments):
+    # A failure ends the ranks, so they go back only after a success.
+    ranks = _STARTED.pop(count, None) or LocalRanks(count, preload=["tests.torch.warm_up"])
+    results = ranks.call(function, *arguments)
+    _STARTED[count] = ranks
+    return results
+
+
+@atexit.register
+def _close():
+    for ranks in _STARTED.values():
+        ranks.close()
+
+
+def _run_body(module, name, arguments):
+    try:
+        getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+    except pytest.fail.Exception as failure:
+        raise AssertionError(str(failure)) from failure
+
+
+def on_ranks(count):
+    def decorate(body):
+        @functools.wraps(body)
+        def test(**arguments):
+            call(count, _run_body, body.__module__, body.__name__, arguments)
+
+        return test
+
+    return decorate
+
+
+def torchrun(count, *command):
+    """What a script prints when torchrun starts it on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+    done = subprocess.run(
+        [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *map(str, command)],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
