@@ -1,6 +1,7 @@
 """Long runs of the fuzzers. Exits with 1 if any case fails."""
 
 import argparse
+import gc
 import resource
 import sys
 import time
@@ -62,6 +63,7 @@ def _arguments():
 
 def main():
     args, tally = _arguments(), Counter()
+    gc.set_threshold(200_000)  # The compiler's caches are large, and every collection walks them.
     for name, outcome, saved in args.cases(args):
         tally[outcome.kind] += 1
         if outcome.failed:

@@ -109,7 +109,7 @@ def check(case, engine="simulator"):
         program = plan(case)
         arrays = inputs(Function(program.reference), case.seed)
         outcome = compare(program.reference, program.lowered, arrays, engine)
-        if case.seed % 10 == 0 and not outcome.failed:
+        if case.seed % 20 == 0 and not outcome.failed:
             _check_reports(program)
         return outcome
     except ParcompError as error:

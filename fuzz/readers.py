@@ -128,7 +128,7 @@ def check(name, data):
                 outcome = READERS[name][1](path)
             return outcome if outcome and outcome.failed else Outcome("read")
         except ParcompError as error:
-            if max(map(len, error.message.split("\n"))) > LONGEST_LINE or not error.place:
+            if max(map(len, str(error).split("\n"))) > LONGEST_LINE or not error.place:
                 kind = crash(error).kind.removeprefix("ParcompError")
                 return Outcome(f"a long or unplaced message{kind}", str(error)[:LONGEST_LINE])
             return Outcome("refused", str(error))

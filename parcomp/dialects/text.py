@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from io import StringIO
-from typing import Any
+from typing import Any, NoReturn
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import UNKNOWN_LOC, Builtin, DictionaryAttr, ModuleOp
@@ -15,6 +15,7 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import ParseError
 
 from parcomp.dialects.attributes import (
+    MAX_NDIM,
     MAX_NESTING,
     LayoutAttr,
     LiteralAttr,
@@ -32,6 +33,7 @@ MAX_OPS = 2_000_000
 
 _STRING = r'"(?:[^"\\\n\v\f]++|\\["nt\\]|\\[0-9A-Fa-f]{2})*+"'
 _BRACKET = re.compile(_STRING + r'|//.*|->|[][(){}<>"]')
+_LONG_SHAPE = re.compile(rf"<\s*+(?:[\d?]++x){{{MAX_NDIM + 1}}}")
 _IDENTIFIER = re.compile(r"[A-Za-z_$.][\w$.-]*", re.ASCII)
 _NAME = r"%(\d+|[A-Za-z_$.][\w$.-]*)"
 _PLAIN_OP = re.compile(rf"{_NAME} = (\w+\.\w+)((?: {_NAME},?)*)( [^%\n]*>)\n", re.ASCII)
@@ -50,6 +52,9 @@ def context() -> Context:
 
 class _Parser(Parser):
     """Stamps each op with its place and its name, and parses a repeated line only once."""
+
+    # xDSL computes the range of an integer type, however wide.
+    _builtin_integer_type_regex = re.compile(r"^[su]?i(\d{1,4})$")
 
     def __init__(self, text: str, name: str, first_line: int) -> None:
         self.text, self.file = text, name
@@ -127,15 +132,21 @@ class _Parser(Parser):
 def _check_size(text: str, name: str, first_line: int) -> None:
     if text.count(" = ") > 4 * MAX_OPS:
         raise ParcompError(f"over the limit of {MAX_OPS:,} ops; plan a part of the model", name)
+
+    def refuse(match: re.Match[str], message: str) -> NoReturn:
+        raise ParcompError(message, f"{name}:{first_line + text.count(chr(10), 0, match.start())}")
+
+    # xDSL's lexer takes quadratic time on a long shape, and exponential time on an open string.
+    if shape := _LONG_SHAPE.search(text):
+        refuse(shape, f"a tensor may have {MAX_NDIM} dims; merge some")
     depth = 0
     for match in _BRACKET.finditer(text):
         if len(token := match[0]) == 1:
             depth = depth + 1 if token in "([{<" else max(depth - 1, 0)
-            if depth > MAX_NESTING or token == '"':
-                place = f"{name}:{first_line + text.count(chr(10), 0, match.start())}"
-                if token == '"':  # xDSL's lexer would take exponential time to say so.
-                    raise ParcompError("a string is not closed or has a bad escape; mend it", place)
-                raise ParcompError(f"brackets nest over {MAX_NESTING} deep; flatten them", place)
+            if depth > MAX_NESTING:
+                refuse(match, f"brackets nest over {MAX_NESTING} deep; flatten them")
+            if token == '"':
+                refuse(match, "a string is not closed or has a bad escape; mend it")
 
 
 def parse(text: str, name: str = "<string>", first_line: int = 1) -> ModuleOp:
