@@ -91,7 +91,7 @@ def _open_sizes(found: Signature) -> list[int]:
 def batch_split(found: Signature, devices: int, batches: Collection[int]) -> Placement:
     """All devices on the first factor if they divide it or it is a batch, or else no split."""
     rule, sizes = found.rule, _open_sizes(found)
-    if sizes and (sizes[0] % devices == 0 or sizes[0] in batches):
+    if sizes and (sizes[0] % devices == 0 or (sizes[0] > 1 and sizes[0] in batches)):
         placement = Placement(grid([devices, *[1] * (len(rule.factors) - 1)]))
         if rule.allows(placement, devices):
             return placement

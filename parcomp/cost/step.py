@@ -100,6 +100,7 @@ def _kinds(graph: Graph, fixed: Sequence[Placement | None], live: Sequence[bool]
         elif not rule.view:
             touches = (*(stored[x] or bool(rule.flops) for x in operands), stored[node])
         may_pend = bool(rule.reduced) or (rule.linear and any(kinds[x].may_pend for x in operands))
+        may_pend |= bool((given := fixed[node]) and given.partial)
         late = role != "forward" and all(graph.phases[u] == "update" for u, _ in graph.uses[node])
         background = bool(found.spec.shape) and (not of_data[node] or (late and role != "data"))
         kinds.append(Kind(found, atoms.of[node], role, touches, may_pend, background, fixed[node]))

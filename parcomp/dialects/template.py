@@ -14,6 +14,7 @@ from parcomp.dialects.attributes import Value
 from parcomp.dialects.builder import Builder
 from parcomp.dialects.function import erase_unused
 from parcomp.dialects.op import Op, Signature
+from parcomp.errors import ParcompError
 from parcomp.sharding.spec import Dims, Spec
 
 
@@ -54,6 +55,11 @@ def trace(inputs: Sequence[Spec], build: Callable[..., Sequence[Value | None]]) 
 @lru_cache(maxsize=1 << 12)
 def decomposition(found: Signature) -> Template:
     kind: Any = found.kind
+    if getattr(kind, "decompose", None) is None:
+        raise ParcompError(
+            f"this engine has no kernel for {kind.name}; register the op with a decomposition, "
+            "or use the numpy engine"
+        )
     return trace(found.operands, lambda b, *xs: [kind.decompose(b, *xs, **found.attrs)])
 
 
