@@ -154,6 +154,8 @@ def small_twin(case, strategies):
 
 def seeded_inputs(case):
     rng = np.random.default_rng(0)
+    kinds = {op["kind"] for op in case["ops"]}
+    bare_logarithm = "log" in kinds and "exp" not in kinds
     depths = [op["attrs"]["depth"] for op in case["ops"] if op["kind"] == "one_hot"]
     for entry in case["inputs"]:
         shape = entry["shape"]
@@ -167,6 +169,7 @@ def seeded_inputs(case):
         else:
             fan_in = math.prod(shape[1:]) if entry["role"] == "parameter" else 1
             values = rng.standard_normal(shape) / math.sqrt(fan_in)
+            values = np.abs(values) if bare_logarithm else values
         yield np.asarray(values, entry["dtype"])
 
 
@@ -188,11 +191,13 @@ def wrong_gradients(case, wrt):
     mean = case.get("options", {}).get("gradients_mean", False)
     alone = gradients(unpinned(case), wrt, devices=1, gradients_mean=False)
     tolerance = max(TOLERANCE.get(entry["dtype"], 0) for entry in case["inputs"] + case["ops"])
-    for name, found, wanted in zip(wrt, gradients(case, wrt), alone):
-        wanted = wanted.astype(np.float64) / (case["devices"] if mean else 1)
+    expected = [gradient.astype(float) / (case["devices"] if mean else 1) for gradient in alone]
+    scales = [np.abs(gradient).max() for gradient in expected]
+    for name, found, wanted, scale in zip(wrt, gradients(case, wrt), expected, scales):
         error = np.abs(found - wanted).max()
-        if not error <= tolerance * max(np.abs(wanted).max(), tolerance):
-            yield f"the gradient of {name} is off by {error:.3g}"
+        # A gradient that is truly zero holds only the rounding of the others.
+        if not error <= tolerance * max(scale, max(scales) / 100) < math.inf:
+            yield f"the gradient of {name} is off by {error:.3g}, at a scale of {scale:.3g}"
 
 
 def compare(case):

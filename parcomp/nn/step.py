@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from parcomp import manager
 from parcomp.dialects.function import Function
+from parcomp.engines.simulator import check_size
 from parcomp.nn.parameter import Parameter
 from parcomp.nn.recording import blaming_user, user_error
 from parcomp.nn.tracing import Traced, record, refilled
@@ -56,10 +58,10 @@ class Step:
         """All that the step keeps, by argument name, optimizer state included."""
         self.gradients: dict[str, np.ndarray] = {}
         """From the last call, for the objectives that have no optimizer."""
-        self._function, self._returned = Function(program.lowered), traced.returned
+        function, self._returned = Function(program.lowered), traced.returned
         self._run = engine_module(engine).run
         self._inputs: dict[str, Spec] = {}
-        for argument, spec in zip(self._function.arguments, self._function.input_specs):
+        for argument, spec in zip(function.arguments, function.input_specs):
             name, kept = argument.name, traced.parameters.get(argument.name)
             if kept is None and argument.init:
                 kept = Parameter(spec.shape, argument.init, spec.dtype, trainable=False)
@@ -68,8 +70,17 @@ class Step:
             else:
                 self.state[name] = kept.initialize(seed, argument.layout, name)
 
+    @cached_property
+    def _runnable(self) -> Function:
+        """A step too large for this machine can still be planned and read."""
+        function = Function(self.lowered)
+        if function.setting("dist.rank") is not None:
+            raise user_error("this is one rank's program; leave out the rank to run it")
+        check_size(function)
+        return function
+
     def __call__(self, *arrays: Any) -> Any:
-        function = self._function
+        function = self._runnable
         if len(arrays) != len(self._inputs):
             wanted = ", ".join(self._inputs) or "no input"
             raise user_error(f"the step takes {wanted}, not {len(arrays)} arrays; give just those")
@@ -102,7 +113,10 @@ class Step:
 
 
 def _checked(name: str, given: Any, spec: Spec) -> np.ndarray:
-    array, dtype = np.asarray(given), numpy_dtype(spec.dtype)
+    try:
+        array, dtype = np.asarray(given), numpy_dtype(spec.dtype)
+    except ValueError:
+        raise user_error(f"{name} is ragged; give an array") from None
     if array.shape != spec.shape:
         shapes = f"{list(array.shape)}, but the step is planned for {list(spec.shape)}"
         raise user_error(f"{name} has the shape {shapes}; pad it or plan another step")

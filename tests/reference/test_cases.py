@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,22 @@ def test_results_and_gradients_are_those_of_one_device(name):
     for position, (found, wanted) in enumerate(zip(program.run(arrays), expected, strict=True)):
         mean = case.options.get("gradients_mean") and position >= len(function.outputs)
         assert_close(found, wanted / program.devices if mean else wanted, 1e-2 if half else 1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.large])
+def test_resnet_gradients_under_the_full_size_plan(name):
+    """On a twin with no size above 32, and in f64, as rounding alone moves its gradients."""
+    text = parcomp.to_text(resnet50.build(batch=16, image=32, classes=32))
+    text = re.sub(r"\d+(?=x)", lambda size: str(min(int(size[0]), 32)), text)
+    twin = parcomp.parse(re.sub("f16|f32", "f64", text))
+    gradients = {"objectives": [parcomp.Objective()]}
+    program = parcomp.parallelize(
+        twin, mode="semi-auto", pins=planned(name).strategies, **gradients
+    )
+    arrays = arrays_for(twin)[:2]
+    expected = parcomp.parallelize(twin, devices=1, **gradients).run(arrays)
+    for found, wanted in zip(program.run(arrays), expected, strict=True):
+        assert_close(found, wanted, 1e-8)
 
 
 def test_training_does_not_change_the_plan():

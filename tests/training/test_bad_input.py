@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-import parcomp
 from parcomp import Objective, ParcompError, nn
 from parcomp.dialects.nn.unary import TanhOp
 from tests.training.support import Mlp, X, Y
@@ -35,16 +34,15 @@ def test_a_gradient_through_an_op_that_has_none(monkeypatch):
     assert nn.parallelize(lambda x: (nn.tanh(x) @ W).sum(), X, train=True).program.verify().ok
 
 
-def test_a_batch_that_the_plan_cannot_split():
-    with pytest.raises(ParcompError, match=r"test_bad_input.py:\d+.*one row.*larger batch"):
-        nn.parallelize(lambda x: (x @ W).sum(), nn.Batch((1, 12)), mode="data-parallel", train=True)
+def test_a_batch_is_padded_unless_it_cannot_be_split():
+    def step(rows):
+        batch = nn.Batch((rows, 12))
+        return nn.parallelize(lambda x: (x @ W).mean(), batch, mode="data-parallel", train=True)
 
-
-def test_a_batch_that_does_not_divide_is_padded():
-    batch = nn.Batch((30, 12))
-    step = nn.parallelize(lambda x: (x @ W).sum(), batch, mode="data-parallel", train=True)
-    assert next(iter(step.plan.strategies.values())) == [[8, 1], [1, 1]]
-    assert step.program.verify().ok
+    assert step(30).plan.strategies["matmul_0"] == [[8, 1], [1, 1]]
+    assert step(30).program.verify().ok
+    with pytest.raises(ParcompError, match=r"test_bad_input.py:\d+.*one row.*use a larger batch"):
+        step(1)
 
 
 @pytest.mark.parametrize(
