@@ -1,0 +1,192 @@
+"""How fast parcomp plans: beside HiGHS, beside itself on a tenth of the ops, and beside XLA.
+
+    python benchmarks/planning.py [MODELS] [--only solver|scaling|resnet|xla]
+
+MODELS is a folder with gpt2_small.mlir and llama_7b.mlir: training steps as JAX prints them
+(docs/benchmarks.md gives their sizes). Exits with 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+
+import parcomp
+from parcomp import Argument, Spec
+from parcomp.solver import solve
+
+RESNET = Path(__file__).parents[1] / "examples" / "resnet50.mlir"
+CLUSTERS = {"gpt2_small.mlir": "a100:1x8", "llama_7b.mlir": "h100:8x8"}
+OPS = 2_000
+
+# A child's peak memory starts at its parent's, so a small process stands between.
+_LAUNCHER = """
+import json, os, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawn(sys.executable, sys.argv[1:], os.environ), 0)
+megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+print(json.dumps([time.perf_counter() - start, usage.ru_utime + usage.ru_stime, megabytes]))
+sys.exit(status != 0)
+"""
+_XLA_COMPILE = """
+import json, sys, time
+from jax.extend.backend import get_backend
+xla, text = get_backend("cpu"), open(sys.argv[1]).read()
+wall, cpu = time.perf_counter(), time.process_time()
+xla.compile_and_load(text, xla.devices()[:1])
+print(json.dumps([time.perf_counter() - wall, time.process_time() - cpu, 0]))
+"""
+
+
+class Usage(NamedTuple):
+    wall: float
+    cpu: float
+    megabytes: float
+
+
+class Row(NamedTuple):
+    text: str
+    met: bool = True
+
+
+def residual_mlp(ops: int) -> ModuleOp:
+    """Blocks of five ops. Their inner widths vary, so that not all cost tables are equal."""
+    b, arguments = parcomp.Builder(), [Argument("x", "batch")]
+
+    def parameter(*shape: int):
+        arguments.append(Argument(f"w{len(arguments)}", "parameter"))
+        return b.input(Spec(shape, "f32"))
+
+    x = b.input(Spec((256, 512), "f32"))
+    for block in range(ops // 5):
+        width = 256 << block % 4
+        hidden = b.relu(b.add(b.matmul(x, parameter(512, width)), parameter(width)))
+        x = b.add(x, b.matmul(hidden, parameter(width, 512)))
+    return parcomp.build(b, arguments, [x])
+
+
+def usage_of(script: str, arguments: list, repeats: int) -> Usage:
+    """The medians of what a script reports in its last line."""
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    lines = (subprocess.check_output(command).splitlines()[-1] for _ in range(repeats))
+    return Usage(*map(statistics.median, zip(*map(json.loads, lines))))
+
+
+def whole_process(module: str, arguments: list, args: argparse.Namespace) -> Usage:
+    command = [
+        sys.executable,
+        "-m",
+        f"parcomp.cli.{module}",
+        *arguments,
+        "-o",
+        args.scratch / "out",
+    ]
+    return usage_of(_LAUNCHER, command, args.repeats)
+
+
+def solver_beside_highs(args: argparse.Namespace) -> Iterator[Row]:
+    from peers_ilp import solve_ilp
+
+    yield Row("| Problem | Devices | Choices | parcomp ms | HiGHS ms | Times as fast | Cost |")
+    for name, module in (("ResNet-50", parcomp.load(RESNET)), ("Residual MLP", residual_mlp(OPS))):
+        for devices in (8, 64):
+            problem = parcomp.parallelize(module, devices=devices).plan._outcome.problem()
+            times = []
+            for _ in range(2 * args.repeats + 1):
+                start = time.perf_counter()
+                ours = solve(problem)
+                times.append(time.perf_counter() - start)
+            seconds, peer = statistics.median(times), solve_ilp(problem, args.highs_limit)
+            theirs = None if peer.choices is None else problem.cost(peer.choices)
+            verdict = "equal" if theirs == ours.cost else f"{ours.cost:,} against {theirs}"
+            verdict += "" if peer.optimal else "; HiGHS ran out of time"
+            speed = peer.seconds / seconds
+            yield Row(
+                f"| {name} | {devices} | {problem.sizes.sum():,} | {seconds * 1e3:.2f} "
+                f"| {peer.seconds * 1e3:,.0f} | {speed:,.0f} | {verdict} |",
+                ours.optimal and theirs == ours.cost and speed >= 50,
+            )
+
+
+def scaling(args: argparse.Namespace) -> Iterator[Row]:
+    """The second pair of ratios leaves out starting Python, which would flatter them."""
+    yield Row("| Ops | Wall s | CPU s | Peak MB | Growth: CPU, memory | Without start-up |")
+    runs = []
+    for ops in (5, OPS, 10 * OPS):
+        (path := args.scratch / "mlp.mlir").write_text(parcomp.to_text(residual_mlp(ops)))
+        # No plan for the largest one would fit in the default capacity.
+        flags = ["--auto-parallel", "--device-memory-capacity", "1TiB"]
+        runs.append(run := whole_process("opt", [path, *flags], args))
+        cells = f"| {ops:,} | {run.wall:.2f} | {run.cpu:.2f} | {run.megabytes:.0f} |"
+        if len(runs) < 3:
+            yield Row(f"{cells} | |")
+    _, *figures = zip(*runs)
+    gross = [large / small for _, small, large in figures]
+    net = [(large - start) / (small - start) for start, small, large in figures]
+    yield Row(cells + " {:.1f}, {:.1f} | {:.1f}, {:.1f} |".format(*gross, *net), max(gross) <= 12)
+
+
+def resnet(args: argparse.Namespace) -> Iterator[Row]:
+    yield Row("| `parcomp-opt examples/resnet50.mlir` | Wall s | CPU s | Peak MB |")
+    for flags in ("--auto-parallel", "--auto-parallel --optimizer momentum"):
+        run = whole_process("opt", [RESNET, *flags.split()], args)
+        yield Row(f"| `{flags}` | {run.wall:.2f} | {run.cpu:.2f} | {run.megabytes:.0f} |")
+
+
+def beside_xla(args: argparse.Namespace) -> Iterator[Row]:
+    yield Row("| Model | Command | Wall s | CPU s | Peak MB | Over XLA: wall, CPU |")
+    for name, cluster in CLUSTERS.items():
+        path = args.models / name
+        xla = usage_of(_XLA_COMPILE, [path], args.repeats)
+        yield Row(f"| {path.stem} | XLA's compiler alone | {xla.wall:.2f} | {xla.cpu:.2f} | | |")
+        for label, module, flags, most in (
+            ("parcomp", "main", "import", 0.25 if name == "llama_7b.mlir" else None),
+            ("parcomp-opt", "opt", f"--auto-parallel --cluster {cluster}", 1.5),
+        ):
+            run = whole_process(module, [*flags.split(), path], args)
+            yield Row(
+                f"| {path.stem} | `{label} {flags}` | {run.wall:.2f} | {run.cpu:.2f} "
+                f"| {run.megabytes:.0f} | {run.wall / xla.wall:.2f}, {run.cpu / xla.cpu:.2f} |",
+                most is None or run.wall <= most * xla.wall,
+            )
+
+
+PARTS = {"solver": solver_beside_highs, "scaling": scaling, "resnet": resnet, "xla": beside_xla}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", type=Path, nargs="?", help="the folder of the two large models")
+    parser.add_argument("--only", choices=PARTS)
+    parser.add_argument("--repeats", type=int, default=3, help="each time is a median of so many")
+    parser.add_argument("--highs-limit", type=float, default=600, help="seconds for each problem")
+    args = parser.parse_args()
+    parts = [args.only] if args.only else [part for part in PARTS if part != "xla" or args.models]
+    if "xla" in parts and not (args.models and all((args.models / n).exists() for n in CLUSTERS)):
+        parser.error(f"give a folder that holds {' and '.join(CLUSTERS)}")
+    missed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        args.scratch = Path(folder)
+        for part in parts:
+            rows = PARTS[part](args)
+            header = next(rows).text
+            print(header, "|---" * (header.count("|") - 1) + "|", sep="\n")
+            for row in rows:
+                print(row.text + " MISSED" * (not row.met), flush=True)
+                missed += not row.met
+            print()
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
