@@ -125,7 +125,10 @@ def _baselines(plan: Plan) -> list[str]:
 
 
 def _ops(plan: Plan, fold: bool) -> list[str]:
-    graph, show, rows = plan._graph, _show_cost(plan), []
+    def show(cost: float) -> str:
+        return f"{cost * 1e6:,.2f} us" if plan.cluster else f"{cost:,.2f}"
+
+    graph, rows = plan._graph, []
     for node in graph.computed:
         found, name, cost = graph.signatures[node], graph.name(node), plan._outcome.op_cost(node)
         specs = (*found.operands, found.spec)

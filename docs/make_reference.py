@@ -1,0 +1,91 @@
+"""Writes reference.md from the code: python docs/make_reference.py"""
+
+import inspect
+import itertools
+from pathlib import Path
+
+from parcomp.dialects.attributes import show_literal
+from parcomp.dialects.builder import KINDS
+from parcomp.dialects.nn.base import Composite
+from parcomp.dialects.op import declaration
+from parcomp.options import FIELDS
+from parcomp.passes.pipelines import PASSES
+
+HEAD = """\
+# Reference
+
+Options, passes and ops. `python docs/make_reference.py` writes this page from the code.
+
+## Options
+
+An option `some_name` is the flag `--some-name`, a keyword of `parcomp.Options` and
+`parcomp.parallelize`, an argument of any pass, and a key of a module's `parcomp.options`. A switch
+also has the flag `--no-some-name`. The caller's options win over the module's.
+"""
+
+OPS = """\
+## Ops
+
+[The IR format](formats-and-limits.md#ir) gives the syntax. Operands stand before the semicolon and
+attributes after it; `shape` and `dtype` are read off the result type. A *composite* is planned as
+one op by the classic model, and is then differentiated and run as simpler ops.
+"""
+
+
+def paragraph(thing):
+    return " ".join((inspect.getdoc(thing) or "").split()).replace("|", "\\|")
+
+
+def options():
+    for group, fields in itertools.groupby(FIELDS.values(), lambda field: field.metadata["group"]):
+        yield from (
+            f"### {group.capitalize()}",
+            "",
+            "| Option | Default | Meaning |",
+            "|---|---|---|",
+        )
+        for field in fields:
+            default = field.metadata["default"]
+            shown = f"`{default}`" if isinstance(default, int | float | str) else ""
+            yield f"| `{field.name}` | {shown} | {field.metadata['about']} |"
+        yield ""
+
+
+def passes():
+    yield from ("## Passes", "", "| Pass | What it does |", "|---|---|")
+    yield from (f"| `{name}` | {paragraph(kind)} |" for name, kind in PASSES.items())
+    yield ""
+
+
+def usage(kind):
+    operands, attributes = [], []
+    for name, parameter in inspect.signature(getattr(kind, kind.declared_by)).parameters.items():
+        optional = parameter.default is not parameter.empty
+        if name in declaration(kind).attrs:
+            attributes.append(f"{name}={show_literal(parameter.default)}" if optional else name)
+        else:
+            operands.append(
+                name + "?" * optional + "..." * (parameter.kind is parameter.VAR_POSITIONAL)
+            )
+    return "; ".join(map(", ".join, [operands, attributes])).removesuffix("; ")
+
+
+def ops():
+    def family(kind):
+        return kind.__module__.rpartition(".")[2]
+
+    yield OPS
+    for title, kinds in itertools.groupby(sorted(KINDS.values(), key=family), family):
+        yield from (f"### {title.capitalize()}", "", "| Op | Takes | Meaning |", "|---|---|---|")
+        for kind in kinds:
+            note = " Composite." * issubclass(kind, Composite)
+            yield f"| `{kind.name}` | `{usage(kind)}` | {paragraph(kind)}{note} |"
+        yield ""
+
+
+def reference():
+    return "\n".join([HEAD, *options(), *passes(), *ops()])
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("reference.md").write_text(reference())
