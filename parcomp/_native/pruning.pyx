@@ -11,19 +11,21 @@ from .memory cimport Load, Memory, is_leaner
 
 cdef enum:
     MAX_COMPARED = 400  # Dominance is cubic in a node's choices.
+    READS_PER_ENTRY = 100  # It gives up after this many, to stay linear in the problem.
 
 
 def prune(Graph graph, Memory memory, unsigned char[::1] alive):
     """Clears `alive` for the needless choices. False if that leaves some node with none."""
     cdef int node
+    cdef int64_t reads = READS_PER_ENTRY * (graph.entries + graph.choices)
     with nogil:
         drop_unaffordable(graph, memory, &alive[0])
         if not drop_unsupported(graph, &alive[0]):
             with gil:
                 return False
         for node in range(graph.nodes):
-            if graph.sizes[node] <= MAX_COMPARED:
-                drop_dominated(graph, memory, node, &alive[0])
+            if graph.sizes[node] <= MAX_COMPARED and reads > 0:
+                drop_dominated(graph, memory, node, &alive[0], &reads)
     return True
 
 
@@ -93,31 +95,35 @@ cdef int drop_unsupported(Graph graph, unsigned char* alive) except -1 nogil:
     return True
 
 
-cdef void drop_dominated(Graph graph, Memory memory, int node, unsigned char* alive) noexcept nogil:
+cdef void drop_dominated(
+    Graph graph, Memory memory, int node, unsigned char* alive, int64_t* reads
+) noexcept nogil:
     cdef unsigned char* own = alive + graph.start[node]
     cdef int worse, better
     for worse in range(graph.sizes[node] - 1, -1, -1):
         for better in range(graph.sizes[node] if own[worse] else 0):
             if better == worse or not own[better]:
                 continue
-            if dominates(graph, memory, node, better, worse, alive):
+            reads[0] -= 1
+            if not is_leaner(memory, node, better, worse):
+                continue
+            if never_dearer(graph, node, better, worse, alive, reads):
                 own[worse] = False
                 break
 
 
-cdef bint dominates(
-    Graph graph, Memory memory, int node, int better, int worse, const unsigned char* alive
+cdef bint never_dearer(
+    Graph graph, int node, int better, int worse, const unsigned char* alive, int64_t* reads
 ) noexcept nogil:
-    """Whether swapping `worse` for `better` never adds cost or memory, whatever the rest is."""
+    """Whether swapping `worse` for `better` never adds cost, whatever the rest is."""
     cdef int at, j
     cdef Arc* arc
     cdef int64_t most, before
-    if not is_leaner(memory, node, better, worse):
-        return False
     cdef wide change = graph.costs[graph.start[node] + better]
     change -= graph.costs[graph.start[node] + worse]
     for at in range(graph.first_arc[node], graph.first_arc[node + 1]):
         arc, most = &graph.arcs[at], -FORBIDDEN
+        reads[0] -= graph.sizes[arc.other]
         for j in range(graph.sizes[arc.other]):
             before = entry(arc, worse, j)
             if before < FORBIDDEN and alive[graph.start[arc.other] + j]:

@@ -264,7 +264,7 @@ cdef class Walk:
                     - penalty(self.excess[time] / self.softness)
                 )
         self.region.work += 50 + 5 * self.excess.size()
-        return total * self.softness
+        return total * self.softness if total else 0  # Softness is infinite with no limit.
 
     cdef bint take_memory(self) noexcept nogil:
         """Moves the exact peak by the group's change, unless strictness forbids that."""

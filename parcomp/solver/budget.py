@@ -42,14 +42,18 @@ class Budget:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return min(max(cores or 1, 2), _MAX_LANES), self.left
 
+    def check_clock(self) -> None:
+        if time.monotonic() >= self.deadline:
+            raise Spent
+
     def finish(self, task: Task[T]) -> T:
         """Runs a task that was sized to fit the work. Only the clock can stop it."""
-        while time.monotonic() < self.deadline:
+        while True:
+            self.check_clock()
             try:
                 self.work -= next(task)
             except StopIteration as stop:
                 return stop.value
-        raise Spent
 
     def share(
         self,

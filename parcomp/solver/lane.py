@@ -25,7 +25,7 @@ def run_lane(
         horizon -= yield from within(horizon / 2, prove_whole(record, horizon / 2))
     episodes = Episodes(record, np.random.default_rng([seed, index]), by_favourites=index % 2 == 1)
     yield episodes.sweep_work
-    longest = max(2, min(_LONGEST_EPISODE, int(0.3 * horizon / episodes.sweep_work)))
+    longest = max(2, int(min(_LONGEST_EPISODE, 0.3 * horizon / episodes.sweep_work)))
     sweeps = min(_FIRST_EPISODE, longest)
     tree = branch(episodes)
     while True:

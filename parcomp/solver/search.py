@@ -82,6 +82,7 @@ class _Search:
         self.reported = (-1, -1)
 
     def run(self) -> Solution:
+        self.budget.check_clock()
         limit = self.problem.usage_limit
         plan = self.ignore_limit()
         bound = 0
@@ -161,7 +162,8 @@ class _Search:
             self.budget.share(lanes, lambda index: is_over(records[index]), meet)
 
     def is_settled(self, record: Record) -> bool:
-        return record.plan is not None and record.cost - record.bound <= self.gap * record.cost
+        gap = min(self.gap, 1)
+        return record.plan is not None and record.cost - record.bound <= gap * record.cost
 
     def solution(self) -> Solution:
         record = self.open_record()

@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
+from parcomp._native.memory import Memory
+from parcomp._native.prices import Prices
+from parcomp._native.walk import Walk
 from parcomp.errors import ParcompError
 from parcomp.solver import Interrupted, exact, search, solve
+from parcomp.solver.problem import graph_of
 from tests.solver.reference import Case, cases, random_case
 
 
@@ -125,3 +129,19 @@ def test_branching_closes_the_gap_that_prices_leave(seed, monkeypatch):
     monkeypatch.setattr(exact, "MAX_ENTRIES", 0)
     found = solve(case.problem())
     assert found.lower_bound == case.optimum() == found.cost
+
+
+def test_walk_improves_a_plan_where_memory_has_no_price():
+    problem = random_case(0, 30, 4, 40).problem()
+    graph = graph_of(problem)
+    memory = Memory.unlimited(graph)
+    walk = Walk(graph, memory, Prices(graph, memory), 0)
+    walk.rank(np.zeros(graph.choices))
+    walk.restart(np.zeros(graph.nodes, np.int32))
+    walk.steer(np.zeros(0), np.inf, False)
+    walk.wander(1e7, 60, 4, 1e4, 0)
+    assert walk.cost == problem.cost(walk.plan) == solve(problem).cost
+
+
+def test_endless_limits_are_accepted():
+    assert solve(wide_case().problem(), time_limit=np.inf, gap=0.6).gap <= 0.6
