@@ -55,7 +55,7 @@ def poisoned_pieces(function, arrays):
 
 def compare(reference, lowered, arrays, engine="simulator"):
     """Holds every device's piece of every result against the single-device module."""
-    function, oracle = Function(lowered), Oracle(reference, arrays)
+    function, oracle = Function(lowered), Oracle(reference, arrays, engine != "simulator")
     run = import_module(f"parcomp.engines.{engine}").run
     results = run(lowered, poisoned_pieces(function, arrays))
     for i, (record, pieces) in enumerate(zip(function.results, results, strict=True)):

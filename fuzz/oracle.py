@@ -8,6 +8,8 @@ noise of the size of rounding. Only what that noise cannot explain is a fault.
 import numpy as np
 
 from parcomp.dialects.function import Function
+from parcomp.dialects.nn.elementwise import Elementwise
+from parcomp.dialects.nn.reductions import CumulativeOp
 from parcomp.dialects.template import expand, trace
 from parcomp.engines.interpreter import evaluate, interpret
 from parcomp.sharding.spec import FLOATS, dtype_of
@@ -32,8 +34,10 @@ def distance(found, expected):
 
 
 class Oracle:
-    def __init__(self, module, arrays):
-        self.function, self.arrays = Function(module), arrays
+    """With `other_kernels`, even an elementwise op may round in another way than NumPy's."""
+
+    def __init__(self, module, arrays, other_kernels=False):
+        self.function, self.arrays, self.other_kernels = Function(module), arrays, other_kernels
         self.results = interpret(module, arrays)
         self._spreads = None
 
@@ -63,25 +67,28 @@ class Oracle:
         spreads = [0] * len(self.results)
         for _ in range(RERUNS):
             start = [(array, 0) for array in self.arrays]
-            ends = template.replay(start, lambda _, found, xs: _noisy(found, xs, rng))
+            ends = template.replay(start, lambda _, s, xs: _noisy(s, xs, rng, self.other_kernels))
             gaps = (distance(end, result) for (end, _), result in zip(ends, self.results))
             spreads = list(map(np.maximum, spreads, gaps))
         return spreads
 
 
-def _noisy(found, operands, rng):
+def _noisy(found, operands, rng, other_kernels):
     """An op's result with noise, and the size of the addends that a plan may keep apart in it."""
     arrays = [array for array, _ in operands]
     result, rule = evaluate(found, arrays), found.rule
     if found.spec.dtype not in FLOATS:
         return result, 0
     addends = sum(size for _, size in operands) if rule.linear else 0
+    multiplies = rule.reduce == "prod" and (rule.reduced or rule.halos)
     if rule.reduce == "sum" and (rule.reduced or rule.halos or rule.flops):
         sizes = [np.abs(x) if dtype_of(x) in FLOATS else x for x in arrays]
         addends += scale(evaluate(found, sizes))
     elif addends:
         addends += sum(map(scale, arrays))
-    elif not (rule.reduce == "prod" and (rule.reduced or rule.halos)):
+    elif not multiplies and not (
+        other_kernels and issubclass(found.kind, Elementwise | CumulativeOp)
+    ):
         return result, 0
     wide = result.astype(np.float64)
     room = 2 * EPSILON[found.spec.dtype] * (np.where(np.isfinite(wide), abs(wide), 0) + addends)

@@ -180,7 +180,7 @@ def parse(text: str, name: str = "<string>", first_line: int = 1) -> ModuleOp:
 def _check_version(function: Function) -> None:
     version = function.setting("parcomp.version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
-        message = f"this parcomp reads IR of version {FORMAT_VERSION}, not {version}; upgrade it"
+        message = f"this parcomp reads IR of version {FORMAT_VERSION}, not {version!r}; upgrade it"
         raise ParcompError(message, function.place)
     function.set("parcomp.version", version)
 

@@ -22,7 +22,8 @@ def function(type_, body="", attributes=""):
     result = "%y" if body else "%x"
     return (
         f"builtin.module attributes {{{attributes}}} {{\n"
-        f"func.func @main(%x: {type_}) -> {type_} {{\n{body}\nfunc.return {result} : {type_}\n}}\n}}\n"
+        f"func.func @main(%x: {type_}) -> {type_} {{\n{body}\n"
+        f"func.return {result} : {type_}\n}}\n}}\n"
     )
 
 
