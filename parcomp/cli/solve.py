@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    started = _process_start()
+    started = time.monotonic() - _start_up_seconds()
     problem = read_problem(args.instance)
     seconds = None
     if args.time_limit is not None:
@@ -104,18 +104,18 @@ def _progress_line(started: float) -> Callable[[Solution], None]:
     return show
 
 
-def _process_start() -> float:
-    """On the monotonic clock. Only Linux tells; elsewhere the first imports go uncounted."""
-    if sys.platform == "linux":
-        try:
-            ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
-        except OSError:
-            return time.monotonic()
+def _start_up_seconds() -> float:
+    """How long Python and the imports took, which counts against the time limit."""
+    busy = time.process_time()
+    if busy > 3:  # The process merely hosts the command, as a test runner does.
+        return 0
+    try:
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-        # A process much older than the command merely hosts it, as a test runner does.
-        if 0 <= age < 5:
-            return time.monotonic() - age
-    return time.monotonic()
+    except (OSError, AttributeError):  # Only Linux tells.
+        return busy
+    # A shell that runs its last command in its own process hands down its age.
+    return max(0, min(age, 4 * busy))
 
 
 def _from_zero(text: str) -> float:
