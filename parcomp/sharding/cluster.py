@@ -135,6 +135,16 @@ PRESETS = {
     "tpu-v5e": _preset((197, 197 / 6, 197 / 60), 16, 810, 256, 45, 3.125),
     "tpu-v5p": _preset((459, 459 / 6, 459 / 60), 96, 2800, 8960, 180, 6.25),
     "ascend-910": _preset((256, 256 / 6, 256 / 60), 32, 1200, 8, 90, 3.125),
+    # Virtual devices or ranks on one small host, rounded from `parcomp calibrate`.
+    "cpu": Cluster(
+        "",
+        (("f32", 1.5e10), ("f64", 7.5e9)),
+        64 << 30,
+        3.5e9,
+        (Link("node", 4096, 1e9, 6e-6), Link("network", 1, 5e8, 5e-5)),
+        launch=5e-5,
+        overlap=0.0,
+    ),
 }
 _ALIASES = {name.replace("-", ""): name for name in PRESETS} | {
     name.removeprefix("tpu-"): name for name in PRESETS
