@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import parcomp
 from parcomp.dialects.function import Function
 from parcomp.dialects.op import place_of
 from parcomp.dialects.wellformed import verify
@@ -179,6 +180,16 @@ def test_a_constraint_is_a_placed_op_that_views_do_not_absorb():
     assert str(pinned.signature.rule.layouts(pinned.placement)[-1]) == "[[], [4:1]]"
 
 
+def test_the_plan_keeps_pins_and_constraints():
+    argument = '%x: M {sdy.sharding = #sdy.sharding<@mesh, [{"a"}, {}]>}'
+    module = imported(CONSTRAINED, argument, "tensor<32xf32>", MESH).module
+    planned = parcomp.parallelize(module)
+    lowered = Function(planned.lowered)
+    assert str(lowered.arguments[0].layout) == "[[2:4], []]"
+    assert (4, 2) in [op.signature.spec.shape for op in lowered.ops]
+    np.testing.assert_array_equal(planned.run([X])[0], X.ravel())
+
+
 def test_ops_are_placed_at_the_users_line_or_else_in_the_file():
     body = """
       %0 = stablehlo.tanh %x : M loc(#named)
@@ -241,6 +252,16 @@ def test_a_call_without_results_is_dropped_with_a_warning():
 )
 def test_bad_text_gives_the_place_and_the_cause(text, wanted):
     assert wanted in error_of(text)
+
+
+def test_calls_that_double_at_each_level_are_refused_before_inlining():
+    def function(name, body):
+        return f"\nfunc.func private @{name}(%x: M) -> M {{{body}\n}}"
+
+    twice = "\n%0 = call @f{0}(%x) : (M) -> M\n%1 = call @f{0}(%0) : (M) -> M\nreturn %1 : M"
+    head = "".join(function(f"f{i}", twice.format(i + 1)) for i in range(40))
+    # Inlining would fail at once on the missing @f40.
+    assert "over 3,000,000 ops" in error_of(program(twice.format(0), head=head))
 
 
 SEEDS = (program(CENTRED), program(LOOP), program(CONSTRAINED, results="tensor<32xf32>", head=MESH))

@@ -35,6 +35,7 @@ class Inliner:
         self.shardings = Shardings(source.meshes, source.partitioned)
         self.unsupported = Unsupported()
         self._reported: set[int] = set()
+        self._sizes: dict[int, int] = {}
         self._steps = self._depth = 0
         self._caller: Place | None = None
         self._mapped = False
@@ -60,11 +61,10 @@ class Inliner:
     def _run(
         self, region: Region, values: dict[str, Node], mapped: bool, *operands: Node
     ) -> list[Node]:
+        if self._steps + self._size(region) > MOST_STATEMENTS:
+            message = f"inlined and unrolled, there are over {MOST_STATEMENTS:,} ops; use fewer"
+            raise ParcompError(message)
         self._steps += len(region.statements) + 1
-        if self._steps > MOST_STATEMENTS:
-            raise ParcompError(
-                f"unrolled, the program has over {MOST_STATEMENTS:,} ops; shorten it"
-            )
         require(self._depth < MAX_NESTING, "calls nest too deep; remove the recursion")
         require(len(operands) == len(region.names), "a region has the wrong number of arguments")
         values.update(zip(region.names, operands))
@@ -81,6 +81,16 @@ class Inliner:
         if region.returned is None:
             raise ParcompError("this region lacks a return; add it", self._place(region.line))
         return self._looked_up(region.returned, values, region.line)
+
+    def _size(self, region: Region, depth: int = 0) -> int:
+        """Its statements once calls are inlined, so that too many are refused before the work."""
+        if id(region) not in self._sizes and depth < MAX_NESTING:
+            self._sizes[id(region)] = 0
+            names = (statement.form.attrs.get("callee") for statement in region.statements)
+            callees = (self.source.functions.get(str(name)) for name in names if name)
+            inlined = sum(self._size(callee, depth + 1) for callee in callees if callee)
+            self._sizes[id(region)] = len(region.statements) + inlined
+        return self._sizes.get(id(region), 0)
 
     def _place(self, line: int) -> str:
         return f"{self.source.name}:{line}:1"
