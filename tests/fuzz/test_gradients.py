@@ -12,7 +12,11 @@ from parcomp.dialects.attributes import spec_of
 from parcomp.engines.interpreter import interpret
 
 # Those with a slope almost everywhere, whatever their operands.
-OPS = ["add", "sub", "mul", "tanh", "sin", "gelu", "select", "matmul", "dot", "conv", "conv2d", "avg_pool", "attention", "reduce_sum", "reduce_mean", "softmax", "log_softmax", "softmax_cross_entropy", "l2_loss", "reshape", "transpose", "broadcast", "slice", "concat", "pad", "reverse", "dynamic_slice", "dynamic_update", "gather", "dropout"]
+OPS = (
+    "add sub mul tanh sin gelu select matmul dot conv conv2d avg_pool attention reduce_sum "
+    "reduce_mean softmax log_softmax softmax_cross_entropy l2_loss reshape transpose broadcast "
+    "slice concat pad reverse dynamic_slice dynamic_update gather dropout"
+)
 
 
 class WideDraft(Draft):
@@ -25,7 +29,7 @@ def test_partitioned_gradients_match_finite_differences(seed):
     draft, rng, results = WideDraft(Random(seed)), np.random.default_rng(seed), []
     draft.empty_share = 0
     while len(results) < 4:
-        results += filter(None, [grow(draft, draft.rng.choice(OPS))])
+        results += filter(None, [grow(draft, draft.rng.choice(OPS.split()))])
     outputs = [x for x in results if spec_of(x).dtype == "f64"]
     specs = {f"x{i}": spec_of(x) for i, x in enumerate(draft.b.block.args)}
     module = parcomp.build(draft.b, list(map(parcomp.Argument, specs)), outputs)
