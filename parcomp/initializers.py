@@ -13,6 +13,7 @@ import operator
 import re
 from abc import ABC, abstractmethod
 from dataclasses import astuple, dataclass, fields
+from typing import Any
 
 import numpy as np
 
@@ -70,7 +71,7 @@ class Initializer(ABC):
         self.check(spec)
         indices = layout.indices(spec.shape, rank)
         piece = np.zeros(layout.local_shape(spec.shape), numpy_dtype(spec.dtype))
-        window = (*(slice(len(index)) for index in indices), ...)
+        window: Any = (*(slice(len(index)) for index in indices), ...)
         self._fill(piece[window], spec, indices, _key(seed, name))
         return piece
 
@@ -235,7 +236,7 @@ def parse(text: str) -> Initializer:
         raise ParcompError(f"cannot read the initialiser {text!r}; {mend}") from None
 
 
-def _number(text: str) -> float:
+def _number(text: str) -> Any:
     return int(text) if re.fullmatch(r"\s*[-+]?\d{1,20}\s*", text) else float(text)
 
 
