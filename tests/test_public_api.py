@@ -18,13 +18,17 @@ from tests.commands import SMALL, call
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".checkpoint", ".initializers", ".jax", ".nn", ".solver", ".torch"]
+INTERNAL = re.compile(
+    r"Builder\.(emit|op|shared)|\.(corrections|counts_steps|slots|update|value_in|store)"
+)
+"""Members that parcomp's own modules call on each other."""
 
 
 def signature(function):
     """Without annotations, which callers do not depend on."""
     parameters = inspect.signature(function).parameters.values()
     plain = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
-    return re.sub(r"<[^<>]* at 0x\w+>", "...", str(inspect.Signature(plain)))
+    return re.sub(r"<function \S+ at 0x\w+>", "...", str(inspect.Signature(plain)))
 
 
 def members(kind):
@@ -59,7 +63,7 @@ def python_api():
 
 
 def surface():
-    lines = list(python_api())
+    lines = [line for line in python_api() if not INTERNAL.search(line)]
     lines += [f"option {name} = {field.metadata['default']}" for name, field in FIELDS.items()]
     of_options = {f"--{no}{name.replace('_', '-')}" for name in FIELDS for no in ("", "no-")}
     for command in ["parcomp-opt", *(f"parcomp {name}" for name in COMMANDS)]:

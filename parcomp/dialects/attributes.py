@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 from xdsl.dialects import builtin
@@ -46,6 +46,11 @@ def tensor_type(spec: Spec) -> Attribute:
     return made
 
 
+@lru_cache(maxsize=64)
+def _printed(element_type: Attribute) -> str:
+    return str(element_type)
+
+
 def spec_of_type(type_: Attribute) -> Spec:
     if spec := _SPECS.get(id(type_)):
         return spec
@@ -53,7 +58,7 @@ def spec_of_type(type_: Attribute) -> Spec:
         raise ParcompError(f"{type_} is no tensor; write a scalar as in tensor<f32>")
     if any(size < 0 for size in type_.get_shape()):
         raise ParcompError(f"{type_} has a dynamic shape; give every dim a size")
-    dtype = str(type_.element_type)
+    dtype = _printed(type_.element_type)
     if dtype not in DTYPES:
         raise ParcompError(f"the dtype {dtype} is not supported; use one of {', '.join(DTYPES)}")
     spec = Spec(tuple(type_.get_shape()), dtype)

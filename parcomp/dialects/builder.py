@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,8 +35,9 @@ class Builder:
     that is not boolean. `name=` and `strategy=` name and pin the op.
     """
 
-    def __init__(self) -> None:
-        self.block = Block()
+    def __init__(self, inputs: Iterable[Spec] = ()) -> None:
+        # Each later `input` copies the list, which is slow for many thousands.
+        self.block = Block(arg_types=map(tensor_type, inputs))
         self.location: Attribute = UNKNOWN_LOC
         self.notes: Mapping[str, Attribute] = {}
         """Written on every new op."""

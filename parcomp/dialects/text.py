@@ -34,6 +34,7 @@ MAX_OPS = 2_000_000
 _STRING = r'"(?:[^"\\\n\v\f]++|\\["nt\\]|\\[0-9A-Fa-f]{2})*+"'
 _BRACKET = re.compile(_STRING + r'|//.*|->|[][(){}<>"]')
 _LONG_SHAPE = re.compile(rf"<\s*+(?:[\d?]++x){{{MAX_NDIM + 1}}}")
+_ONLY_COMMENTS = re.compile(r"(?:\s++|//.*+)*+")
 _IDENTIFIER = re.compile(r"[A-Za-z_$.][\w$.-]*", re.ASCII)
 _NAME = r"%(\d+|[A-Za-z_$.][\w$.-]*)"
 _PLAIN_OP = re.compile(rf"{_NAME} = (\w+\.\w+)((?: {_NAME},?)*)( [^%\n]*>)\n", re.ASCII)
@@ -151,6 +152,8 @@ def _check_size(text: str, name: str, first_line: int) -> None:
 
 def parse(text: str, name: str = "<string>", first_line: int = 1) -> ModuleOp:
     """A verified module from IR text. `name` is the file that errors will cite."""
+    if _ONLY_COMMENTS.fullmatch(text):
+        raise ParcompError("there is no function here; add a func.func", f"{name}:{first_line}")
     _check_size(text, name, first_line)
     parser = _Parser.__new__(_Parser)
     try:

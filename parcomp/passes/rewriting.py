@@ -20,8 +20,8 @@ class Rewriter:
     """A new body with the same arguments, and what each old value became in it."""
 
     def __init__(self, function: Function) -> None:
-        self.function, self.b = function, Builder()
-        self.values = {id(value): self.b.input(spec_of(value)) for value in function.inputs}
+        self.function, self.b = function, Builder(map(spec_of, function.inputs))
+        self.values: dict[int, Value] = dict(zip(map(id, function.inputs), self.b.block.args))
 
     def operands(self, op: Op) -> list[Value]:
         return [self.values[id(operand)] for operand in op.inputs]

@@ -40,14 +40,12 @@ def _local_op(
 
 class _Sharder:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.b = graph, Builder()
-        self.pieces: dict[int, Value] = {}
+        arrivals = ((graph.spec(n), graph.layouts(n)[RESULT]) for n in range(graph.first_op))
+        self.b = Builder(Spec(held.local_shape(s.shape), s.dtype) for s, held in arrivals)
+        self.graph = graph
+        self.pieces: dict[int, Value] = dict(enumerate(self.b.block.args))
         self.copies: dict[tuple[int, Layout, str], Value] = {}
         self.plain: dict[tuple[Signature, tuple[Layout, ...]], Signature] = {}
-        for node in range(graph.first_op):
-            shape, dtype = graph.spec(node)
-            local = graph.layouts(node)[RESULT].local_shape(shape)
-            self.pieces[node] = self.b.input(Spec(local, dtype))
 
     def _during(self, phase: str) -> None:
         self.b.notes = {} if phase == "forward" else {"phase": note_attribute("phase", phase)}

@@ -37,6 +37,7 @@ FILES = {
     "pin on too many devices": (edited("%fc :", "%fc strategy [[4, 4]] :"), 3, "16 pieces"),
     "empty": (b"", 1, "empty"),
     "blank": (b" \n\n", 1, "empty"),
+    "only a comment": (b"// to do\n", 1, "no function"),
     "binary": (bytes(range(256)), 2, "not text"),
     "nested": (edited("[0, 1]", "[" * 100_000), 4, "nest"),
     "newer version": (
