@@ -129,7 +129,7 @@ def test_each_dropout_draws_its_own_mask_from_one_key():
     module = from_torch(Call(dropped), x)
     key = Function(module).arguments[-1]
     assert (key.name, key.role, key.init) == ("dropout.key", "buffer", "zeros")
-    first, second, rows, attended = interpret(module, arrays_for(module, [x]))
+    first, second, rows, attended, _ = interpret(module, arrays_for(module, [x]))
     for result in (first, second):
         assert np.unique(result) == pytest.approx([0, 4 / 3])
         assert result.mean() == pytest.approx(1, abs=0.03)

@@ -20,6 +20,7 @@ from torch.utils._sympy import functions as size_functions
 
 from parcomp.dialects.op import place_of, require
 from parcomp.importers.torch.ops import entry_for
+from parcomp.importers.torch.ops.custom import registered_entry
 from parcomp.importers.torch.sources import trace_location
 from parcomp.importers.unsupported import Unsupported
 
@@ -126,8 +127,8 @@ def _is_harmless(target: str) -> bool:
     if not isinstance(op, torch._ops.OpOverload) or op._schema.name in _WITH_EFFECTS:
         return False
     # An op without a kernel is TorchScript's, and would really run even on fake tensors.
-    own = op.namespace in ("aten", "prims") and torch._C._dispatch_has_kernel(op.name())
-    return own or entry_for(op) is not None
+    known = op.namespace in ("aten", "prims") or entry_for(op) or registered_entry(op)
+    return bool(known) and torch._C._dispatch_has_kernel(op.name())
 
 
 def _screen_node(node: dict[str, Any], tensors: dict[str, Any], unsupported: Unsupported) -> bool:
