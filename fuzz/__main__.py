@@ -1,16 +1,18 @@
-"""Long runs of the fuzzers. Exits with 1 if any case fails."""
+"""Long runs of the fuzzers. Ctrl-C gives the tally so far. Exits with 1 if any case failed."""
 
 import argparse
 import gc
 import resource
+import signal
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from fuzz import differential
-from fuzz.programs import Case, random_case
+from fuzz.programs import SEARCHED, Case, random_case
 from fuzz.shrink import shrink
 
 KEPT_OF_A_KIND = 10
@@ -45,7 +47,9 @@ def _arguments():
     parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
     commands = parser.add_subparsers(required=True)
     programs = commands.add_parser("programs", help="random programs, against one device")
-    programs.add_argument("--searched", type=float, default=0.15, help="share of searched plans")
+    programs.add_argument(
+        "--searched", type=float, default=SEARCHED, help="share of searched plans"
+    )
     readers = commands.add_parser("readers", help="mutated files, through each reader")
     readers.add_argument("--reader", action="append", help="only this one; repeatable")
     replay = commands.add_parser("replay", help="programs that an earlier run saved")
@@ -61,9 +65,7 @@ def _arguments():
     return parser.parse_args()
 
 
-def main():
-    args, tally = _arguments(), Counter()
-    gc.set_threshold(200_000)  # The compiler's caches are large, and every collection walks them.
+def _run(args, tally):
     for name, outcome, saved in args.cases(args):
         tally[outcome.kind] += 1
         if outcome.failed:
@@ -75,6 +77,14 @@ def main():
                 (args.out / name).write_bytes(saved())
         if tally.total() % 1000 == 0:
             print(f"{tally.total():,} cases, {time.process_time():.0f} CPU s", file=sys.stderr)
+
+
+def main():
+    args, tally = _arguments(), Counter()
+    gc.set_threshold(200_000)  # The compiler's caches are large, and every collection walks them.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        _run(args, tally)
     for kind, cases in tally.most_common():
         print(f"{cases:7,} {kind}")
     return any(differential.Outcome(kind).failed for kind in tally)

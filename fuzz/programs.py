@@ -21,6 +21,7 @@ from parcomp.errors import ParcompError
 from parcomp.sharding.spec import BOOL, FLOATS, numpy_dtype
 
 DEVICES = (*range(1, 17), 2, 2, 3, 4, 4, 4, 6, 6, 8, 8, 12)
+SEARCHED = 0.06
 _HEADER = "// fuzz: "
 
 
@@ -100,7 +101,7 @@ def _options(rng, searched):
     return options
 
 
-def random_case(seed, searched=0.15):
+def random_case(seed, searched=SEARCHED):
     """`searched` is the share of cases whose plan is searched for, not drawn."""
     rng = Random(seed)
     options, draft, results = _options(rng, searched), Draft(rng), []

@@ -91,7 +91,7 @@ READERS = {
     "ir": (samples.ir, _model),
     "stablehlo": (samples.stablehlo, _model),
     "plan": (samples.plan_file, lambda path: _planned(_network(), plan=path)),
-    "cluster": (samples.cluster, lambda path: _planned(_network(), cluster=path)),
+    "cluster": (samples.cluster, lambda path: _planned(_network(), cluster=path, random_plan=0)),
     "instance": (samples.instance, _instance),
 }
 
