@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
@@ -29,6 +30,8 @@ class Call(NamedTuple):
     @staticmethod
     def of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         leaves, tree = pytree.tree_flatten((tuple(args), dict(sorted(kwargs.items()))))
+        if any(isinstance(x, np.ndarray) for x in leaves):
+            raise ParcompError("an input is a NumPy array; convert it with torch.from_numpy")
         likes = (_Like(tuple(x.shape), x.dtype) if isinstance(x, Tensor) else x for x in leaves)
         return Call(tree, tuple(likes))
 

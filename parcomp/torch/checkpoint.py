@@ -169,7 +169,7 @@ def _load_folder(path: Path, model: ParallelModule, optimizer: Optimizer | None)
             message = f"{name} has the shape {list(found)}, but the model needs {list(shape)}"
             raise ParcompError(f"{message}; use the model's checkpoint", str(path))
         targets[prefix + name] = _piece(model, name, tensor.detach())
-    restored = optimizer and _read_optimizer(reader, model, optimizer)
+    restored = _read_optimizer(reader, model, optimizer) if optimizer else {}
     reader.read(targets)
     if optimizer:
         optimizer.load_state_dict(restored)

@@ -137,7 +137,7 @@ class ParallelModule(nn.Module):
         inputs = variant.imported.flatten_inputs(args, kwargs)
         held |= self._counters | variant.constants
         names = list(variant.step.planned.layouts)[len(inputs) :]
-        return variant.imported.unflatten_outputs(variant.step([*inputs, *map(held.get, names)]))
+        return variant.imported.unflatten_outputs(variant.step(inputs + [held[n] for n in names]))
 
     def _variant(
         self, module: nn.Module, args: Any, kwargs: Any, held: Mapping[str, Tensor]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable, Container, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from parcomp.errors import ParcompError
 from parcomp.files import StrPath
 from parcomp.importers.torch.exporting import call_arguments
 from parcomp.options import Options, given
+from parcomp.sharding.cluster import PRESETS, Cluster
 from parcomp.torch.checkpoint import load
 from parcomp.torch.module import ParallelModule, copy_with, held_by
 from parcomp.torch.together import on_all, require_same
@@ -47,7 +50,7 @@ def parallelize(
     Other keywords are fields of `parcomp.Options`.
     """
     device = join_job()
-    settled = on_all(lambda: _checked(module, (options or Options()).replace(**overrides)))
+    settled = on_all(lambda: _checked(module, (options or Options()).replace(**overrides), device))
     require_same(weights is None, "whether they load weights")
     example = call_arguments(example_inputs, example_kwargs)
     model = ParallelModule(module, example, settled, bool(local_batch), device)
@@ -69,7 +72,7 @@ def parallelize(
     return model
 
 
-def _checked(module: nn.Module, options: Options) -> Options:
+def _checked(module: nn.Module, options: Options, device: torch.device) -> Options:
     if not isinstance(module, nn.Module) or isinstance(module, ParallelModule):
         raise ParcompError(f"the model is a {type(module).__name__}; pass a plain torch.nn.Module")
     for name in _OF_THE_LOOP:
@@ -82,7 +85,21 @@ def _checked(module: nn.Module, options: Options) -> Options:
             f"the plan would be for {wanted} devices, but the job has {world} ranks; start it "
             f"with torchrun --nproc-per-node {wanted}, or pass devices={world}"
         )
+    if not (options.cluster or options.plan or options.cost_model == "classic"):
+        options = options.replace(cluster=_own_cluster(device, world))
     return options.replace(devices=world)
+
+
+def _own_cluster(device: torch.device, world: int) -> Cluster | None:
+    """The preset for this kind of device, if there is one, on the hosts that torchrun gave."""
+    kind = torch.cuda.get_device_name(device).lower() if device.type == "cuda" else "cpu"
+    if not (name := next((name for name in PRESETS if name in kind), None)):
+        return None
+    each = math.gcd(int(os.environ.get("LOCAL_WORLD_SIZE", world)), world)
+    cluster = Cluster.named(f"{name}:{world // each}x{each}")
+    if device.type == "cuda":
+        return replace(cluster, memory=torch.cuda.get_device_properties(device).total_memory)
+    return cluster
 
 
 def _first_values(

@@ -1,5 +1,6 @@
 """The torch code of every `nn` op against the op's `evaluate`, on one device in this process."""
 
+import itertools
 import math
 import types
 from dataclasses import replace
@@ -193,6 +194,15 @@ def test_any_window_with_ties_and_nans(slide, reduce):
     check_built(
         lambda b, x, g: [b.reduce_window(x, **attrs), b.window_gradient(x, g, **attrs)], x, g
     )
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("count", [3, 4])
+def test_attention_keeps_nans_where_they_belong(causal, count):
+    for slot, value in itertools.product(range(count), (math.nan, math.inf, -math.inf)):
+        arrays = np.random.default_rng(0).standard_normal((count, 1, 4, 4), np.float32)
+        arrays[slot, 0, 1, 0] = value
+        check_built(lambda b, *xs: [b.attention(*xs, scale=0.5, causal=causal)], *arrays)
 
 
 def test_one_backward_kernel_serves_the_three_attention_gradients():

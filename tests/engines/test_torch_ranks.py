@@ -207,6 +207,13 @@ def test_wrong_pieces_are_refused_before_any_rank_starts():
         engine.run(summing(2), [[np.zeros(3), np.zeros(3)]])
 
 
+def test_a_missing_torch_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert "def step" in engine.emit(summing(2))
+    with pytest.raises(ParcompError, match=r'pip install ".\[torch\]"'):
+        engine.run(summing(2), [[np.zeros(3, np.float32)] * 2])
+
+
 def is_running(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
     return state.stdout.strip()[:1] not in ("", "Z")

@@ -96,6 +96,8 @@ def test_gradients_accumulate_and_a_graph_can_be_retained():
         first *= 3
         (first + second).backward()
     assert_same_gradients(model, plain)
+    with torch.inference_mode():
+        assert_close(model(*batch(Language)), plain(*batch(Language)))
 
 
 class Twins(nn.Module):
@@ -200,11 +202,12 @@ def test_misuse_is_refused_before_any_collective():
     # Only one rank tries, so a collective would hang.
     for attempt, message in [
         (lambda: model(x[:3]), r"input \[0\] is torch.float64 \[3, 6\], but the plan is for"),
+        (lambda: model(x.numpy()), "is a NumPy array"),
         (lambda: model(x.float()), "is torch.float32"),
         (lambda: model(x, x), "not arranged as the example's 1 by position"),
         (lambda: model.get_submodule("0")(x), "this Linear holds only shards"),
         (lambda: torch.optim.Adafactor(model.parameters()).step(), "needs whole tensors"),
         (lambda: model.float()(x), "do that before parallelize"),
-    ][: 6 * dist.get_rank()]:
+    ] * dist.get_rank():
         with pytest.raises(ParcompError, match=message):
             attempt()

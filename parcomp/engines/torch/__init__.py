@@ -39,10 +39,18 @@ def run(
     work = [(source, [each[rank] for each in pieces]) for rank in range(function.devices)]
     if ranks:
         return list(map(list, zip(*ranks.map(_run_rank, work))))
-    if not importlib.util.find_spec("torch"):  # Only the ranks need to spend time importing it.
+    if not _has_torch():
         require("torch")
     with LocalRanks(function.devices, preload=[__name__]) as started:
         return list(map(list, zip(*started.map(_run_rank, work))))
+
+
+def _has_torch() -> bool:
+    """Only the ranks need to spend seconds on importing it."""
+    try:
+        return importlib.util.find_spec("torch") is not None
+    except ImportError:
+        return False
 
 
 def _check(function: Function, pieces: Pieces, ranks: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -11,6 +12,7 @@ from parcomp.engines.torch.table import Code
 _WAIT = "wait"
 _CHEAP = {f"nn.{name}" for name in ("add", "mul", "div", "cast", "select", "concat", "pad")}
 _FEWEST_FREED_BYTES = 1024
+_WIDTH = 96
 
 
 def in_order(
@@ -117,11 +119,9 @@ def lines(
         text = step.code.text if slot is None else in_place[f"${slot}"]
         operands = [names[x] for x in step.operands]
         text = SLOT.sub(lambda match, known=operands: known[int(match[1])], text)  # type: ignore[misc]
-        line = f"{', '.join(names[x] for x in step.results)} = {text}"
-        spec = step.results[0].spec
-        yield (
-            line if step.kind == _WAIT or not spec else f"{line}  # {spec.dtype}{list(spec.shape)}"
-        )
+        spec = None if step.kind == _WAIT else step.results[0].spec
+        note = f"  # {spec.dtype}{list(spec.shape)}" if spec else ""
+        yield _assignment(", ".join(names[x] for x in step.results), text, note)
         touched = dict.fromkeys((*step.operands, *step.results))
         dead = [x for x in touched if memory.last[x] == now and x not in kept and _holds_memory(x)]
         if dead:
@@ -132,3 +132,11 @@ def _holds_memory(variable: Variable) -> bool:
     """A `del` of every scalar would only clutter the code, but a small view may hide a big base."""
     maker = variable.maker
     return _size(variable) >= _FEWEST_FREED_BYTES or bool(maker and maker.code.view)
+
+
+def _assignment(targets: str, text: str, note: str) -> str:
+    if len(line := f"{targets} = {text}{note}") <= _WIDTH:
+        return line
+    if called := re.fullmatch(r"([\w.]+)\((.*)\)", text):
+        return f"{targets} = {called[1]}(\n    {called[2]}\n){note}"
+    return f"{targets} = (\n    {text}\n){note}"

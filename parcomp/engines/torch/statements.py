@@ -48,6 +48,8 @@ class Body:
     def __init__(self, function: Function) -> None:
         if not function.is_local:
             raise ParcompError("the module is not lowered; parallelize it first", function.place)
+        if function.setting("dist.rank") is not None:
+            raise ParcompError("this is one rank's program; leave out the rank", function.place)
         self.statements: list[Statement] = []
         self.inputs = [
             Variable(argument.name, spec_of(value))
@@ -112,7 +114,7 @@ class Body:
         return result
 
     def _decomposed(self, op: Signature, operands: Any) -> Any:
-        if getattr(op.kind, "decompose", None) is None:
+        if op.kind.name.startswith("dist."):
             raise self._op.error("the torch engine cannot run this op; lower the module first")
         emit: Any = lambda _, step, inputs: self._translated(step, inputs)  # noqa: E731
         return decomposition(op).replay(operands, emit)[0]

@@ -128,16 +128,17 @@ def scatter(
     """Reduces `updates` into a new table. An index outside it writes nothing."""
     addressed, columns, outside = addresses(shape, indices, dims, batch)
     lead, rest = [shape[d] for d in addressed], list(updates.shape[outside.ndim :])
+    rows: int = math.prod(lead)
     row = torch.zeros_like(outside, dtype=torch.int64)
     for size, column in zip(lead, columns):
         row = row * size + column
     # One more row takes all that misses the table.
-    row = row.masked_fill(outside, math.prod(lead)).flatten()
-    values = widened(updates).reshape(len(row), math.prod(rest))
-    table = values.new_full((math.prod(lead) + 1, values.shape[1]), neutral(reduce, values.dtype))
-    if reduce == "sum" and math.prod(lead):
+    row = row.masked_fill(outside, rows).flatten()
+    values = widened(updates).reshape(len(row), -1)
+    table = values.new_full((rows + 1, values.shape[1]), neutral(reduce, values.dtype))
+    if reduce == "sum":
         table.index_add_(0, row, values)
-    elif math.prod(lead):
+    else:
         how = "prod" if reduce == "prod" else f"a{reduce}"
         table.scatter_reduce_(0, row[:, None].expand_as(values), values, how)
     table = table[:-1].view(lead + rest).to(updates.dtype)
@@ -156,13 +157,24 @@ def attention(
 
         operands = (folded(x) for x in (q, k, v, bias) if x is not None)
         return attention(*operands, scale=scale, causal=causal).reshape(*q.shape[:-1], v.shape[-1])
-    if causal and (bias is not None or scale <= 0):
+    # The kernel drops some NaNs and lets in hidden ones. On the CPU, looking first costs no wait.
+    tame = q.device.type != "cpu" or all_finite(q, k, *[] if bias is None else [bias.amax().relu()])
+    if causal and (bias is not None or scale <= 0 or not tame):
         hidden = q.new_ones(q.shape[-2], k.shape[-2], dtype=torch.bool).triu(1)
-        bias, causal = (
-            torch.where(hidden, -math.inf, q.new_zeros(()) if bias is None else bias),
-            False,
-        )
-    return F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale)
+        bias = torch.where(hidden, -math.inf, q.new_zeros(()) if bias is None else bias)
+    if tame:
+        causal = causal and bias is None
+        return F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale)
+    scores = widened(q) @ widened(k).mT * scale + (0 if bias is None else bias)
+    scores = scores.masked_fill(hidden, -math.inf) if causal else scores
+    blind = (scores == -math.inf).all(-1, keepdim=True)
+    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    return (weights @ widened(v)).to(q.dtype)
+
+
+def all_finite(*tensors: Tensor) -> bool:
+    """May also say no if a sum overflows."""
+    return math.isfinite(sum(float(widened(x.detach()).sum()) for x in tensors))
 
 
 def with_pullback(
@@ -170,7 +182,9 @@ def with_pullback(
 ) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, ...]]]:
     """A kernel's result, and torch's own backward for its first `varied` operands."""
     with torch.inference_mode(False), torch.enable_grad():
-        leaves = [x.detach().requires_grad_(i < varied) for i, x in enumerate(operands)]
+        leaves = [x.clone() if x.is_inference() else x.detach() for x in operands]
+        for leaf in leaves[:varied]:
+            leaf.requires_grad_()
         result = kernel(*leaves, **options)
     return result.detach(), lambda g: torch.autograd.grad(result, leaves[:varied], g, True)
 

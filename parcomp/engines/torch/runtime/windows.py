@@ -61,7 +61,7 @@ def conv_transposed(x: Tensor, w: Tensor, slide: Slide, groups: int = 1) -> Tens
     full = torch.convolution(x, w, None, slide.spread, none, slide.dilation, True, none, groups)
     reach = [(taps - 1) * gap for taps, gap in zip(w.shape[2:], slide.dilation)]
     full = framed(full, 0, [(low - n, high - n) for (low, high), n in zip(slide.padding, reach)])
-    return full[(..., *(slice(None, None, stride) for stride in slide.strides))]
+    return full[tuple(slice(None, None, stride) for stride in (1, 1, *slide.strides))]
 
 
 def conv_weight_gradient(
@@ -71,7 +71,8 @@ def conv_weight_gradient(
     images = x.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
     images = framed(images, 0, slide.padding, slide.spread)
     ends = zip(steps, slide.strides, w.shape[2:], slide.dilation)
-    images = images[(..., *(slice((n - 1) * s + (k - 1) * d + 1) for n, s, k, d in ends))]
+    for dim, (count, stride, taps, gap) in enumerate(ends, 2):
+        images = images.narrow(dim, 0, (count - 1) * stride + (taps - 1) * gap + 1)
     like, none = w.new_empty(len(w), len(x), *steps), [0] * len(steps)
     geometry = slide.dilation, none, slide.strides, False, none, groups
     gradients = torch.ops.aten.convolution_backward(
@@ -104,7 +105,7 @@ def max_pool(x: Tensor, window: tuple[int, ...], slide: Slide) -> Tensor:
 def max_pool_gradient(x: Tensor, g: Tensor, window: tuple[int, ...], slide: Slide) -> Tensor:
     # The kernel takes the first maximum but the last NaN, and padding must lose to everything.
     keys = framed(x.nan_to_num(math.inf), -math.inf, slide.padding)
-    _, chosen = F.max_pool2d_with_indices(keys, window, slide.strides, 0, slide.dilation)
+    _, chosen = F.max_pool2d_with_indices(keys, window, slide.strides, (0, 0), slide.dilation)
     sums = torch.zeros_like(widened(keys).flatten(-2))
     sums.scatter_add_(-1, chosen.flatten(-2), widened(g).flatten(-2))
     return framed(sums.view(keys.shape), 0, [(-a, -b) for a, b in slide.padding]).to(g.dtype)

@@ -1,0 +1,10 @@
+"""The torch code of each op.
+
+An entry takes the op's signature, the text of each operand, and the op's attributes.
+"""
+
+from parcomp.engines.torch.table import collectives, movement, reductions  # noqa: F401
+from parcomp.engines.torch.table.base import TABLE, Code, without_work
+from parcomp.engines.torch.table.elementwise import takes_literal
+
+__all__ = ["TABLE", "Code", "takes_literal", "without_work"]
