@@ -8,6 +8,7 @@ import itertools
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 MOST_OVER_BEST = 1.1
@@ -15,16 +16,18 @@ LEAST_OVER_DATA_PARALLEL = 1.5
 DATA_PARALLEL = ("data parallel", "DDP")
 
 
-def xla_rows(args):
+def xla_tables(args):
     import step_time_jax
 
-    return step_time_jax.measure(cluster=args.cluster)
+    clock = step_time_jax.cpu_seconds if args.cpu_time else time.perf_counter
+    return step_time_jax.measure(args.steps, args.cluster, clock)
 
 
-def torch_rows(args):
+def torch_tables(args):
     """In a process of its own, since its ranks are forked and JAX has threads."""
     command = [sys.executable, Path(__file__).with_name("step_time_torch.py"), "--json"]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    rows = json.loads(subprocess.check_output(command))
+    return [list(table) for _, table in itertools.groupby(rows, lambda row: row["model"])]
 
 
 def report(engine, model, rows):
@@ -38,21 +41,23 @@ def report(engine, model, rows):
     over_best = ours["seconds"] / min(peers.values())
     speed_up = next(peers[plan] for plan in DATA_PARALLEL if plan in peers) / ours["seconds"]
     print(f"  parcomp takes {over_best:.2f} of the best peer's time,", end=" ")
-    print(f"and is {speed_up:.2f} times as fast as data parallelism")
+    print(f"and is {speed_up:.2f} times as fast as data parallelism", flush=True)
     fast_enough = model != "weight-heavy" or speed_up >= LEAST_OVER_DATA_PARALLEL
     return over_best <= MOST_OVER_BEST and fast_enough
 
 
 def main():
-    engines = {"xla": xla_rows, "torch": torch_rows}
+    engines = {"xla": xla_tables, "torch": torch_tables}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=engines, help="only this one")
     parser.add_argument("--cluster", help="plan for XLA with this file from parcomp calibrate")
+    parser.add_argument("--steps", type=int, default=20, help="how many to time on XLA")
+    parser.add_argument("--cpu-time", action="store_true", help="time XLA by CPU time, if busy")
     args = parser.parse_args()
     met = [
-        report(engine, model, list(rows))
+        report(engine, rows[0]["model"], rows)
         for engine in ([args.engine] if args.engine else engines)
-        for model, rows in itertools.groupby(engines[engine](args), lambda row: row["model"])
+        for rows in engines[engine](args)
     ]
     return int(not all(met))
 

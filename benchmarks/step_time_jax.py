@@ -1,6 +1,7 @@
 """The JAX half of step_time.py: parcomp with no annotation, beside shardings pinned by hand."""
 
 import math
+import os
 import re
 import statistics
 import time
@@ -116,7 +117,7 @@ def bytes_sent(hlo):
     return round(total)
 
 
-def _compare(name, model, steps, cluster):
+def _compare(name, model, steps, cluster, clock):
     arguments = model.arguments()
     ours = parcomp.jax.parallelize(train_step, donate_argnums=0, devices=DEVICES, cluster=cluster)
     plans = {
@@ -127,13 +128,13 @@ def _compare(name, model, steps, cluster):
         "Megatron 2x4": pinned(arguments[0], 2),
     }
     placed = {plan: list(jax.device_put(arguments, where)) for plan, (_, where) in plans.items()}
-    times, warm_up = {plan: [] for plan in plans}, 2
+    times, warm_up = {plan: [] for plan in plans}, 1
     for _ in range(warm_up + steps):
         losses = []
         for plan, (step, _) in plans.items():
-            start = time.perf_counter()
+            start = clock()
             placed[plan][0], loss = jax.block_until_ready(step(*placed[plan]))
-            times[plan].append(time.perf_counter() - start)
+            times[plan].append(clock() - start)
             losses.append(float(loss))
         np.testing.assert_allclose(losses, losses[0], rtol=1e-3)
     for plan, (step, _) in plans.items():
@@ -148,6 +149,12 @@ def _compare(name, model, steps, cluster):
         }
 
 
-def measure(steps=20, cluster=None):
+def cpu_seconds():
+    """This process's CPU time for each core: a stand-in for wall time where other work runs."""
+    return time.process_time() / os.cpu_count()
+
+
+def measure(steps=20, cluster=None, clock=time.perf_counter):
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    return [row for name, model in MODELS.items() for row in _compare(name, model, steps, cluster)]
+    for name, model in MODELS.items():
+        yield list(_compare(name, model, steps, cluster, clock))

@@ -1,6 +1,7 @@
 """Every op on XLA against its `evaluate` or `collect`."""
 
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -183,6 +184,24 @@ def test_exchange_between_uneven_strided_and_crossed_layouts():
     for source, target in itertools.permutations(layouts, 2):
         x = batch.input(*(cut(whole, Layout(source), rank) for rank in range(6)))
         outputs.append(batch.b.dist_exchange(x, whole=whole.shape, source=source, target=target))
+    batch.check(outputs)
+
+
+def random_dims(rng, ndim):
+    dims, inner = [()] * ndim, rng.choice([2, 3, 4, 6])
+    for axis in (Axis(inner, 1), Axis(12 // inner, inner))[:: rng.choice([1, -1])]:
+        if (dim := rng.randrange(ndim + 1)) < ndim:
+            dims[dim] += (axis,)
+    return tuple(dims)
+
+
+def test_exchange_between_random_layouts():
+    rng, batch, outputs = random.Random(0), Batch(12), []
+    for shape in [(), (12,), (7, 24), (4, 5, 18), (2, 48, 3)] * 3:
+        whole = np.arange(1, 1 + np.prod(shape), dtype=np.int32).reshape(shape)
+        source, target = (random_dims(rng, len(shape)) for _ in range(2))
+        x = batch.input(*(cut(whole, Layout(source), rank) for rank in range(12)))
+        outputs.append(batch.b.dist_exchange(x, whole=shape, source=source, target=target))
     batch.check(outputs)
 
 

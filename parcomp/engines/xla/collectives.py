@@ -2,32 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from parcomp.dialects.dist import PermuteOp
-from parcomp.engines.xla.ops import cast, is_float, keeping_nan, reduced, zeros
-from parcomp.sharding.layout import Axes, Layout, count, groups
-from parcomp.sharding.pieces import Transfer, transfers
-from parcomp.sharding.spec import DTYPE_NAMED, Dims, DType, Spec
-
-
-def _rounds(moves: Sequence[Transfer]) -> list[list[Transfer]]:
-    """Batches in which a device sends and receives at most once. The first stays at home."""
-    rounds: list[tuple[dict[int, Transfer], set[int]]] = []
-    for move in (move for move in moves if move.sender != move.receiver):
-        free = (r for r in rounds if move.sender not in r[0] and move.receiver not in r[1])
-        if (found := next(free, None)) is None:
-            rounds.append(found := ({}, set()))
-        found[0][move.sender] = move
-        found[1].add(move.receiver)
-    home = [move for move in moves if move.sender == move.receiver]
-    return [batch for batch in (home, *(list(sent.values()) for sent, _ in rounds)) if batch]
+from parcomp.engines.xla.exchange import exchange
+from parcomp.engines.xla.ops import cast, is_float, keeping_nan, reduced
+from parcomp.sharding.layout import Axes, count, groups
+from parcomp.sharding.spec import DType
 
 
 class Collectives:
@@ -83,33 +68,5 @@ class Collectives:
     def offset(self, *, over: Axes, step: int, dtype: DType) -> Array:
         return cast(self._coordinate(over), dtype) * step
 
-    def exchange(
-        self, x: Array, *, whole: Dims, source: tuple[Axes, ...], target: tuple[Axes, ...]
-    ) -> Array:
-        result = zeros(Spec(Layout(target).local_shape(whole), DTYPE_NAMED[x.dtype.name]))
-        for batch in _rounds(transfers(whole, source, target, self.devices)):
-            result = self._deliver(x, batch, result)
-        return result
-
-    def _deliver(self, x: Array, batch: Sequence[Transfer], result: Array) -> Array:
-        """One round of `exchange`. Tables with a row for each rank say what it takes and puts."""
-        places = {}
-        for dim, size in enumerate(result.shape):
-            takes = np.zeros((self.devices, max(len(move.take[dim]) for move in batch)), np.int32)
-            places[dim] = np.full((self.devices, size), -1, np.int32)
-            for sender, receiver, take, put in batch:
-                takes[sender, : len(take[dim])] = take[dim]
-                places[dim][receiver, put[dim]] = np.arange(len(put[dim]))
-            x = self._looked_up(x, dim, takes, [move.sender for move in batch])
-        if batch[0].sender != batch[0].receiver:
-            x = lax.ppermute(x, self.names, [move[:2] for move in batch])
-        arrives = jnp.ones(result.shape, bool)
-        for dim, table in places.items():
-            x = self._looked_up(x, dim, table, [move.receiver for move in batch])
-            arrives &= lax.broadcast_in_dim(jnp.asarray(table)[self.rank] >= 0, result.shape, [dim])
-        return lax.select(arrives, x, result)
-
-    def _looked_up(self, x: Array, dim: int, table: np.ndarray, ranks: list[int]) -> Array:
-        if table.shape[1] == x.shape[dim] and (table[ranks] == np.arange(x.shape[dim])).all():
-            return x
-        return jnp.take(x, jnp.asarray(table)[self.rank], dim, mode="clip")
+    def exchange(self, x: Array, **attrs: Any) -> Array:
+        return exchange(x, self.names, self.rank, **attrs)

@@ -28,7 +28,7 @@ MOST_VIRTUAL_DEVICES = 512
 """Each takes several threads."""
 
 _AXIS = "devices"
-_EXACT_AND_PATIENT = {
+_EXACT_AND_PATIENT: dict[str, Any] = {
     "xla_allow_excess_precision": False,
     # On CPU this pass would drop barriers before equal collectives are merged.
     "xla_disable_hlo_passes": "cse_barrier_expander",
@@ -36,6 +36,9 @@ _EXACT_AND_PATIENT = {
     "xla_cpu_collective_call_warn_stuck_seconds": 600,
     "xla_cpu_collective_call_terminate_timeout_seconds": 3600,
 }
+_HASTY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_HASTY_ELEMENTS_AN_OP = 1 << 19
+"""With smaller ops, over all devices, optimising machine code takes longer than one run."""
 
 
 def _as_replica(op: Any) -> Any:
@@ -94,14 +97,16 @@ def local_devices(count: int) -> list[Any]:
 class Executable:
     """A compiled program on local devices. `place` its arguments once, and call it often."""
 
-    def __init__(self, lowered: ModuleOp) -> None:
+    def __init__(self, lowered: ModuleOp, once: bool = False) -> None:
         self.function = Function(lowered)
         self.devices = local_devices(self.function.devices)
+        sizes = [op.signature.spec.size * len(self.devices) for op in self.function.ops]
+        hasty = once and sum(sizes) <= _HASTY_ELEMENTS_AN_OP * len(sizes)
         options = jax.extend.backend.get_compile_options(
             num_replicas=len(self.devices),
             num_partitions=1,
             device_assignment=np.array([[device.id] for device in self.devices]),
-            env_options_overrides=dict(_EXACT_AND_PATIENT),
+            env_options_overrides=_EXACT_AND_PATIENT | (_HASTY if hasty else {}),
         )
         with jax.default_matmul_precision("highest"):
             text = emit(lowered)
@@ -141,7 +146,7 @@ def _check(function: Function, pieces: Sequence[Sequence[np.ndarray]]) -> None:
 def run(lowered: ModuleOp, pieces: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
     """Runs what `emit` writes. Both `pieces` and the answer are indexed by tensor, then rank."""
     try:
-        executable = Executable(lowered)
+        executable = Executable(lowered, once=True)
         results = executable(executable.place(pieces))
         return [[np.array(piece) for piece in result] for result in results]
     except jax.errors.JaxRuntimeError as error:
