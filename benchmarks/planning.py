@@ -1,6 +1,6 @@
 """How fast parcomp plans: beside HiGHS, beside itself on a tenth of the ops, and beside XLA.
 
-    python benchmarks/planning.py [MODELS] [--only solver|scaling|resnet|xla]
+    python benchmarks/planning.py [MODELS] [--only solver|scaling|resnet|xla] [--update PAGE]
 
 MODELS is a folder with gpt2_small.mlir and llama_7b.mlir: training steps as JAX prints them
 (docs/benchmarks.md gives their sizes). Exits with 1 if a target is missed.
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 import parcomp
 from parcomp import Argument, Spec
+from parcomp.files import read_text, write_text
 from parcomp.solver import solve
 
 RESNET = Path(__file__).parents[1] / "examples" / "resnet50.mlir"
@@ -170,6 +172,7 @@ def main() -> int:
     parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--repeats", type=int, default=3, help="each time is a median of so many")
     parser.add_argument("--highs-limit", type=float, default=600, help="seconds for each problem")
+    parser.add_argument("--update", type=Path, metavar="PAGE", help="replace its tables")
     args = parser.parse_args()
     parts = [args.only] if args.only else [part for part in PARTS if part != "xla" or args.models]
     if "xla" in parts and not (args.models and all((args.models / n).exists() for n in CLUSTERS)):
@@ -180,11 +183,18 @@ def main() -> int:
         for part in parts:
             rows = PARTS[part](args)
             header = next(rows).text
-            print(header, "|---" * (header.count("|") - 1) + "|", sep="\n")
+            print(table := f"{header}\n{'|---' * (header.count('|') - 1)}|")
             for row in rows:
                 print(row.text + " MISSED" * (not row.met), flush=True)
+                table += f"\n{row.text}"
                 missed += not row.met
             print()
+            if args.update:
+                page = read_text(args.update)
+                old = re.search(re.escape(header) + r"(\n\|.*)*", page)
+                write_text(
+                    args.update, page.replace(old[0], table) if old else f"{page}\n{table}\n"
+                )
     return int(missed > 0)
 
 

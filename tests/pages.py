@@ -1,6 +1,6 @@
 """Runs the examples of a Markdown page, in order, in the current folder.
 
-    python tests/pages.py README.md
+    python -P tests/pages.py README.md
 
 | Fence | What happens |
 |---|---|

@@ -21,7 +21,7 @@ def prose(path):
 def test_examples_run(page, tmp_path):
     for folder in ("examples", "benchmarks", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=lambda *_: ["__pycache__"])
-    command = [sys.executable, ROOT / "tests" / "pages.py", ROOT / page]
+    command = [sys.executable, "-P", ROOT / "tests" / "pages.py", ROOT / page]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
 
