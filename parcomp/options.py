@@ -221,7 +221,9 @@ class Options:
                 self.__dict__[name] = option.metadata["check"](name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        chosen = {k: dict(v) if isinstance(v, Mapping) else v for k, v in given(self).items()}
+        chosen = given(self)
+        if "pins" in chosen:
+            chosen["pins"] = dict(self.pins)
         return partial(Options, **chosen), ()
 
     def replace(self, **changes: Any) -> Options:
