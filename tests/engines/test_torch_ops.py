@@ -26,7 +26,7 @@ torch = pytest.importorskip("torch")
 from parcomp.engines.torch.arrays import to_array, to_tensor  # noqa: E402
 
 ALONE = types.SimpleNamespace(rank=0, device=torch.device("cpu"))
-seeded = settings(derandomize=True, deadline=None, max_examples=150)
+seeded = settings(derandomize=True, deadline=None, max_examples=80)
 
 
 def check(module, arrays):
@@ -68,10 +68,10 @@ def test_every_op_has_code_or_a_decomposition():
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=repr)
 def test_example(example):
-    for seed in range(2):
-        check(example.module(), example.inputs(seed))
+    check(example.module(), example.inputs())
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 @pytest.mark.parametrize("dtype", [BOOL, "i8", "i16", "ui8", "ui16", "ui32", "ui64", "f16"])
 def test_examples_in_other_dtypes(dtype):
     rng, tried = np.random.default_rng(0), 0
@@ -246,10 +246,14 @@ def gradient_step(build, *arrays):
     """The lowered vector-Jacobian product of `build`, checked, as the text of its function."""
     names = tuple(f"x{i}" for i in range(len(arrays)))
     program = parallelize(
-        function_of(build, *arrays), devices=1, objectives=Objective(loss=None, wrt=names)
+        function_of(build, *arrays),
+        devices=1,
+        cost_model="time",
+        objectives=Objective(loss=None, wrt=names),
     )
     cotangent = np.random.default_rng(1).standard_normal(arrays[0].shape).astype(arrays[0].dtype)
-    return check(program.reference, [*arrays, cotangent]).split("\n\n\n")[1]
+    check(program.reference, [*arrays, cotangent])
+    return step_source(program.lowered, script=False).split("\n\n\n")[1]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import re
-import sys
 from collections.abc import Iterable
 from functools import cache
 from importlib import resources
@@ -61,16 +60,12 @@ def bundled(names: Iterable[str]) -> tuple[str, str]:
             needed.add(name)
             pending += known[name].uses
     used = [definition for name, definition in known.items() if name in needed]
-    imports = sorted((d.source for d in used if d.is_import), key=lambda s: (s[0] == "f", s))
-    standard = [line for line in imports if _package(line) in sys.stdlib_module_names]
-    blocks = ["from __future__ import annotations"], standard, [*filter(_is_torch, imports)]
+    imports: dict[str, str] = {}
+    for line in sorted((d.source for d in used if d.is_import), key=lambda s: (s[0] == "f", s)):
+        start, name = line.rsplit(" ", 1) if line.startswith("from") else (line, "")
+        imports[start] = f"{imports[start]}, {name}" if start in imports else line
+    standard = [line for line in imports.values() if not line.split()[1].startswith("torch")]
+    of_torch = [line for line in imports.values() if line not in standard]
+    blocks = ["from __future__ import annotations"], standard, of_torch
     header = "\n\n".join("\n".join(block) for block in blocks if block)
     return header, "\n\n\n".join(d.source for d in used if not d.is_import)
-
-
-def _package(line: str) -> str:
-    return line.split()[1].partition(".")[0]
-
-
-def _is_torch(line: str) -> bool:
-    return _package(line) == "torch"

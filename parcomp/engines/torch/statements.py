@@ -92,7 +92,7 @@ class Body:
     def _translated(self, op: Signature, operands: Sequence[Variable]) -> Variable:
         name = op.kind.name
         result = Variable(self._op.label or name.partition(".")[2], op.spec)
-        fused = name.startswith("nn.attention")
+        fused = name in ("nn.attention", "nn.attention_gradient")
         if any(not spec.size for spec in op.operands) if fused else name not in TABLE:
             return self._decomposed(op, operands)
         if code := without_work(op):
