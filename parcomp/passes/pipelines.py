@@ -92,11 +92,18 @@ def auto_parallel(options: Options) -> list[Pass]:
     planning = [LoadPlanPass] if options.plan else planning
     fusing = [AssignBucketsPass] * bool(options.fusion_algorithm or options.fusion_bytes)
     kinds: list[type[Pass]]
+    first: list[Pass] = [ApplyPinsPass(options)]
     if options.cost_model == "classic":
         follow = [ElementwiseFollowPass] * options.elementwise_follow
         kinds = [*follow, *planning, *fusing, *training, *[DeferReductionsPass] * bool(objectives)]
     else:
-        kinds = [*training, *planning, *fusing * (options.fusion_algorithm in (1, 2))]
-    kinds = [ApplyPinsPass, *kinds, ShardPass, InsertCollectivesPass, FuseCollectivesPass]
+        first += [kind(options) for kind in training]
+        # An op that a pass makes, such as `fc$grad$0`, can be pinned only once it exists.
+        if made := {name: pin for name, pin in options.pins.items() if "$" in name}:
+            written = {name: pin for name, pin in options.pins.items() if name not in made}
+            first[0] = ApplyPinsPass(options.replace(pins=written))
+            first.append(ApplyPinsPass(options.replace(pins=made)))
+        kinds = [*planning, *fusing * (options.fusion_algorithm in (1, 2))]
+    kinds += [ShardPass, InsertCollectivesPass, FuseCollectivesPass]
     kinds += [*[SpecializePass] * (options.rank is not None), VerifyLoweredPass]
-    return [kind(options) for kind in kinds]
+    return [*first, *(kind(options) for kind in kinds)]

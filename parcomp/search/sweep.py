@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -57,7 +57,7 @@ class _Edge(NamedTuple):
 @lru_cache(maxsize=1 << 12)
 def _result_atoms(found: Signature, atoms: FactorAtoms) -> FactorAtoms:
     dims = []
-    for dim, size in zip(found.rule.slots[RESULT], found.spec.shape):
+    for dim in found.rule.slots[RESULT]:
         own, above = [], 1
         for part, factor in dim:
             inner = atoms[factor] if factor >= 0 else [Atom(1, part, "other", 0)] * (part > 1)
@@ -216,22 +216,26 @@ class Network:
                 tables.append(times * (local + traffic * (weight if kind.background else 1)))
             edges.append((edge.source, edge.target, numbers[key]))
         sizes = [len(menu.placements) for menu in menus]
-        seconds = np.concatenate([menu.seconds for menu in menus]) * np.repeat(self.members, sizes)
+        seconds = _joined(menu.seconds for menu in menus) * np.repeat(self.members, sizes)
         usages = None
         if alive is not None:
             weights = np.bincount(self.resident, alive, len(menus))
             weights[[kind.role == "source" for kind in self.kinds]] = 0
-            usages = np.concatenate([menu.pieces for menu in menus]) * np.repeat(weights, sizes)
+            usages = _joined(menu.pieces for menu in menus) * np.repeat(weights, sizes)
         return Problem(
             _starts(sizes),
             _whole(seconds * UNIT),
             np.array(edges, np.int32).reshape(-1, 3),
             _starts([table.size for table in tables]),
-            _whole(np.concatenate([np.zeros(0), *(table.ravel() for table in tables)]) * UNIT),
+            _whole(_joined(table.ravel() for table in tables) * UNIT),
             None if usages is None else _whole(usages),
             None,
             limit,
         )
+
+
+def _joined(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *arrays])
 
 
 def _starts(sizes: Sequence[int]) -> np.ndarray:

@@ -13,6 +13,7 @@ from parcomp.analysis.phases import infer_phases
 from parcomp.analysis.strategies import divisors, strategy_of
 from parcomp.cost.step import Step
 from parcomp.cost.timing import Timing
+from parcomp.errors import ParcompError
 from parcomp.options import Options
 from parcomp.search import mesh as meshes
 from parcomp.search import recipes
@@ -28,8 +29,9 @@ from parcomp.units import show_bytes
 
 _SMALL = 300
 """Up to this many classes, the search also tries every prime digit, and axes in pairs."""
-_NEAR = 0.85
-"""An estimate above this share of the memory limit is checked on the lowered program."""
+_NEAR, _NEAR_GIVEN = 0.85, 0.5
+"""An estimate within this ratio of the cluster's memory, or of a limit that the user gave, is
+checked on the lowered program."""
 _SPACE = "all placements of this program"
 
 Drafts = dict[str, list[Draft]]
@@ -138,6 +140,10 @@ class _Search:
         else:
             self.recipes = [] if self.is_pinned else found
         starts = [draft for _, draft in found]
+        leader = min(starts, key=descent.rank)
+        overflow, seconds = descent.rank(leader)
+        if not overflow and seconds * (1 - self.options.gap) <= descent.step.bounds()[0]:
+            return leader
         pinned = cut_at(self.cluster.devices, _pinned_borders(descent.step))
         if len(pinned) > 1:
             starts.append(descent.follow(pinned, [recipes.free] * len(pinned)))
@@ -157,20 +163,32 @@ class _Search:
             if not self.graph.is_source(node):
                 self.graph.placements[node] = draft.placements[own]
 
+    def peak(self, draft: Draft, measure: Callable[[], int]) -> int:
+        """Places the draft. Near the limit the real program decides, as estimates miss a little."""
+        self.place(draft)
+        near, estimate = _NEAR_GIVEN if self.options.memory_limit else _NEAR, draft.estimate.peak
+        return measure() if near * self.limit < estimate < self.limit / near else estimate
+
+    def checked(self, draft: Draft, measure: Callable[[], int]) -> Draft:
+        """Without a search, a plan may outgrow the cluster, but not a limit that the user gave."""
+        if (peak := self.peak(draft, measure)) > self.limit:
+            cause = f"this plan needs {show_bytes(peak)} a device, over {show_bytes(self.limit)}"
+            if self.options.memory_limit:
+                mend = "raise the memory limit, or let the mode auto search for a plan"
+                raise ParcompError(f"{cause}; {mend}", self.graph.function.place)
+            self.graph.warn(cause)
+        return draft
+
     def fitted(self, draft: Draft, measure: Callable[[], int]) -> Draft:
-        """The estimate leaves out some small buffers, so near the limit the real program decides."""
         for _ in range(4):
-            self.place(draft)
-            peak = draft.estimate.peak
-            if _NEAR * self.limit < peak < self.limit / _NEAR:
-                peak = measure()
-            if peak <= self.limit:
+            if (peak := self.peak(draft, measure)) <= self.limit:
                 return draft
             if self.descent.rank(draft)[0]:
                 break
             self.descent.limit = draft.estimate.peak - (peak - self.limit) - self.limit // 200
             self.descent.deadline = math.inf
             draft = _improved(self.descent, self.cluster, [draft], self.options)
+            draft = min([draft, *(recipe for _, recipe in self.recipes)], key=self.descent.rank)
         step = self.descent.step
         _, sizes = step.bounds()
         held = profile(step.starts, step.lasts, sizes, len(sizes) + 1)
@@ -199,7 +217,8 @@ class _Search:
         step = Step(graph, self.timing, graph.placements, apart=node)
         placements = [kind.fixed or kind.signature.rule.replicated for kind in step.kinds]
         own = int(step.classes[node])
-        mesh = _finer(mesh, graph.devices, meshes.borders(placements[own].axes), 3)[:3]
+        borders = meshes.borders((*placements[own].axes, *mesh))
+        mesh = _finer(mesh_of(graph.devices), graph.devices, borders, 3)
         mesh = mesh if len(mesh) > 1 else _finer(mesh, graph.devices, divisors(graph.devices), 2)
         rows = itertools.product((*meshes.options(step.kinds[own].atoms), COPY), repeat=len(mesh))
         others = (meshes.placement_of(found.rule, mesh, row) for row in itertools.islice(rows, 250))
@@ -229,11 +248,8 @@ def search(graph: Graph, options: Options, searched: bool, measure: Callable[[],
     if not searched and all(graph.placements[node] for node in graph.computed):
         _arrive_as_used(graph, options.plain_boundaries)
     run = _Search(graph, options)
-    draft = run.fitted(run.best(), measure) if searched else run.default()
-    run.place(draft)
+    draft = run.fitted(run.best(), measure) if searched else run.checked(run.default(), measure)
     seconds, peak = draft.estimate.seconds, draft.estimate.peak
-    if not searched and peak > run.limit:
-        graph.warn(f"this plan needs {show_bytes(peak)} a device, over {show_bytes(run.limit)}")
     bound = run.descent.step.bounds()[0]
     optimal = seconds <= bound * (1 + 1e-12)
     return Outcome(

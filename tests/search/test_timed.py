@@ -18,6 +18,7 @@ from parcomp.engines.simulator import Simulator
 from parcomp.sharding.cluster import Link
 from parcomp.sharding.layout import Axis, is_strided
 from parcomp.sharding.pieces import cut
+from tests.commands import SMALL
 
 GPT = Transformer(1, 32, 4, 64, 51, 8, dtype="f32")
 LLAMA = Transformer(1, 32, 4, 64, 48, 8, gated=True, key_heads=2, dtype="f32")
@@ -177,3 +178,31 @@ def test_pins_are_kept(mode):
 @given(st.integers(0, 10_000))
 def test_search_is_near_the_exact_optimum(seed):
     assert search_quality.ratio(seed) <= 1.02
+
+
+@pytest.mark.parametrize("choice", [{"mode": "data-parallel"}, {"random_plan": 1}])
+def test_a_given_limit_binds_without_a_search(choice):
+    peak = step(GPT, 8, slow(4), fusion_bytes=1, **choice).plan.peak_memory
+    assert step(GPT, 8, slow(4), memory_limit=peak, **choice).plan.peak_memory <= peak
+    with pytest.raises(ParcompError, match=r"this plan needs .* raise the memory limit"):
+        step(GPT, 8, slow(4), memory_limit=peak // 2, **choice)
+
+
+def test_explain_uses_all_devices_on_a_mesh_of_many_axes():
+    pins = {"fc": [[2, 2], [2, 2]], "act": [[2, 8]]}
+    plan = parcomp.parallelize(parcomp.parse(SMALL), cluster=slow(16), pins=pins).plan
+    assert ((1, 1), (1, 16)) in [alternative.strategy for alternative in plan.explain("fc")]
+
+
+def test_an_op_of_the_backward_pass_can_be_pinned():
+    module, options = parcomp.parse(SMALL), {"cluster": slow(4), "train": True}
+    strategies = parcomp.parallelize(module, **options).plan.strategies
+    pins = {n: [[1] * len(counts) for counts in s] for n, s in strategies.items() if "grad" in n}
+    program = parcomp.parallelize(module, pins=pins, **options)
+    assert pins and {name: program.plan.strategies[name] for name in pins} == pins
+    assert program.verify().ok
+
+
+def test_a_function_of_nothing():
+    module = parcomp.parse("func.func @main() {\n func.return\n}")
+    assert parcomp.parallelize(module, cluster=slow(4)).plan.to_json()["step_seconds"] == 0
