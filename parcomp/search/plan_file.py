@@ -110,7 +110,8 @@ def _read(path: str) -> dict[str, Any]:
         require(is_plan, "this is no plan file; write one with parcomp plan -o")
         version = document.get("version")
         require(
-            version == VERSION, f"this parcomp reads plans of version 1, not {version}; upgrade it"
+            version == VERSION,
+            f"this parcomp reads plans of version 1, not {version!r}; upgrade it",
         )
         for key in document:
             require(key in _KEYS, f"a plan has no key {key!r}; {suggest(key, _KEYS)}")
@@ -216,7 +217,9 @@ def place(graph: Graph, options: Options) -> None:
         name = graph.name(node)
         with _blamed_on(path, f"{name!r}: "):
             if node >= graph.first_op:
-                if name not in options.pins:
+                # The steps of a pinned composite have taken over its placement.
+                named = name in options.pins or name.partition("$")[0] in options.pins
+                if not (named and graph.placements[node]):
                     entry = document["strategies"][name], document["placements"].get(name)
                     graph.placements[node] = _op(graph, node, *entry)
             elif not graph.arguments[node].pin:

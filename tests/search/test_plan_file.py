@@ -42,6 +42,12 @@ def test_a_pin_wins_over_the_file(path):
     assert reuse(path, pins={"act": [[2, 2]]}).plan.strategies["act"] == [[2, 2]]
 
 
+def test_a_pin_on_a_composite_wins_over_the_file(path):
+    text = SMALL.replace("nn.relu %fc", "nn.softmax %fc dim 1")
+    parcomp.parallelize(parcomp.parse(text), cluster="a100:1x4").plan.save(path)
+    assert reuse(path, text, pins={"act": [[2, 2]]}).plan.strategies["act"] == [[2, 2]]
+
+
 def test_every_command_takes_a_plan(path, tmp_path):
     (model := tmp_path / "net.mlir").write_text(SMALL)
     assert call(f"parcomp plan {model} --devices 2 --pin fc=[[1,1],[1,2]] -o {path}").code == 0
