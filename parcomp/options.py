@@ -109,8 +109,12 @@ def _objectives(name: str, value: Any) -> tuple[Objective, ...]:
 
 
 def _pins(name: str, value: Any) -> Mapping[str, Any]:
-    def frozen(counts: Any) -> Any:
-        return tuple(map(frozen, counts)) if isinstance(counts, list | tuple) else counts
+    def frozen(counts: Any, depth: int = 0) -> Any:
+        if not isinstance(counts, list | tuple):
+            return counts
+        if depth == 2:
+            raise ParcompError("a pin nests too deep; write it as [4, 2] or [[8, 1], [1, 1]]")
+        return tuple(frozen(item, depth + 1) for item in counts)
 
     if not isinstance(value, Mapping):
         raise ParcompError(f"{name} must map names of arguments and ops to split counts")

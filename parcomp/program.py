@@ -107,7 +107,13 @@ class Program:
                     f"result {k} is off by {error:.3g} of its scale, over {allowed:g}{culprit}"
                 )
                 return Verdict(False, worst, message)
-        if any(want.size for want in wanted) and all((want != want).all() for want in wanted):
+        # An optimizer's step count is right whatever the inputs.
+        telling = [
+            want
+            for want, result in zip(wanted, function.results)
+            if want.size and (result.updates is None or want.dtype.kind not in "iu")
+        ]
+        if telling and all((want != want).all() for want in telling):
             return Verdict(
                 False, worst, "every result is NaN, which proves nothing; give other inputs"
             )

@@ -19,7 +19,8 @@ from parcomp.errors import ParcompError
 from parcomp.files import decode_text, read_bytes
 from parcomp.loading import display_name, from_bytes, from_text
 from parcomp.manager import PassManager, run_in_place
-from parcomp.passes.pipelines import PASSES
+from parcomp.options import objectives_of
+from parcomp.passes.pipelines import PASSES, training_passes
 from parcomp.program import EMITTERS
 
 _SEPARATOR = "// -----"
@@ -68,6 +69,8 @@ def _managers(args: argparse.Namespace) -> list[PassManager]:
             PassManager(None, options),
         ]
     passes = [args.passes.strip().rstrip(",")] if args.passes.strip() else []
+    if not passes and objectives_of(options):
+        passes = [kind.name for kind in training_passes(options)]
     passes = ["apply-pins"] * (bool(options.pins) and "apply-pins" not in args.passes) + passes
     passes += ["specialize-rank"] * (options.rank is not None and "specialize" not in args.passes)
     return [PassManager(passes, options)]

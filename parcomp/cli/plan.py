@@ -6,8 +6,10 @@ import argparse
 import json
 
 from parcomp.cli import flags
+from parcomp.cli.shell import write_output
 from parcomp.files import write_text
 from parcomp.report.text import plan_text
+from parcomp.search import plan_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     plan = flags.compiled(args).plan
     if args.output:
-        plan.save(args.output)
+        write_output(args.output, plan_file.to_text(plan._graph, plan._options))
     if args.report:
         from parcomp.report.page import plan_page
 
@@ -30,6 +32,8 @@ def run(args: argparse.Namespace) -> int:
         from parcomp.solver.iopddl import write_problem
 
         write_problem(plan._outcome.problem(), args.export_problem, args.model)
+    if args.output == "-":
+        return 0
     if args.json:
         print(json.dumps(plan.to_json()))
     else:

@@ -115,6 +115,27 @@ def test_an_exported_problem_solves_to_the_same_cost(flags):
     assert solution["optimal"] and solution["cost"] == round(plan["cost"] * 1000)
 
 
+def test_a_step_count_does_not_make_nan_a_pass():
+    Path("exp.mlir").write_text(SMALL.replace("nn.relu", "nn.exp"))
+    np.savez("in.npz", x=np.full((8, 16), np.nan))
+    assert "is NaN" in call("parcomp verify exp.mlir --inputs in.npz --optimizer adam").error
+
+
+def test_train_alone_writes_the_single_device_step():
+    step = call("parcomp-opt net.mlir --optimizer momentum").out
+    passes = "decompose,autodiff,apply-optimizer"
+    assert "nn.updates" in step
+    assert step == call(f"parcomp-opt net.mlir --optimizer momentum -p {passes}").out
+
+
+def test_a_plan_file_can_go_to_standard_output():
+    assert call("parcomp plan net.mlir -o -").json["format"] == "parcomp-plan"
+
+
+def test_a_deeply_nested_pin_is_refused():
+    assert "too deep" in call(f"parcomp plan net.mlir --pin x={'[' * 700}{']' * 700}").error
+
+
 def test_import_writes_ir_that_reads_back():
     assert call("parcomp import net.mlir -o copy.mlir").code == 0
     assert call("parcomp-opt copy.mlir").out == Path("copy.mlir").read_text()
