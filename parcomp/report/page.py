@@ -15,7 +15,7 @@ from parcomp.errors import printable
 from parcomp.plan import Collective, Plan
 from parcomp.report.folding import runs
 from parcomp.report.pictures import layout_picture, memory_chart
-from parcomp.report.text import summary
+from parcomp.report.text import memory_limit, summary
 from parcomp.sharding.layout import Layout, count
 from parcomp.sharding.routes import Traffic
 from parcomp.sharding.rule import RESULT
@@ -43,12 +43,8 @@ def _table(header: Sequence[str], styles: Sequence[str], rows: Iterable[Sequence
     return f'<div class="scroll"><table>{row("th", header) if header else ""}\n{body}</table></div>'
 
 
-def _limit(plan: Plan) -> int | None:
-    return plan._options.memory_limit or (plan.cluster.memory if plan.cluster else None)
-
-
 def _headline(plan: Plan) -> str:
-    if (limit := _limit(plan)) and plan.peak_memory > limit:
+    if (limit := memory_limit(plan)) and plan.peak_memory > limit:
         return f"It does not fit: a device needs {show_bytes(plan.peak_memory)}"
     if not plan.cluster:
         return f"The plan costs {plan.cost:,.0f}" + ", which is optimal" * plan.optimal
@@ -73,7 +69,7 @@ def _verdict(plan: Plan, model: str) -> str:
 def _baselines(plan: Plan) -> str:
     if not plan.baselines:
         return ""
-    fits = plan.peak_memory <= (_limit(plan) or 0)
+    fits = plan.peak_memory <= (memory_limit(plan) or 0)
     entries = {
         "this plan": (plan.cost, plan.bytes_sent, plan.peak_memory, fits, ""),
         **plan.baselines,
@@ -99,9 +95,10 @@ def _memory(plan: Plan) -> str:
     for phase in PHASES:
         if last_seen.get(phase, 0) > start:
             starts[phase], start = start, last_seen[phase]
-    chart = memory_chart(memory_profile(plan._final), starts, _limit(plan))
+    chart = memory_chart(memory_profile(plan._final), starts, memory_limit(plan))
     note = "What one device holds while each op of its program runs. A dashed line is the limit."
-    return f'<section id="memory"><h2>Memory over the step</h2><p class="faint">{note}</p>{chart}</section>'
+    head = f'<h2>Memory over the step</h2><p class="faint">{note}</p>'
+    return f'<section id="memory">{head}{chart}</section>'
 
 
 @cache
@@ -196,7 +193,8 @@ def _collectives(plan: Plan) -> str:
             f"{len(family)} &times; {show_bytes(family[0].bytes)}",
             str(family[0].group_size),
             show(price(family)),
-            f'{_text(family[0].reason)}<br><span class="faint">{_text(family[0].place or "")}</span>',
+            f"{_text(family[0].reason)}<br>"
+            f'<span class="faint">{_text(family[0].place or "")}</span>',
         )
         for family in sorted(families.values(), key=price, reverse=True)[:_DEAREST]
     ]

@@ -84,13 +84,16 @@ def _standing(plan: Plan) -> str:
     return f"not proven optimal; gap {gap:.2%} to a lower bound on {plan.space}"
 
 
+def memory_limit(plan: Plan) -> int | None:
+    return plan._options.memory_limit or (plan.cluster.memory if plan.cluster else None)
+
+
 def summary(plan: Plan) -> tuple[str, dict[str, str]]:
     """A title, and the main facts by name."""
     devices = f"{plan.devices:,} device{'s' * (plan.devices > 1)}"
     machine = f"{plan.cluster.name} ({devices})" if plan.cluster else devices
-    limit = plan._options.memory_limit or (plan.cluster and plan.cluster.memory)
     memory = f"{show_bytes(plan.peak_memory)} a device at the peak"
-    if limit:
+    if limit := memory_limit(plan):
         memory += f", {'of' if plan.peak_memory <= limit else 'OVER the'} {show_bytes(limit)}"
     count = len(plan.collectives)
     facts = {
