@@ -149,6 +149,7 @@ PRESETS = {
 _ALIASES = {name.replace("-", ""): name for name in PRESETS} | {
     name.removeprefix("tpu-"): name for name in PRESETS
 }
+_ALIASES |= {"a100-80gb": "a100", "h100-80gb": "h100", "v100-32gb": "v100"}
 _SCALARS = ("memory", "memory_bandwidth", "launch", "overlap")
 
 
@@ -203,7 +204,7 @@ def from_toml(text: str, path: str) -> Cluster:
         version = next((v for key, v in document.items() if key.lower() == "version"), None)
         if version != FORMAT_VERSION:
             mend = "add version = 1" if version is None else "upgrade parcomp"
-            raise ParcompError(f"this parcomp reads clusters of version 1, not {version}; {mend}")
+            raise ParcompError(f"this parcomp reads clusters of version 1, not {version!r}; {mend}")
         required = ("version", "memory", "memory_bandwidth", "flops", "links")
         entries = _table(document, "the cluster", required, ("name", "launch", "overlap"))
         rates = _table(entries["flops"], "flops", ("f32",), DTYPES)

@@ -52,3 +52,7 @@ def test_presets_survive_a_file(preset, tmp_path):
 def test_bad_cluster(text, message):
     with pytest.raises(ParcompError, match=message):
         Cluster.named(text)
+
+
+def test_a_preset_answers_to_its_data_sheet_name():
+    assert Cluster.named("A100-80GB:2x8") == Cluster.named("a100:2x8")
