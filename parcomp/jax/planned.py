@@ -87,10 +87,11 @@ class Planned:
     ) -> None:
         self.program, self._function = program, Function(lowered)
         self._devices, self._compiler_options = devices, compiler_options
-        self._inputs, self._in_tree = jax.tree.flatten(traced.args_info)
-        self._outputs, self._out_tree = jax.tree.flatten(traced.out_info)
+        self._in_tree, self._out_tree = traced.in_tree, traced.out_tree
+        self._inputs, self._outputs = map(jax.tree.leaves, (traced.args_info, traced.out_info))
         function = self._function
-        layouts: list[Any] = [record.layout for record in (*function.arguments, *function.results)]
+        records: list[Any] = [*function.arguments, *function.results]
+        layouts = [record.layout for record in records]
         self._axes = common_mesh(layouts, function.devices)
         specs = [*function.input_specs, *function.output_specs]
         boundaries = [

@@ -149,6 +149,15 @@ def test_64_bits_follow_jax():
         np.testing.assert_allclose(step(x), 8e-12, rtol=1e-2)
 
 
+def test_64_bits_inside_need_no_global_setting():
+    def precise(x):
+        with jax.enable_x64(True):
+            return ((x.astype("float64") + 1e-12).sum(0) - 8).astype("float32")
+
+    np.testing.assert_allclose(parallelize(precise)(np.ones((8, 4), np.float32)), 8e-12, rtol=1e-2)
+    assert not jax.enable_x64.value
+
+
 def test_composes_with_scan_and_refuses_grad():
     step, (params, x) = parallelize(train_step, random_plan=0), arguments()
 

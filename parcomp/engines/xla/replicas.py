@@ -36,7 +36,10 @@ _EXACT_AND_PATIENT: dict[str, Any] = {
     "xla_cpu_collective_call_warn_stuck_seconds": 600,
     "xla_cpu_collective_call_terminate_timeout_seconds": 3600,
 }
-_HASTY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_HASTY: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+}
 _HASTY_ELEMENTS_AN_OP = 1 << 19
 """With smaller ops, over all devices, optimising machine code takes longer than one run."""
 
@@ -91,7 +94,8 @@ def local_devices(count: int) -> list[Any]:
             f"XLA runs at most {MOST_VIRTUAL_DEVICES} virtual devices here, not {count}; "
             "use fewer devices or the numpy engine"
         )
-    return xla_client.make_cpu_client(num_devices=count).devices()
+    client: Any = xla_client.make_cpu_client(num_devices=count)
+    return client.devices()
 
 
 class Executable:
