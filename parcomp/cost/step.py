@@ -91,7 +91,8 @@ def _kinds(graph: Graph, fixed: Sequence[Placement | None], live: Sequence[bool]
     forward = graph.ancestors(n for n in graph.computed if graph.signatures[n].rule.flops)
     kinds: list[Kind] = []
     for node, (found, operands) in enumerate(zip(graph.signatures, graph.operands)):
-        rule, role, touches = found.rule, graph.phases[node], ()
+        rule, role = found.rule, graph.phases[node]
+        touches: tuple[bool, ...] = ()
         if node < graph.first_op:
             own = graph.arguments[node].role == "state" and not forward[node]
             role = "data" if of_data[node] else "state" if own else "weight"
@@ -229,7 +230,8 @@ class Step:
                     if price.scratch:
                         buffers.append((start, start, np.full(len(start), price.scratch)))
         buffers.append((self.starts, lasts, (np.array(pieces, float) * counted)[self.classes]))
-        held = profile(*(np.concatenate(column) for column in zip(*buffers)), len(nodes) + 1)
+        starts, ends, sizes = map(np.concatenate, zip(*buffers))
+        held = profile(starts, ends, sizes, len(nodes) + 1)
         seconds = compute + foreground + last_bucket + timing.exposed(compute, background)
         figures = float(seconds), float(compute), float(background)
         return Estimate(*figures, round(sent), int(held.max()), int(held.argmax()))

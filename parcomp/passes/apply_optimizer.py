@@ -111,12 +111,10 @@ class _Step:
                 total = b.add(total, square)
             return [b.minimum(b.div(most, b.add(b.sqrt(total), _CLIP_EPSILON)), 1)]
 
-        squares = [
-            self.emit(_squares(spec_of(grad), dtype), [grad], f"{self.arguments[n].name}$norm", n)[
-                0
-            ]
-            for n, grad in grads.items()
-        ]
+        squares = []
+        for node, grad in grads.items():
+            name = f"{self.arguments[node].name}$norm"
+            squares += self.emit(_squares(spec_of(grad), dtype), [grad], name, node)
         template = trace(list(map(spec_of, squares)), build)
         return self.emit(template, squares, f"{prefix}$clip", None)[0]
 

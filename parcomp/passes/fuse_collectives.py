@@ -104,15 +104,21 @@ def _fused(function: Function, buckets: list[list[Op]]) -> Rewriter:
     def ready(op: Op) -> bool:
         return all([id(operand) in rewriter.values for operand in op.inputs])
 
+    def offer(op: Op) -> None:
+        if not filling or ready(op):
+            rewriter.copy(op)
+        else:
+            waiting.append(op)
+
     def close(bucket: int) -> None:
         _merge(rewriter, filling.pop(bucket))
         blocked, waiting[:] = list(waiting), []
         for op in blocked:
-            rewriter.copy(op) if ready(op) else waiting.append(op)
+            offer(op)
 
     for op in function.ops:
         if (bucket := bucket_of.get(id(op))) is None:
-            rewriter.copy(op) if not filling or ready(op) else waiting.append(op)
+            offer(op)
             continue
         while not ready(op):
             close(next(iter(filling)))

@@ -199,7 +199,8 @@ class Network:
     ) -> Problem:
         """`weight` is the share of background traffic that counts; `alive` weighs the memory."""
         numbers: dict[tuple, int] = {}
-        tables, edges = [], []
+        tables: list[np.ndarray] = []
+        edges = []
         for edge, times in self._edges.items():
             source, target = menus[edge.source], menus[edge.target]
             kind = self.kinds[edge.source]

@@ -203,7 +203,7 @@ class _Search:
 
     def problem(self, draft: Draft) -> Problem:
         """That of the innermost mesh axis, with the others held as the plan has them."""
-        ruled = {len(draft.mesh) - 1: recipes.free} if draft.mesh else {}
+        ruled: dict[int, recipes.Recipe] = {len(draft.mesh) - 1: recipes.free} if draft.mesh else {}
         menus = self.descent.network.menus(draft.mesh, draft.choices, ruled, keep=True)
         return self.descent.problem(draft, menus, self.descent.weight(draft))[0]
 
@@ -222,7 +222,7 @@ class _Search:
         mesh = mesh if len(mesh) > 1 else _finer(mesh, graph.devices, divisors(graph.devices), 2)
         rows = itertools.product((*meshes.options(step.kinds[own].atoms), COPY), repeat=len(mesh))
         others = (meshes.placement_of(found.rule, mesh, row) for row in itertools.islice(rows, 250))
-        entries = []
+        entries: list[Alternative] = []
         for placement in dict.fromkeys([placements[own], *filter(None, others)]):
             placements[own], layouts = placement, found.rule.layouts(placement)
             if not entries or not meshes.leaves_devices_empty(found.rule, placement):
