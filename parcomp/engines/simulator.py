@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -36,8 +36,7 @@ def check_size(function: Function) -> None:
 class Simulator:
     """Steps all devices through each op. `peak_bytes` is the most that one of them held."""
 
-    def __init__(self, observe: Callable[[Op, Pieces], None] | None = None) -> None:
-        self.observe = observe
+    def __init__(self) -> None:
         self.peak_bytes = 0
 
     def run(self, lowered: ModuleOp, pieces: Sequence[Sequence[np.ndarray]]) -> list[Pieces]:
@@ -49,8 +48,6 @@ class Simulator:
             values[op.result] = _step(op, [values[x] for x in op.inputs], function.devices)
             live += values[op.result][0].nbytes
             self.peak_bytes = max(self.peak_bytes, live)
-            if self.observe:
-                self.observe(op, values[op.result])
             live -= sum(values.pop(value)[0].nbytes for value in finished)
         return [values[output] for output in function.outputs]
 
