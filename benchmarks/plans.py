@@ -63,9 +63,8 @@ def main() -> int:
             cells, gain = measure(network, batch, cluster)
             gains.append(gain or 1)
             print("|", " | ".join([name, str(batch), cluster, *cells]), "|", flush=True)
-    print(
-        f"\nThis process peaked at {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB."
-    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"\nThis process peaked at {peak:.1f} GB.")
     return int(min(gains, default=1) < 1)
 
 

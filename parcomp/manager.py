@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import gc
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.analysis.graph import Graph
 from parcomp.dialects import wellformed
+from parcomp.dialects.builder import paused_collector
 from parcomp.dialects.function import Function
 from parcomp.dialects.nn.base import Composite
 from parcomp.options import Options, objectives_of
@@ -25,18 +24,6 @@ from parcomp.program import Program
 
 Observer = Callable[[str, ModuleOp], None]
 _SINGLE_DEVICE = ("autodiff", "apply-optimizer")
-
-
-@contextmanager
-def _paused_collector() -> Iterator[None]:
-    """Building IR makes millions of objects and little garbage, so collecting is wasted."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class PassManager:
@@ -57,7 +44,7 @@ class PassManager:
 
     def run(self, module: ModuleOp, after_pass: Observer | None = None) -> Program:
         """Leaves `module` as it is. `after_pass(name, module)` sees the IR after each pass."""
-        with _paused_collector():
+        with paused_collector():
             wellformed.verify(module)
             source = cloned(module)
             return run_in_place(self, cloned(source), after_pass, lambda: source)

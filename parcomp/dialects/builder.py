@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -26,6 +28,18 @@ def register(kind: type[Op]) -> Any:
 
 def location(file: str, line: int, column: int = 1) -> Attribute:
     return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column))
+
+
+@contextmanager
+def paused_collector() -> Iterator[None]:
+    """Building IR makes millions of objects and little garbage, so collecting is wasted."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Builder:

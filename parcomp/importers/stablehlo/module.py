@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import gc
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
 import parcomp.dialects.nn  # noqa: F401
 from parcomp.dialects.attributes import tensor_type
-from parcomp.dialects.builder import Builder, location
+from parcomp.dialects.builder import Builder, location, paused_collector
 from parcomp.dialects.function import Argument, Function, Result
 from parcomp.dialects.op import require
 from parcomp.dialects.wellformed import check_devices, name_ops
@@ -28,7 +26,7 @@ def from_stablehlo(text: str, name: str = "<string>") -> ModuleOp:
     """The function `@main` of StableHLO text, pretty or generic. Errors call the text `name`."""
     if not isinstance(text, str):
         raise ParcompError(f"StableHLO must be text, not {type(text).__name__}; use as_text()")
-    with _collector_paused():
+    with paused_collector():
         source = Source(text, name)
         entry = "main" if len(source.functions) != 1 else next(iter(source.functions))
         if entry not in source.functions:
@@ -41,18 +39,6 @@ def from_stablehlo(text: str, name: str = "<string>") -> ModuleOp:
         except MALFORMED as error:
             message = f"the attributes of @{entry} are not valid ({error}); mend them"
             raise ParcompError(message, place) from error
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Importing makes many objects and frees few, so collections would only cost time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _module(source: Source, entry: str, place: str) -> ModuleOp:
