@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -39,18 +39,12 @@ def with_last_uses(function: Function) -> Iterator[tuple[Op, list[Value]]]:
         yield op, [value for value in dict.fromkeys((*op.inputs, op.result)) if last[value] is op]
 
 
-def interpret(
-    module: ModuleOp,
-    arrays: Sequence[np.ndarray],
-    observe: Callable[[Op, np.ndarray], None] | None = None,
-) -> list[np.ndarray]:
+def interpret(module: ModuleOp, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The results of a single-device module, for one array of the right dtype an argument."""
     function = Function(module)
     values = dict(zip(function.inputs, map(np.asarray, arrays), strict=True))
     for op, finished in with_last_uses(function):
         values[op.result] = evaluate(op.signature, [values[operand] for operand in op.inputs])
-        if observe:
-            observe(op, values[op.result])
         for value in finished:
             del values[value]
     return [values[output] for output in function.outputs]

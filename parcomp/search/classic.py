@@ -12,6 +12,7 @@ from parcomp.analysis.graph import Graph, arrival, normalized
 from parcomp.analysis.strategies import strategy_of
 from parcomp.cost import classic
 from parcomp.dialects.op import Signature
+from parcomp.errors import ParcompError
 from parcomp.options import Options, objectives_of
 from parcomp.search.outcome import Alternative, Outcome, out_of_memory
 from parcomp.sharding.layout import Layout, is_plain
@@ -250,7 +251,9 @@ def search(graph: Graph, options: Options, searched: bool) -> Outcome:
         except Infeasible as error:
             live = (node for node, (_, start, end) in counted.items() if start <= error.time < end)
             held = [(n, counted[n][0] * int(formulation.pieces(n).min())) for n in live]
-            raise out_of_memory(graph, limit or 0, error.least_usage, held) from None
+            refusal = out_of_memory(graph, limit or 0, error.least_usage, held)
+            scope = ". This is among the classic model's splits; --cost-model time has more"
+            raise ParcompError(refusal.message + scope, refusal.place) from None
         if not formulation.breaks_constraints(solution):
             break
         cause = "no plan keeps each shared input in one layout and each follower as its uses need"

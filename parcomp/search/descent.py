@@ -131,12 +131,16 @@ class Descent:
         return self.hidden if (1 - self.hidden) * background <= compute else 1.0
 
     def descend(self, draft: Draft, recipe: Recipe, together: int = 1, rounds: int = 2) -> Draft:
-        """Replans each set of `together` axes in turn, until none gains."""
+        """Replans each set of `together` axes in turn, until none gains, time is up or Ctrl-C."""
         sets = list(itertools.combinations(range(len(draft.mesh)), min(together, len(draft.mesh))))
         idle = 0
         for axes in sets[::-1] * rounds:
             if idle >= len(sets) or self.late:
                 break
-            previous, draft = draft, self.replan(draft, axes, recipe)
+            try:
+                previous, draft = draft, self.replan(draft, axes, recipe)
+            except KeyboardInterrupt:
+                self.deadline = -math.inf
+                break
             idle = idle + 1 if draft is previous else 0 if self.rank(draft)[0] else 1
         return draft
