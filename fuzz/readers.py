@@ -51,7 +51,7 @@ def _model(path):
     except ParcompError as error:
         raise AssertionError(f"the text does not read back: {error}") from None
     if not function.is_local:
-        return _planned(module, devices=4, random_plan=0, cost_model="classic")
+        return _planned(module, random_plan=0, cost_model="classic")
     verify_lowered(function)
     if function.devices <= 16 and _is_small(function):
         pieces = (
@@ -67,8 +67,8 @@ def _network():
 
 def _instance(path):
     """The solver must find the optimum of what a plain JSON reader sees in the file."""
-    problem = read_problem(path)
-    written = json.loads(path.read_bytes())["problem"]
+    problem, data = read_problem(path), path.read_bytes()
+    written = json.loads(data.decode(json.detect_encoding(data), "replace"))["problem"]
     nodes, edges, best = written["nodes"], written["edges"], math.inf
     limit = written.get("usage_limit")
     for choice in itertools.product(*(range(len(costs)) for costs in nodes["costs"])):

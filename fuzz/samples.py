@@ -10,6 +10,7 @@ from random import Random
 import parcomp
 from fuzz.differential import plan
 from fuzz.programs import random_case
+from parcomp.dialects.function import Function
 from parcomp.dialects.text import to_text
 from parcomp.errors import ParcompError
 from parcomp.sharding.cluster import PRESETS, Cluster
@@ -19,6 +20,7 @@ from parcomp.sharding.cluster import PRESETS, Cluster
 def ir(number):
     """A single-device or a lowered program, in custom or generic syntax."""
     case = random_case(number, searched=0)
+    Function(case.module).set("dist.devices", case.options["devices"])
     try:
         module = plan(case).lowered if number % 4 == 0 else case.module
     except ParcompError:

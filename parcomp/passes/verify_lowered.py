@@ -63,7 +63,7 @@ def _passed_through(op: Op, operands: list[Pending]) -> Pending:
         return _after_reduction(op, operands[0])
     if isinstance(op, DistOp):
         return operands[0]
-    terms = {pending for pending, value in zip(operands, op.inputs) if not _is_zero(value)}
+    terms = {state for state, x in zip(operands, op.inputs) if state != _SETTLED or not _is_zero(x)}
     if isinstance(op, SelectOp) and operands[0] == _SETTLED and _is_zero(op.inputs[2]):
         return operands[1]
     rule, (_, reduce) = op.signature.rule, next(iter(terms))

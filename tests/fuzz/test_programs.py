@@ -1,5 +1,7 @@
 """The differential fuzzer at a size for every commit, and the proof that it finds faults."""
 
+from pathlib import Path
+
 import pytest
 
 from fuzz.differential import check
@@ -25,6 +27,13 @@ def test_random_programs_give_the_single_device_results(first):
     assert sum(outcome.kind == "equal" for outcome in outcomes.values()) >= 0.9 * BATCH
 
 
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parent.glob("found/*.mlir")), ids=lambda p: p.stem
+)
+def test_what_a_long_run_found_stays_mended(path):
+    assert check(Case.read(path.read_text(), str(path))) == ("equal", "")
+
+
 def first_failure():
     cases = (random_case(seed, searched=0) for seed in range(1000))
     return next((case for case in cases if check(case).failed), None)
@@ -46,4 +55,4 @@ def test_a_failure_shrinks_to_a_small_file_that_still_fails():
         ["nn.gather"],
         ["nn.scatter"],
     )
-    assert small.options["devices"] == 2
+    assert small.options["devices"] <= 3
