@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_LONG_TOKEN = re.compile(r"(?<!\S)(\S{200})\S+")
+"""A message may quote a damaged file, whose tokens can be of any length."""
 
 
 class ParcompError(Exception):
@@ -11,7 +15,7 @@ class ParcompError(Exception):
 
     def __init__(self, message: str, place: str | None = None) -> None:
         super().__init__(message, place)
-        self.message = message
+        self.message = _LONG_TOKEN.sub(r"\1...", message)
         self.place = place
 
     def __str__(self) -> str:
