@@ -39,6 +39,7 @@ _EXACT_AND_PATIENT: dict[str, Any] = {
 _HASTY: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
 }
 _HASTY_ELEMENTS_AN_OP = 1 << 19
 """With smaller ops, over all devices, optimising machine code takes longer than one run."""
