@@ -72,8 +72,9 @@ def atomic_writer(path: StrPath) -> Iterator[BinaryIO]:
     """A file that replaces `path` only once it is whole."""
     try:
         # Renaming over a device or a pipe, such as /dev/null, would destroy it.
-        if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
-            with open(path, "wb") as stream:
+        is_stream = os.fspath(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/"))
+        if is_stream or (os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode)):
+            with open(path, "ab") as stream:
                 yield stream
             return
         target = Path(os.path.realpath(path))
