@@ -236,10 +236,10 @@ class Options:
 
     @cached_property
     def _objectives(self) -> tuple[Objective, ...]:
-        if self.objectives or not (self.train or self.optimizer):
-            return self.objectives
         tuned = {key: getattr(self, key) for key in ("learning_rate", "clip_norm")}
         changes = {key: value for key, value in tuned.items() if value is not None}
+        if self.objectives or not (self.train or self.optimizer or changes):
+            return self.objectives
         return (Objective(optimizer=dataclasses.replace(self.optimizer or SGD(), **changes)),)
 
 

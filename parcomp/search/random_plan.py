@@ -9,6 +9,8 @@ from parcomp.analysis.strategies import divisors
 from parcomp.sharding.layout import Axis, as_set, canonical, count, is_even, is_plain
 from parcomp.sharding.rule import RESULT, Placement, Rule
 
+_FRESH_OPS = 100
+
 
 def _digits(devices: int, rng: random.Random) -> list[Axis]:
     """The rank cut into prime digits in a random order, which are then shuffled."""
@@ -49,11 +51,21 @@ def _with_axis(
 
 
 def place_randomly(graph: Graph, seed: int, plain_boundaries: bool) -> None:
+    """In a large graph, many cheap ops just take on their operands' random layouts.
+
+    Otherwise every edge would reshard, and a real engine would take minutes to compile the plan.
+    """
     rng = random.Random(seed)
+    fresh = _FRESH_OPS / max(len(graph.computed), 1)
     for node in (*range(graph.first_op), *graph.computed):
         if graph.placements[node] is None:
             rule = graph.signatures[node].rule
-            placement = random_placement(rule, graph.devices, rng)
+            if fresh < 1 and graph.operands[node] and not rule.flops and rng.random() > fresh:
+                placement = rule.replicated
+                for slot, x in enumerate(graph.operands[node]):
+                    placement = rule.adopt(placement, slot, graph.layouts(x)[RESULT], graph.devices)
+            else:
+                placement = random_placement(rule, graph.devices, rng)
             must_be_plain = plain_boundaries and node < graph.first_op
             if must_be_plain and not is_plain(rule.spec.shape, rule.layouts(placement)[RESULT]):
                 placement = rule.replicated
