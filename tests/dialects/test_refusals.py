@@ -32,6 +32,7 @@ from tests.op_examples import EXAMPLES, Operand, t
         ("conv", "1x3x8xf32 4x2x3xf32", {}, "takes 2 channels, not 3"),
         ("max_pool", "1x1x4x4xf32", {"window": (2, 2, 2), "stride": 1}, "1 or 2 entries, not 3"),
         ("gather", "4x3xf32 2xf32", {"dims": (0,)}, "takes i32 or i64"),
+        ("argmax", "2147483648xf32", {"dim": 0}, "overflows i32"),
         ("dropout", "4xf32 i32", {"rate": 1.0}, "below 1"),
         ("constant", "", {"value": 300, "shape": (), "dtype": "i8"}, "i8"),
     ],

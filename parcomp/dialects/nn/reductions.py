@@ -156,6 +156,7 @@ class ArgmaxOp(Composite):
         rule = reduction_rule(x, (dim,), False, dtype, reduce="min")
         require(dtype in ("i32", "i64"), f"gives i32 or i64, not {dtype}")
         require(x.shape[dim] > 0, f"dim {dim} is empty, so it has no maximum")
+        require(dtype == "i64" or x.shape[dim] < 1 << 31, f"dim {dim} overflows i32; give i64")
         return rule
 
     @staticmethod
