@@ -123,7 +123,7 @@ def _read(path: str) -> dict[str, Any]:
 
 
 def settings(options: Options) -> dict[str, Any]:
-    """The options under which the plan was made. Only its device count cannot be changed."""
+    """The options under which the plan was made."""
     path = options.plan or ""
     document = _read(path)
     with _blamed_on(path):
@@ -140,8 +140,10 @@ def settings(options: Options) -> dict[str, Any]:
                 asked[key] in (None, value),
                 f"this plan was made with {key} {value}, not {asked[key]}; plan again, or use that",
             )
-    if cluster := document.get("cluster"):
-        stored["cluster"] = from_toml(str(cluster), path)
+        if cluster := document.get("cluster"):
+            stored["cluster"] = from_toml(str(cluster), path)
+            same = stored["cluster"].devices == stored["devices"]
+            require(same, "its cluster and its devices give different counts; make them agree")
     return stored
 
 

@@ -175,6 +175,7 @@ class ArgmaxOp(Composite):
 def along(x: Spec, dim: int, size: int | None = None, dtype: DType | None = None) -> Rule:
     """The rule of an op that needs all of `dim`, and turns it into `size` elements."""
     check_dims("dim", [dim], x.ndim)
+    require(x.shape[dim] < 1 << 31, f"dim {dim} is too long for i32 indices; reshape it first")
     operand = replaced(factors_of(x), dim, x.shape[dim])
     return Rule(
         [operand], operand if size is None else replaced(operand, dim, size), dtype or x.dtype
