@@ -17,7 +17,7 @@ from parcomp.dialects.nn.reductions import reduced
 from parcomp.dialects.op import Op, require
 from parcomp.sharding import pieces
 from parcomp.sharding.layout import Axes, Layout, coordinate, count, fits, groups, with_coordinate
-from parcomp.sharding.spec import Dims, DType, Spec
+from parcomp.sharding.spec import FLOATS, Dims, DType, Spec, dtype_of
 
 Arrays = Sequence[np.ndarray]
 
@@ -56,6 +56,15 @@ def _by_group(xs: Arrays, over: Axes, meet: Callable[[Arrays], Arrays]) -> list[
     return results
 
 
+def _combined(parts: Arrays, reduce: str) -> np.ndarray:
+    """Unlike `nn.reduce_sum`, a sum over devices does not start from +0, so -0 survives."""
+    stack = np.stack(parts)
+    total = reduced(stack, reduce, (0,))
+    if reduce != "sum" or dtype_of(stack) not in FLOATS:
+        return total
+    return np.where(((stack == 0) & np.signbit(stack)).all(0), parts[0], total)
+
+
 def _check_layout(dims: DimAxes, whole: Dims) -> None:
     require(len(dims) == len(whole), f"a layout of {list(whole)} needs {len(whole)} dims")
     require(all(map(fits, whole, dims)), f"{Layout(dims)} does not fit {list(whole)}")
@@ -73,7 +82,7 @@ class AllReduceOp(DistOp):
 
     @staticmethod
     def collect(xs: Arrays, *, over: Axes, reduce: Reduction) -> list[np.ndarray]:
-        return _by_group(xs, over, lambda g: [reduced(np.stack(g), reduce, (0,))] * len(g))
+        return _by_group(xs, over, lambda g: [_combined(g, reduce)] * len(g))
 
 
 @register
@@ -103,9 +112,7 @@ class ReduceScatterOp(DistOp):
 
     @staticmethod
     def collect(xs: Arrays, *, over: Axes, dim: int, reduce: Reduction) -> list[np.ndarray]:
-        return _by_group(
-            xs, over, lambda g: np.split(reduced(np.stack(g), reduce, (0,)), len(g), dim)
-        )
+        return _by_group(xs, over, lambda g: np.split(_combined(g, reduce), len(g), dim))
 
 
 @register

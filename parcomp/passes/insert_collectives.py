@@ -18,7 +18,7 @@ from parcomp.passes.rewriting import Rewriter
 from parcomp.sharding.layout import Layout, nests
 from parcomp.sharding.reshard import Step, plan_reshard
 from parcomp.sharding.routes import route
-from parcomp.sharding.spec import Dims
+from parcomp.sharding.spec import FLOATS, Dims
 
 
 def _resized(b: Builder, x: Value, shape: Dims) -> Value:
@@ -31,13 +31,16 @@ def _resized(b: Builder, x: Value, shape: Dims) -> Value:
     return x
 
 
-def _emit(b: Builder, x: Value, step: Step, reason: str | None) -> Value:
+def _emit(b: Builder, x: Value, step: Step, reason: str | None, pending: bool) -> Value:
     if step.kind == "reshape":
         return b.shaped(x, step.shape)
     if step.kind == "resize":
         return _resized(b, x, step.shape)
     if step.kind == "keep_first":
         first = b.compare(b.dist_offset(**step.attrs), 0, test="eq")
+        if not pending and spec_of(x).dtype in FLOATS:
+            # Every device keeps the zeros, or -0 would add up to +0.
+            first = b.bit_or(first, b.compare(x, 0, test="eq"))
         return b.select(first, x, 0, pending=step.attrs["over"])
     return b.op(KINDS[f"dist.{step.kind}"], x, reason=reason, **step.attrs)
 
@@ -57,8 +60,9 @@ class _Copies:
         if copy not in self.values:
             start, target = self.route.hops[copy - 1]
             value = self.make(b, start, request)
-            for step in plan_reshard(self.whole, self.layouts[start], target):
-                value = _emit(b, value, step, request.note("reason"))
+            source = self.layouts[start]
+            for step in plan_reshard(self.whole, source, target):
+                value = _emit(b, value, step, request.note("reason"), bool(source.partial))
             self.values[copy] = value
         return self.values[copy]
 
