@@ -23,6 +23,7 @@ ROWS = [
     ("Llama-7B", networks.LLAMA_7B, 128, "h100:32x8"),
     ("Llama-70B", networks.LLAMA_70B, 16, "h100:16x8"),
     ("Llama-70B", networks.LLAMA_70B, 128, "h100:128x8"),
+    ("Mixture of 64 experts", networks.MIXTURE, 96, "h100:2x8"),
     ("Mixture of 64 experts", networks.MIXTURE, 64, "h100:4x8"),
     ("Mixture of 64 experts", networks.MIXTURE, 256, "h100:32x8"),
     ("Wide ResNet-50 x8", networks.WIDE_RESNET, 256, "a100:1x8"),
