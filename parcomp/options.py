@@ -22,7 +22,6 @@ from parcomp.sharding.cluster import MAX_DEVICES, Cluster
 from parcomp.units import parse_bytes
 
 MODES = ("auto", "semi-auto", "propagate", "data-parallel")
-DEFAULT_DEVICES = 8
 DEFAULT_PRESET = "a100"
 
 Check = Callable[[str, Any], Any]

@@ -6,10 +6,10 @@ import math
 from collections import defaultdict
 
 from parcomp.analysis.graph import Graph
-from parcomp.cost.classic import piece_bytes, work
+from parcomp.cost.classic import work
 from parcomp.errors import ParcompError
 from parcomp.options import Options
-from parcomp.sharding.layout import count
+from parcomp.sharding.layout import count, piece_bytes
 from parcomp.sharding.rule import RESULT
 
 _ROOT = -1

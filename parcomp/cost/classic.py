@@ -31,6 +31,7 @@ from parcomp.sharding.layout import (
     is_even,
     is_strided,
     merged,
+    piece_bytes,
 )
 from parcomp.sharding.rule import RESULT, Placement
 from parcomp.sharding.spec import Dims, Spec
@@ -117,10 +118,6 @@ def candidates(found: Signature, options: Options, devices: int) -> tuple[list[P
 
     filtered = legal([counts for counts in every if passes(counts)])
     return filtered or legal(every), bool(filtered)
-
-
-def piece_bytes(spec: Spec, layout: Layout) -> int:
-    return Spec(layout.local_shape(spec.shape), spec.dtype).nbytes
 
 
 def work(found: Signature, layouts: tuple[Layout, ...]) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from parcomp.dialects.op import Signature
 from parcomp.sharding.cluster import Cluster
 from parcomp.sharding.halo import reach
-from parcomp.sharding.layout import Axes, Layout, count, group, is_even
+from parcomp.sharding.layout import Axes, Layout, count, group, is_even, piece_bytes
 from parcomp.sharding.reshard import plan_reshard
 from parcomp.sharding.routes import Traffic, reshard_traffic
 from parcomp.sharding.rule import RESULT, Placement
@@ -38,11 +38,9 @@ class Timing:
 
     def __init__(self, cluster: Cluster, bucket_bytes: int | None = None) -> None:
         self.cluster, self.bucket_bytes = cluster, bucket_bytes or DEFAULT_BUCKET_BYTES
-        for method in ("_levels", "piece", "reshard", "op"):
+        self.piece = cache(piece_bytes)
+        for method in ("_levels", "reshard", "op"):
             setattr(self, method, cache(getattr(self, method)))
-
-    def piece(self, spec: Spec, layout: Layout) -> int:
-        return math.prod(layout.local_shape(spec.shape)) * ITEMSIZE[spec.dtype]
 
     def _levels(self, axes: Axes) -> list[float]:
         """For each level of links, how many of the groups below it a collective joins."""

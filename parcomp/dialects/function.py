@@ -28,6 +28,7 @@ from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import Dims, Spec
 
 FORMAT_VERSION = 1
+DEFAULT_DEVICES = 8
 
 ROLES = ("data", "batch", "parameter", "buffer", "state")
 """`data` arrives as the plan asks, and `batch` split along dim 0. A `parameter` is trained, a
@@ -256,7 +257,7 @@ class Function:
 
     @property
     def devices(self) -> int:
-        return self.setting("dist.devices", 8)
+        return self.setting("dist.devices", DEFAULT_DEVICES)
 
 
 def _is_declared(properties: Mapping[str, Attribute]) -> bool:

@@ -11,10 +11,9 @@ from parcomp.dialects.attributes import spec_of
 from parcomp.dialects.function import ROLES, Argument, Function, Result
 from parcomp.dialects.op import Op, place_of, require
 from parcomp.errors import ParcompError, suggest
+from parcomp.sharding.cluster import MAX_DEVICES
 from parcomp.sharding.layout import fits
 from parcomp.sharding.spec import Spec
-
-MAX_DEVICES = 1 << 16
 
 
 def check_devices(devices: object) -> None:

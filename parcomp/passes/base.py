@@ -9,9 +9,9 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from parcomp.dialects.function import Function
+from parcomp.dialects.function import DEFAULT_DEVICES, Function
 from parcomp.errors import ParcompError
-from parcomp.options import DEFAULT_DEVICES, DEFAULT_PRESET, Options, given
+from parcomp.options import DEFAULT_PRESET, Options, given
 from parcomp.search import plan_file
 from parcomp.sharding.cluster import Cluster
 

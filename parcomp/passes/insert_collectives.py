@@ -67,11 +67,6 @@ class _Copies:
         return self.values[copy]
 
 
-def _take_notes(b: Builder, op: Op) -> None:
-    b.location = op.location
-    b.notes = {key: note for key, note in op.attributes.items() if key == "phase"}
-
-
 @dataclass(frozen=True)
 class InsertCollectivesPass(Pass):
     """Replaces each `dist.reshard` by collectives, and serves all uses of a value together.
@@ -99,14 +94,14 @@ class InsertCollectivesPass(Pass):
             if isinstance(op, ReshardOp):
                 copies = held[id(op.inputs[0])]
                 copies.values[0] = rewriter.operands(op)[0]
-                _take_notes(rewriter.b, op)
+                rewriter.stand_in_for(op)
                 served = copies.route.served[copies.requests.index(op)]
                 rewriter.define(op, copies.make(rewriter.b, served, op))
                 continue
             rewriter.copy(op)
             if (made := held.get(id(op.result))) and made.source.partial and made.route.hops:
                 made.values[0] = rewriter.values[id(op.result)]
-                _take_notes(rewriter.b, op)
+                rewriter.stand_in_for(op)
                 made.make(rewriter.b, 1, made.requests[0])
         function.replace(rewriter.b, rewriter.outputs)
 

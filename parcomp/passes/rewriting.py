@@ -29,6 +29,11 @@ class Rewriter:
     def define(self, op: Op, value: Value) -> None:
         self.values[id(op.result)] = value
 
+    def stand_in_for(self, op: Op) -> None:
+        """Gives the ops that are built next the place and the phase of `op`."""
+        self.b.location = op.location
+        self.b.notes = {key: note for key, note in op.attributes.items() if key == "phase"}
+
     def copy(self, op: Op) -> None:
         self.b.location = op.location
         self.define(op, self.b.emit(op.signature, self.operands(op), op.attributes))

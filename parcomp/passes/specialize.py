@@ -33,8 +33,7 @@ class SpecializePass(Pass):
         rewriter = Rewriter(function)
         for op in function.ops:
             attrs, spec, b = op.signature.attrs, op.signature.spec, rewriter.b
-            b.location = op.location
-            b.notes = {key: note for key, note in op.attributes.items() if key == "phase"}
+            rewriter.stand_in_for(op)
             if isinstance(op, OffsetOp):
                 rewriter.define(op, b.scalar(op.on(rank, **attrs), spec.dtype))
             elif isinstance(op, DistOp) and not op.communicates:

@@ -15,7 +15,7 @@ from parcomp.dialects.op import Signature
 from parcomp.errors import ParcompError
 from parcomp.options import Options, objectives_of
 from parcomp.search.outcome import Alternative, Outcome, out_of_memory
-from parcomp.sharding.layout import Layout, is_plain
+from parcomp.sharding.layout import Layout, is_plain, piece_bytes
 from parcomp.sharding.rule import RESULT, Placement
 from parcomp.sharding.spec import Spec
 from parcomp.solver import FORBIDDEN, Infeasible, Interrupted, Problem, Solution, solve
@@ -94,7 +94,7 @@ class Formulation:
         return len(self.tables) - 1
 
     def _pieces(self, spec: Spec, menu: _Menu, slot: int) -> np.ndarray:
-        return np.array([classic.piece_bytes(spec, layout) for layout in menu.layouts[slot]])
+        return np.array([piece_bytes(spec, layout) for layout in menu.layouts[slot]])
 
     def _variable(self, menu: _Menu, costs: np.ndarray | None = None) -> _End:
         self.menus.append(menu)
@@ -201,7 +201,7 @@ def _lives(graph: Graph, options: Options) -> dict[int, tuple[int, int, int]]:
 
 def _peak(graph: Graph, lives: dict[int, tuple[int, int, int]]) -> int:
     changes = [0] * (len(graph) + 1)
-    piece = cache(classic.piece_bytes)
+    piece = cache(piece_bytes)
     for node, (copies, start, end) in lives.items():
         size = copies * piece(graph.spec(node), graph.layouts(node)[RESULT])
         changes[start] += size

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parcomp.sharding.spec import Dims
+from parcomp.sharding.spec import Dims, Spec
 
 
 class Axis(NamedTuple):
@@ -221,3 +221,7 @@ class Layout(NamedTuple):
 def is_plain(shape: Dims, layout: Layout) -> bool:
     """Whether all pieces are equal runs, which is all that JAX's shardings can say."""
     return all(is_even(n, axes) and not is_strided(axes) for n, axes in zip(shape, layout.dims))
+
+
+def piece_bytes(spec: Spec, layout: Layout) -> int:
+    return Spec(layout.local_shape(spec.shape), spec.dtype).nbytes
