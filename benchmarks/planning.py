@@ -24,8 +24,8 @@ from xdsl.dialects.builtin import ModuleOp
 
 import parcomp
 from parcomp import Argument, Spec
-from parcomp.files import read_text, write_text
 from parcomp.solver import solve
+from parcomp.support.files import read_text, write_text
 
 RESNET = Path(__file__).parents[1] / "examples" / "resnet50.mlir"
 CLUSTERS = {"gpt2_small.mlir": "a100:1x8", "llama_7b.mlir": "h100:8x8"}

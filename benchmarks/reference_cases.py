@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import parcomp
-from parcomp.files import read_text
+from parcomp.support.files import read_text
 
 DTYPES = {"float16": "f16", "float32": "f32", "float64": "f64", "int32": "i32"}
 ANSWERS = ("expect", "derived")

@@ -14,12 +14,12 @@ from typing import Any
 import parcomp
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.strategies import divisors
+from parcomp.cost.prices import Timing
 from parcomp.cost.step import Step
-from parcomp.cost.timing import Timing
-from parcomp.dialects.function import Function
-from parcomp.search import recipes
-from parcomp.search.mesh import COPY, mesh_of
-from parcomp.search.sweep import Network
+from parcomp.ir.function import Function
+from parcomp.search.timed import recipes
+from parcomp.search.timed.cost_graph import Network
+from parcomp.search.timed.mesh import COPY, mesh_of
 from parcomp.solver import solve
 
 CLUSTERS = ("a100:1x4", "v100:2x2", "a100:2x3", "v100:2x4", "h100:1x8")

@@ -24,7 +24,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from parcomp.files import read_text, write_text
+from parcomp.support.files import read_text, write_text
 
 SECONDS = dict.fromkeys("ABCPQV", 10) | {"R": 120}
 DEFAULT_SECONDS = 45

@@ -12,9 +12,9 @@ import time
 
 import numpy as np
 
-from parcomp.files import read_text
 from parcomp.solver import FORBIDDEN, Problem
 from parcomp.solver.iopddl import read_problem
+from parcomp.support.files import read_text
 
 
 def highs(problem: Problem, deadline: float) -> dict:

@@ -4,11 +4,11 @@ import inspect
 import itertools
 from pathlib import Path
 
-from parcomp.dialects.attributes import show_literal
-from parcomp.dialects.builder import KINDS
+from parcomp.api.options import FIELDS
 from parcomp.dialects.nn.base import Composite
-from parcomp.dialects.op import declaration
-from parcomp.options import FIELDS
+from parcomp.ir.attributes import show_literal
+from parcomp.ir.builder import KINDS
+from parcomp.ir.op import declaration
 from parcomp.passes.pipelines import PASSES
 
 HEAD = """\

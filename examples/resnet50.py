@@ -12,8 +12,8 @@ import sys
 
 import parcomp
 from parcomp import nn
-from parcomp.dialects.function import Function
-from parcomp.files import write_text
+from parcomp.ir.function import Function
+from parcomp.support.files import write_text
 
 OPTIONS = {"beta": 400.0, "elementwise_follow": True}
 

@@ -12,9 +12,9 @@ import numpy as np
 import parcomp
 from fuzz.oracle import Oracle
 from fuzz.programs import random_array
-from parcomp.dialects.function import Function
 from parcomp.errors import ParcompError, ParcompWarning
-from parcomp.sharding.pieces import cut, trimmed
+from parcomp.ir.function import Function
+from parcomp.sharding.shards import cut, trimmed
 from parcomp.sharding.spec import BOOL, FLOATS, dtype_of
 
 PASSED = ("equal", "equal but for amplified rounding", "refused", "read")

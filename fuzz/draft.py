@@ -3,8 +3,8 @@
 import math
 from random import Random
 
-from parcomp.dialects.attributes import spec_of
-from parcomp.dialects.builder import Builder
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.builder import Builder
 from parcomp.sharding.spec import BOOL, DTYPES, FLOATS, Spec
 
 SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 4, 5, 6, 6, 7, 8, 8, 9, 12, 16)

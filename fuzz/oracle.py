@@ -7,11 +7,11 @@ noise of the size of rounding. Only what that noise cannot explain is a fault.
 
 import numpy as np
 
-from parcomp.dialects.function import Function
 from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.dialects.nn.reductions import CumulativeOp
-from parcomp.dialects.template import expand, trace
 from parcomp.engines.interpreter import evaluate, interpret
+from parcomp.ir.function import Function
+from parcomp.ir.template import expand, trace
 from parcomp.sharding.spec import FLOATS, dtype_of
 
 EPSILON = {"f16": 2**-10, "bf16": 2**-7, "f32": 2**-23, "f64": 2**-52}

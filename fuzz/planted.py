@@ -6,7 +6,7 @@ from unittest import mock
 
 from parcomp.dialects import dist
 from parcomp.dialects.nn import elementwise, indexing, reductions
-from parcomp.passes import shard
+from parcomp.passes.lowering import shard
 from parcomp.sharding.layout import as_set
 
 

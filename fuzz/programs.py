@@ -12,12 +12,13 @@ from xdsl.dialects.builtin import ModuleOp
 from fuzz.draft import MOST_ELEMENTS, Draft
 from fuzz.layouts import random_layout
 from fuzz.recipes import RECIPES, WEIGHTS
-from parcomp.dialects.attributes import spec_of
-from parcomp.dialects.builder import KINDS
-from parcomp.dialects.function import Argument, Function, Result, erase_unused
-from parcomp.dialects.text import parse, to_text
-from parcomp.dialects.wellformed import name_ops
 from parcomp.errors import ParcompError
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.builder import KINDS
+from parcomp.ir.function import Argument, Function, Result, erase_unused
+from parcomp.ir.parser import parse
+from parcomp.ir.printer import to_text
+from parcomp.ir.verifier import name_ops
 from parcomp.sharding.spec import BOOL, FLOATS, numpy_dtype
 
 DEVICES = (*range(1, 17), 2, 2, 3, 4, 4, 4, 6, 6, 8, 8, 12)

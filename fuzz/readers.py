@@ -17,11 +17,11 @@ import parcomp
 from fuzz import samples
 from fuzz.differential import Outcome, compare, crash, inputs
 from fuzz.mutations import mutated
-from parcomp.dialects.attributes import spec_of
-from parcomp.dialects.function import Function
 from parcomp.engines import simulator
 from parcomp.errors import ParcompError
-from parcomp.passes.verify_lowered import verify_lowered
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.function import Function
+from parcomp.passes.lowering.verify_lowered import verify_lowered
 from parcomp.sharding.spec import numpy_dtype
 from parcomp.solver import FORBIDDEN, Infeasible, solve
 from parcomp.solver.iopddl import read_problem

@@ -2,11 +2,11 @@
 
 import math
 
-from parcomp.dialects.attributes import spec_of
-from parcomp.dialects.builder import KINDS
 from parcomp.dialects.nn.base import replaced
 from parcomp.dialects.nn.elementwise import Binary, Unary
 from parcomp.dialects.nn.windows import windows
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.builder import KINDS
 from parcomp.sharding.spec import BOOL, DTYPES, FLOATS, INTEGERS, ITEMSIZE, NUMBERS, Spec
 
 RECIPES = {}

@@ -10,10 +10,10 @@ from random import Random
 import parcomp
 from fuzz.differential import plan
 from fuzz.programs import random_case
-from parcomp.dialects.function import Function
-from parcomp.dialects.text import to_text
+from parcomp.cost.cluster import PRESETS, Cluster
 from parcomp.errors import ParcompError
-from parcomp.sharding.cluster import PRESETS, Cluster
+from parcomp.ir.function import Function
+from parcomp.ir.printer import to_text
 
 
 @cache

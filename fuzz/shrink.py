@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from fuzz.programs import Case
-from parcomp.dialects.attributes import spec_of
-from parcomp.dialects.builder import Builder
-from parcomp.dialects.function import Argument, Function, Result
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.builder import Builder
+from parcomp.ir.function import Argument, Function, Result
 from parcomp.sharding.layout import nests
 from parcomp.sharding.spec import FLOATS
 

@@ -12,22 +12,23 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "dialects.builder": ("Builder",),
+    "ir.builder": ("Builder",),
     "dialects.custom": ("register_op",),
-    "dialects.function": ("Argument",),
+    "ir.function": ("Argument",),
     "dialects.optimizers": ("SGD", "Adam", "AdamW", "Momentum"),
-    "dialects.text": ("parse", "to_text"),
+    "ir.parser": ("parse",),
+    "ir.printer": ("to_text",),
     "engines.comparison": ("Verdict",),
     "errors": ("ParcompError", "ParcompWarning"),
     "importers.jax": ("from_jax",),
     "importers.stablehlo": ("from_stablehlo",),
     "importers.torch": ("from_torch",),
-    "loading": ("build", "load"),
-    "manager": ("PassManager", "parallelize"),
-    "options": ("Objective", "Options"),
-    "plan": ("Plan",),
-    "program": ("Program",),
-    "sharding.cluster": ("Cluster",),
+    "api.loading": ("build", "load"),
+    "passes.manager": ("PassManager", "parallelize"),
+    "api.options": ("Objective", "Options"),
+    "api.plan": ("Plan",),
+    "api.program": ("Program",),
+    "cost.cluster": ("Cluster",),
     "sharding.spec": ("Spec",),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
@@ -41,8 +42,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"parcomp.{name}")
     if name not in _HOME_OF:
         raise AttributeError(f"module 'parcomp' has no attribute {name!r}")
-    globals()[name] = found = getattr(importlib.import_module(f"parcomp.{_HOME_OF[name]}"), name)
-    return found
+    importlib.import_module("parcomp.dialects")  # Registers the ops.
+    globals()[name] = exported = getattr(importlib.import_module(f"parcomp.{_HOME_OF[name]}"), name)
+    return exported
 
 
 def __dir__() -> list[str]:

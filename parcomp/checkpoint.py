@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parcomp.errors import ParcompError, suggest
-from parcomp.extras import require
-from parcomp.files import StrPath, atomic_writer, read_text, write_text
 from parcomp.sharding.layout import Axes, Axis, Layout, count, fits, held, with_coordinate
-from parcomp.sharding.pieces import trimmed
+from parcomp.sharding.shards import trimmed
 from parcomp.sharding.spec import DTYPES, FLOATS, Spec, numpy_dtype
+from parcomp.support.extras import require
+from parcomp.support.files import StrPath, atomic_writer, read_text, write_text
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -57,7 +57,7 @@ def _write_tensors(path: StrPath, arrays: Mapping[str, np.ndarray]) -> None:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    mend = "restore it from a copy"
+    fix = "restore it from a copy"
     try:
         yield
     except OSError as error:
@@ -65,10 +65,10 @@ def _reading(path: Path) -> Iterator[None]:
         raise ParcompError(f"cannot read it: {cause}; check the path", str(path)) from None
     except _safetensors().SafetensorError as error:
         raise ParcompError(
-            f"this is no whole safetensors file ({error}); {mend}", str(path)
+            f"this is no whole safetensors file ({error}); {fix}", str(path)
         ) from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise ParcompError(f"this is no checkpoint index ({error!r}); {mend}", str(path)) from None
+        raise ParcompError(f"this is no checkpoint index ({error!r}); {fix}", str(path)) from None
 
 
 def _manifest(path: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ _LONG_TOKEN = re.compile(r"(?<!\S)(\S{200})\S+")
 
 
 class ParcompError(Exception):
-    """Bad input. The text gives the cause and the mend; `place` is `file:line:column` or less."""
+    """Bad input. The text gives the cause and the fix; `place` is `file:line:column` or less."""
 
     def __init__(self, message: str, place: str | None = None) -> None:
         super().__init__(message, place)
@@ -34,7 +34,7 @@ def printable(text: str) -> str:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The mend for an unknown name: the nearest known one, or else a few of them."""
+    """The fix for an unknown name: the nearest known one, or else a few of them."""
     names = list(known)
     if close := difflib.get_close_matches(word, names, n=1):
         return f"did you mean {close[0]!r}?"

@@ -232,8 +232,8 @@ def parse(text: str) -> Initializer:
         return _KINDS[name](*map(_number, listed.split(",") if listed else ()))
     except (TypeError, ValueError):
         wanted = ", ".join(field.name for field in fields(_KINDS[name]))
-        mend = f"write {name}({wanted}) with numbers" if wanted else f"write just {name}"
-        raise ParcompError(f"cannot read the initialiser {text!r}; {mend}") from None
+        fix = f"write {name}({wanted}) with numbers" if wanted else f"write just {name}"
+        raise ParcompError(f"cannot read the initialiser {text!r}; {fix}") from None
 
 
 def _number(text: str) -> Any:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 import parcomp.dialects  # noqa: F401  Registers the ops.
-from parcomp.dialects.builder import KINDS, Builder
-from parcomp.dialects.function import Argument, Function
-from parcomp.dialects.op import signature
-from parcomp.dialects.wellformed import name_ops
+from parcomp.ir.builder import KINDS, Builder
+from parcomp.ir.function import Argument, Function
+from parcomp.ir.op import signature_of
+from parcomp.ir.verifier import name_ops
 from parcomp.sharding.spec import BOOL, FLOATS, Spec, dtype_of, numpy_dtype
 
 
@@ -53,7 +53,7 @@ class Example:
 
     @property
     def signature(self):
-        return signature(self.kind, tuple(operand.spec for operand in self.operands), self.attrs)
+        return signature_of(self.kind, tuple(operand.spec for operand in self.operands), self.attrs)
 
     @property
     def smooth(self):

@@ -15,7 +15,7 @@ from parcomp import checkpoint
 from parcomp.checkpoint import Checkpoint, Sharded
 from parcomp.errors import ParcompError
 from parcomp.sharding.layout import Axis, Layout, fits
-from parcomp.sharding.pieces import cut
+from parcomp.sharding.shards import cut
 from parcomp.sharding.spec import DTYPES, Spec, dtype_of, numpy_dtype
 
 SAMPLE = Path(__file__).parent / "samples" / "checkpoint-v1"

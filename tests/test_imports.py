@@ -10,18 +10,20 @@ ROOT = Path(__file__).parents[1]
 
 LAYERS = [
     "errors",
-    "extras files units _native",
+    "support _native",
     "solver sharding",
-    "initializers dialects",
-    "options",
+    "initializers ir",
+    "dialects",
     "analysis",
     "cost",
+    "api.options",
     "search",
+    "api.plan_file",
     "passes",
     "engines",
-    "importers plan",
-    "loading program report",
-    "manager",
+    "importers api.plan",
+    "api report",
+    "passes.manager",
     "checkpoint",
     "nn jax torch",
     "cli",
@@ -32,6 +34,12 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted(ROOT.glob("parcomp/**/*.py"))
 }
+
+
+def layer_of(module):
+    """A module that is listed by itself stands apart from its package."""
+    parts = module.split(".")[1:3]
+    return ".".join(parts) if ".".join(parts) in DEPTH else parts[0]
 
 
 def imported(nodes):
@@ -54,7 +62,7 @@ def test_no_package_imports_from_its_own_layer_or_a_later_one(trees):
     for name, tree in trees.items():
         for target in imported(ast.walk(tree)):
             if target.startswith("parcomp."):
-                ours, theirs = name.split(".")[1], target.split(".")[1]
+                ours, theirs = layer_of(name), layer_of(target)
                 if ours != theirs and DEPTH[theirs] >= DEPTH[ours]:
                     backwards.append(f"{name} imports {target}")
     assert not backwards

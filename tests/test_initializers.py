@@ -10,7 +10,7 @@ from scipy import stats
 from parcomp.errors import ParcompError
 from parcomp.initializers import Constant, He, Normal, Ones, Uniform, Xavier, Zeros, parse
 from parcomp.sharding.layout import Axis, Layout, grid
-from parcomp.sharding.pieces import cut
+from parcomp.sharding.shards import cut
 from parcomp.sharding.spec import Spec
 
 RANDOM = [Uniform(-1.0, 2.0), Normal(0.5, 0.02), Xavier(2.0), He(0.1)]

@@ -10,9 +10,9 @@ import re
 from pathlib import Path
 
 import parcomp
+from parcomp.api.options import FIELDS
 from parcomp.cli.main import COMMANDS
-from parcomp.dialects.builder import KINDS
-from parcomp.options import FIELDS
+from parcomp.ir.builder import KINDS
 from parcomp.passes.pipelines import PASSES
 from tests.commands import SMALL, call
 

@@ -9,13 +9,13 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import parcomp
-from parcomp.dialects.function import Function
-from parcomp.dialects.weights import attached
-from parcomp.dialects.wellformed import verify
 from parcomp.engines.interpreter import interpret
 from parcomp.importers.torch import import_program
 from parcomp.importers.torch.tensors import to_numpy
-from parcomp.passes.autodiff import AutodiffPass
+from parcomp.ir.function import Function
+from parcomp.ir.verifier import verify
+from parcomp.ir.weights import attached
+from parcomp.passes.training.autodiff import AutodiffPass
 
 
 class Call(nn.Module):

@@ -8,10 +8,10 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from parcomp.analysis.strategies import placement_of
-from parcomp.dialects.attributes import quoted
-from parcomp.dialects.function import Function
-from parcomp.dialects.op import Op, Signature, signature
 from parcomp.errors import ParcompError, ParcompWarning
+from parcomp.ir.attributes import quoted
+from parcomp.ir.function import Function
+from parcomp.ir.op import Op, Signature, signature_of
 from parcomp.sharding.layout import Axis, Layout, canonical, fits, nests
 from parcomp.sharding.rule import RESULT, Placement, Rule, factors_of
 from parcomp.sharding.spec import Dims, DType, Spec
@@ -42,7 +42,7 @@ class _Arrival(Op):
 
 @lru_cache(maxsize=1 << 12)
 def arrival(spec: Spec) -> Signature:
-    return signature(_Arrival, (), spec._asdict())
+    return signature_of(_Arrival, (), spec._asdict())
 
 
 def normalized(layout: Layout, shape: Dims) -> Layout:
@@ -52,7 +52,7 @@ def normalized(layout: Layout, shape: Dims) -> Layout:
 class Graph:
     """`placements` holds what is decided so far: at first the pins, and at last the plan.
 
-    A *source* is an op without operands. It gets no placement, as each use makes its own piece.
+    A *source* is an op without operands. It gets no placement, as each use makes its own shard.
     """
 
     def __init__(self, function: Function) -> None:
@@ -99,7 +99,7 @@ class Graph:
             if op.signature.rule.allows(placement, self.devices):
                 return _normal_placement(tuple(sizes), placement)
             raise op.error(f"its placement does not fit it on {self.devices} devices; remove it")
-        strategy = op.note("strategy")
+        strategy = op.attribute("strategy")
         try:
             return None if strategy is None else placement_of(op.signature, strategy, self.devices)
         except ParcompError as error:
@@ -160,7 +160,9 @@ class Graph:
         result, node = self.results[k], self.outputs[k]
         if fixed := result.pin or result.layout:
             return normalized(fixed, self.spec(node).shape)
-        return self.layouts(node if result.partner is None else result.partner)[RESULT].settled
+        return self.layouts(node if result.partner is None else result.partner)[
+            RESULT
+        ].without_partial
 
     def arrive_as_first_used(self) -> None:
         """Gives each undecided argument the layout that its first use needs."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from parcomp.dialects.attributes import spec_of
-from parcomp.dialects.function import Function
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.function import Function
 
 
 def profile(starts: np.ndarray, lasts: np.ndarray, sizes: np.ndarray, length: int) -> np.ndarray:

@@ -18,7 +18,7 @@ def _outline(shape: Dims) -> Dims:
 
 def _end_of_forward(graph: Graph) -> int:
     """The loss, or without one the op at which the most is live."""
-    flops = np.cumsum([float(found.rule.flops) for found in graph.signatures])
+    flops = np.cumsum([float(signature.rule.flops) for signature in graph.signatures])
     for node, result in zip(graph.outputs, graph.results):
         is_loss = result.partner is None and graph.spec(node) in {((), d) for d in FLOATS}
         # A scalar that comes after nearly all the work is a metric, such as a gradient norm.
@@ -38,8 +38,12 @@ def infer_phases(graph: Graph) -> None:
     for node in reversed(graph.computed):
         if node <= end:
             break
-        found = graph.signatures[node]
-        shaped = all(_outline(spec.shape) in outlines for spec in (found.spec, *found.operands))
+        signature = graph.signatures[node]
+        shaped = all(
+            _outline(spec.shape) in outlines for spec in (signature.spec, *signature.operands)
+        )
         last = all(graph.phases[user] == "update" for user, _ in graph.uses[node])
-        graph.phases[node] = "update" if shaped and last and not found.rule.flops else "backward"
-        graph.op(node).set_note("phase", graph.phases[node])
+        graph.phases[node] = (
+            "update" if shaped and last and not signature.rule.flops else "backward"
+        )
+        graph.op(node).set_attribute("phase", graph.phases[node])

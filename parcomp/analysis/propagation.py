@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from parcomp.analysis.graph import arrival
-from parcomp.dialects.op import Signature
-from parcomp.dialects.template import Template
+from parcomp.ir.op import Signature
+from parcomp.ir.template import Template
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.rule import RESULT, Placement
 from parcomp.sharding.spec import Dims
@@ -16,9 +16,9 @@ from parcomp.sharding.spec import Dims
 
 @lru_cache(maxsize=1 << 16)
 def _adopted(
-    found: Signature, old: Placement, slot: int, layout: Layout, devices: int
+    signature: Signature, old: Placement, slot: int, layout: Layout, devices: int
 ) -> Placement:
-    return found.rule.adopt(old, slot, layout, devices)
+    return signature.rule.adopt(old, slot, layout, devices)
 
 
 def propagate(
@@ -34,7 +34,7 @@ def propagate(
         for slot, operand in enumerate(inputs):
             neighbours[operand].append((RESULT, node, slot))
             neighbours[node].append((slot, operand, RESULT))
-    placements = [given or found.rule.replicated for given, found in zip(fixed, signatures)]
+    placements = [given or signature.rule.replicated for given, signature in zip(fixed, signatures)]
     queue = deque(node for node, given in enumerate(fixed) if given)
 
     def offer(node: int, slot: int, layout: Layout) -> None:
@@ -67,7 +67,7 @@ def place_template(
 ) -> list[Placement]:
     """Placements for a template's steps that suit the layouts at its boundary."""
     placements = propagate(
-        [*map(arrival, template.inputs), *(found for found, _ in template.steps)],
+        [*map(arrival, template.inputs), *(signature for signature, _ in template.steps)],
         [*[()] * len(inputs), *(operands for _, operands in template.steps)],
         [*(Placement(layout.dims) for layout in inputs), *[None] * len(template.steps)],
         [(n, layout) for n, layout in zip(template.outputs, outputs) if n is not None and layout],

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
-from parcomp.dialects.op import Signature, require
+from parcomp.ir.op import Signature, require
 from parcomp.sharding.layout import Layout, grid
 from parcomp.sharding.rule import RESULT, Part, Placement
 from parcomp.sharding.spec import Dims
@@ -30,51 +30,51 @@ def splits(sizes: Sequence[int], devices: int) -> Iterator[Dims]:
             yield (first, *rest)
 
 
-def _slots(found: Signature) -> Dims:
-    kind: Any = found.kind
-    return kind.strategy_slots(len(found.operands))
+def _slots(signature: Signature) -> Dims:
+    kind: Any = signature.kind
+    return kind.strategy_slots(len(signature.operands))
 
 
 @lru_cache(maxsize=1 << 14)
-def strategy_of(found: Signature, layouts: tuple[Layout, ...]) -> Strategy:
-    return tuple(layouts[slot].counts for slot in _slots(found))
+def strategy_of(signature: Signature, layouts: tuple[Layout, ...]) -> Strategy:
+    return tuple(layouts[slot].counts for slot in _slots(signature))
 
 
 def check_counts(counts: Sequence[int], devices: int) -> None:
     require(min(counts, default=1) >= 1, "a split count must be at least 1")
-    pieces = math.prod(counts)
+    shards = math.prod(counts)
     require(
-        devices % pieces == 0,
-        f"the pin makes {pieces} pieces, and there are {devices} devices; "
+        devices % shards == 0,
+        f"the pin makes {shards} pieces, and there are {devices} devices; "
         f"make its counts multiply to one of {', '.join(map(str, divisors(devices)))}",
     )
 
 
-def _shared_out(dim: tuple[Part, ...], pieces: int) -> dict[int, int] | None:
+def _shared_out(dim: tuple[Part, ...], shards: int) -> dict[int, int] | None:
     """A dim's count on its factors, major first. What does not divide falls to the first."""
     counts = {}
     for size, factor in dim:
         if factor >= 0:
-            counts[factor] = math.gcd(size, pieces)
-            pieces //= counts[factor]
-    if pieces > 1:
+            counts[factor] = math.gcd(size, shards)
+            shards //= counts[factor]
+    if shards > 1:
         if not counts:
             return None
-        total = pieces * math.prod(counts.values())
+        total = shards * math.prod(counts.values())
         return dict.fromkeys(counts, 1) | {next(iter(counts)): total}
     return counts
 
 
-def placement_of(found: Signature, strategy: Strategy, devices: int) -> Placement:
+def placement_of(signature: Signature, strategy: Strategy, devices: int) -> Placement:
     """The placement that reports `strategy`; an error says why there is none."""
-    rule, slots = found.rule, _slots(found)
+    rule, slots = signature.rule, _slots(signature)
     example = [[1] * len(rule.slots[slot]) for slot in slots]
     shaped = [len(counts) for counts in strategy] == [len(counts) for counts in example]
     require(shaped, f"a strategy has a count for each dim of each operand; write it as {example}")
     counts: dict[int, tuple[int, str]] = {}
-    for slot, pieces in zip(slots, strategy):
+    for slot, shards in zip(slots, strategy):
         tensor = "the result" if slot == RESULT else f"operand {slot}"
-        for d, (dim, size, n) in enumerate(zip(rule.slots[slot], rule.shape(slot), pieces)):
+        for d, (dim, size, n) in enumerate(zip(rule.slots[slot], rule.shape(slot), shards)):
             where = f"dim {d} of {tensor}"
             require(n >= 1, f"the count of {where} must be at least 1")
             shares = _shared_out(dim, n)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from parcomp.files import write_text
+from parcomp.support.files import write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from parcomp.api.options import Options
     from parcomp.engines.calibration import calibrate
     from parcomp.engines.stopwatch import stopwatch
-    from parcomp.options import Options
 
     with stopwatch(args.engine, Options(devices=args.devices).devices) as watch:
         print(f"measuring {watch.devices} x {watch.device}; keep the machine idle", file=sys.stderr)

@@ -6,11 +6,11 @@ import argparse
 import json
 from typing import Any
 
+from parcomp.api.loading import load
+from parcomp.api.options import FIELDS, Options
+from parcomp.api.program import ENGINES, Program
 from parcomp.errors import ParcompError
-from parcomp.loading import load
-from parcomp.manager import PassManager, run_in_place
-from parcomp.options import FIELDS, Options
-from parcomp.program import ENGINES, Program
+from parcomp.passes.manager import PassManager, run_in_place
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

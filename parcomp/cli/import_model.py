@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
+from parcomp.api.loading import load
 from parcomp.cli.shell import write_output
-from parcomp.dialects.text import to_text
-from parcomp.loading import load
+from parcomp.ir.printer import to_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

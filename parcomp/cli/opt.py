@@ -11,17 +11,17 @@ from functools import partial
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp import __version__
+from parcomp.api.loading import display_name, from_bytes, from_text
+from parcomp.api.options import objectives_of
+from parcomp.api.program import EMITTERS
 from parcomp.cli import flags
 from parcomp.cli.shell import ArgumentParser, guarded, write_output
-from parcomp.dialects.function import Function
-from parcomp.dialects.text import to_text
 from parcomp.errors import ParcompError
-from parcomp.files import decode_text, read_bytes
-from parcomp.loading import display_name, from_bytes, from_text
-from parcomp.manager import PassManager, run_in_place
-from parcomp.options import objectives_of
+from parcomp.ir.function import Function
+from parcomp.ir.printer import to_text
+from parcomp.passes.manager import PassManager, run_in_place
 from parcomp.passes.pipelines import PASSES, training_passes
-from parcomp.program import EMITTERS
+from parcomp.support.files import decode_text, read_bytes
 
 _SEPARATOR = "// -----"
 _SWITCHES = {

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 
+from parcomp.api import plan_file
 from parcomp.cli import flags
 from parcomp.cli.shell import write_output
-from parcomp.files import write_text
 from parcomp.report.text import plan_text
-from parcomp.search import plan_file
+from parcomp.support.files import write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import json
 
+from parcomp.api.plan import collective_json
 from parcomp.cli import flags
 from parcomp.engines.inputs import read_arrays, write_arrays
 from parcomp.errors import ParcompError
-from parcomp.plan import collective_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,10 +20,10 @@ class ArgumentParser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **kwargs)
 
     def error(self, message: str) -> NoReturn:
-        mend = f"see {self.prog} --help"
+        fix = f"see {self.prog} --help"
         if message.startswith("unrecognized arguments: -"):
-            mend = suggest(message.split()[2].partition("=")[0], self._option_string_actions)
-        self.exit(2, f"{self.prog}: error: {message}; {mend}\n")
+            fix = suggest(message.split()[2].partition("=")[0], self._option_string_actions)
+        self.exit(2, f"{self.prog}: error: {message}; {fix}\n")
 
 
 def complain(message: str) -> None:
@@ -66,7 +66,7 @@ def guarded(work: Callable[[], int]) -> int:
 
 
 def write_output(path: str | None, text: str) -> None:
-    from parcomp.files import write_text
+    from parcomp.support.files import write_text
 
     if path in (None, "-"):
         sys.stdout.write(text)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parcomp.analysis.atoms import Atoms, FactorAtoms
+from parcomp.analysis.factor_groups import Atoms, FactorAtoms
 from parcomp.analysis.graph import Graph, normalized
 from parcomp.analysis.liveness import profile
-from parcomp.analysis.repeats import numbered, repeats
-from parcomp.cost.timing import Price, Timing
-from parcomp.dialects.op import Signature
+from parcomp.analysis.repeated_layers import numbered, repeats
+from parcomp.cost.prices import Price, Timing
+from parcomp.ir.op import Signature
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.routes import Route, route
 from parcomp.sharding.rule import RESULT, Placement
@@ -90,8 +90,8 @@ def _kinds(graph: Graph, fixed: Sequence[Placement | None], live: Sequence[bool]
     of_data = graph.descendants(atoms.data)
     forward = graph.ancestors(n for n in graph.computed if graph.signatures[n].rule.flops)
     kinds: list[Kind] = []
-    for node, (found, operands) in enumerate(zip(graph.signatures, graph.operands)):
-        rule, role = found.rule, graph.phases[node]
+    for node, (signature, operands) in enumerate(zip(graph.signatures, graph.operands)):
+        rule, role = signature.rule, graph.phases[node]
         touches: tuple[bool, ...] = ()
         if node < graph.first_op:
             own = graph.arguments[node].role == "state" and not forward[node]
@@ -103,8 +103,10 @@ def _kinds(graph: Graph, fixed: Sequence[Placement | None], live: Sequence[bool]
         may_pend = bool(rule.reduced) or (rule.linear and any(kinds[x].may_pend for x in operands))
         may_pend |= bool((given := fixed[node]) and given.partial)
         late = role != "forward" and all(graph.phases[u] == "update" for u, _ in graph.uses[node])
-        background = bool(found.spec.shape) and (not of_data[node] or (late and role != "data"))
-        kinds.append(Kind(found, atoms.of[node], role, touches, may_pend, background, fixed[node]))
+        background = bool(signature.spec.shape) and (not of_data[node] or (late and role != "data"))
+        kinds.append(
+            Kind(signature, atoms.of[node], role, touches, may_pend, background, fixed[node])
+        )
     return kinds
 
 
@@ -197,8 +199,8 @@ class Step:
             [timing.op(k.signature, p, k.touches) for k, p in zip(self.kinds, placements)]
         ).reshape(-1, len(Price._fields))
         counted = np.array([kind.role != "source" for kind in self.kinds])
-        pieces = [
-            timing.piece(k.signature.spec, own[RESULT]) for k, own in zip(self.kinds, layouts)
+        shards = [
+            timing.shard(k.signature.spec, own[RESULT]) for k, own in zip(self.kinds, layouts)
         ]
         compute, foreground, sent = (self.members * counted) @ prices[:, :3]
         nodes, lasts, background = np.arange(len(self.classes)), self.lasts.copy(), 0.0
@@ -210,7 +212,7 @@ class Step:
             wants = tuple([(self.wanted(r, layouts), r.phase) for r in flow.readers])
             if kind.role == "source":
                 for times, (layout, _) in zip(flow.times.T, wants):
-                    buffers.append((times, times, np.full(len(times), timing.piece(spec, layout))))
+                    buffers.append((times, times, np.full(len(times), timing.shard(spec, layout))))
             elif any([layout != source for layout, _ in wants]):
                 made = route(spec.shape, source, wants, True)
                 moves = [
@@ -226,10 +228,10 @@ class Step:
                 spans = self._copies(flow, made, bool(source.partial))
                 lasts[flow.nodes] = np.where(self.kept[flow.nodes], lasts[flow.nodes], spans[0][1])
                 for (start, last), (_, layout), price in zip(spans[1:], made.hops, moves):
-                    buffers.append((start, last, np.full(len(start), timing.piece(spec, layout))))
+                    buffers.append((start, last, np.full(len(start), timing.shard(spec, layout))))
                     if price.scratch:
                         buffers.append((start, start, np.full(len(start), price.scratch)))
-        buffers.append((self.starts, lasts, (np.array(pieces, float) * counted)[self.classes]))
+        buffers.append((self.starts, lasts, (np.array(shards, float) * counted)[self.classes]))
         starts, ends, sizes = map(np.concatenate, zip(*buffers))
         held = profile(starts, ends, sizes, len(nodes) + 1)
         seconds = compute + foreground + last_bucket + timing.exposed(compute, background)
@@ -239,7 +241,7 @@ class Step:
     @staticmethod
     def wanted(reader: Reader, layouts: Sequence[tuple[Layout, ...]]) -> Layout:
         layout = reader.layout or layouts[reader.node][reader.slot]
-        return layout.settled if reader.returned else layout
+        return layout.without_partial if reader.returned else layout
 
     def _copies(self, flow: Flow, made: Route, pending: bool) -> list[list[np.ndarray]]:
         """When each copy of each value is made, and when it is last read."""

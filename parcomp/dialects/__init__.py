@@ -1,4 +1,4 @@
-"""The `nn` and `dist` dialects, and how to build, read and print them."""
+"""The `nn` and `dist` dialects. Importing them registers their ops."""
 
 from parcomp.dialects import dist, nn
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value, convert, spec_of
-from parcomp.dialects.builder import KINDS, Builder, register
 from parcomp.dialects.nn.base import Composite, Gradients, TensorOp
-from parcomp.dialects.op import NOTES, require
+from parcomp.ir.attributes import Value, convert, spec_of
+from parcomp.ir.builder import KINDS, Builder, register
+from parcomp.ir.op import ATTRIBUTES, require
 from parcomp.sharding.rule import Factor, Rule
 from parcomp.sharding.spec import DType, Spec, dtype_of
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
-_RESERVED_ATTRIBUTES = (*NOTES, "shape", "dtype")
+_RESERVED_ATTRIBUTES = (*ATTRIBUTES, "shape", "dtype")
 
 
 class CustomOp(TensorOp):
@@ -39,8 +39,8 @@ class _Formula:
             require(letter in left, f"{letter!r} is only in the result of {text!r}; remove it")
         for term in terms:
             for letter in filter(str.islower, term):
-                mend = f"write {letter.upper()}, which is never split"
-                require(term.count(letter) == 1, f"{term!r} repeats {letter}; {mend}")
+                fix = f"write {letter.upper()}, which is never split"
+                require(term.count(letter) == 1, f"{term!r} repeats {letter}; {fix}")
 
     def rule(self, specs: Sequence[Spec]) -> Rule:
         sizes: dict[str, tuple[int, ...]] = {}
@@ -133,7 +133,7 @@ def register_op(
         result = np.asarray(evaluate(*arrays, **attrs))
         wanted = formula.rule([Spec(x.shape, dtype_of(x)) for x in arrays]).spec.shape
         cause = f"evaluate gives the shape {list(result.shape)}, and the rule {list(wanted)}"
-        require(result.shape == wanted, f"{full}: {cause}; mend one")
+        require(result.shape == wanted, f"{full}: {cause}; fix one")
         return result
 
     def vjp(b: Builder, grad: Value, result: Value, *operands: Value, **attrs: Any) -> Gradients:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from parcomp.dialects.attributes import DimAxes, Reduction
-from parcomp.dialects.builder import register
 from parcomp.dialects.nn.reductions import reduced
-from parcomp.dialects.op import Op, require
-from parcomp.sharding import pieces
+from parcomp.ir.attributes import DimAxes, Reduction
+from parcomp.ir.builder import register
+from parcomp.ir.op import Op, require
+from parcomp.sharding import shards
 from parcomp.sharding.layout import Axes, Layout, coordinate, count, fits, groups, with_coordinate
 from parcomp.sharding.spec import FLOATS, Dims, DType, Spec, dtype_of
 
@@ -177,7 +177,7 @@ class ExchangeOp(DistOp):
     @staticmethod
     def collect(xs: Arrays, *, whole: Dims, source: DimAxes, target: DimAxes) -> list[np.ndarray]:
         results = [np.zeros(Layout(target).local_shape(whole), x.dtype) for x in xs]
-        for sender, receiver, take, put in pieces.transfers(whole, source, target, len(xs)):
+        for sender, receiver, take, put in shards.transfers(whole, source, target, len(xs)):
             results[receiver][np.ix_(*put)] = xs[sender][np.ix_(*take)]
         return results
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.builder import Builder
 from parcomp.errors import ParcompError
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.builder import Builder
 
 _FRACTIONS = ("momentum", "beta1", "beta2")
 

@@ -10,11 +10,11 @@ import statistics
 from collections.abc import Callable
 from functools import partial
 
-from parcomp.dialects.attributes import Value
-from parcomp.dialects.builder import Builder
-from parcomp.dialects.function import Argument, Function, Result
+from parcomp.cost.cluster import Cluster, Link
 from parcomp.engines.stopwatch import Stopwatch, Timer
-from parcomp.sharding.cluster import Cluster, Link
+from parcomp.ir.attributes import Value
+from parcomp.ir.builder import Builder
+from parcomp.ir.function import Argument, Function, Result
 from parcomp.sharding.layout import Axis, Layout
 from parcomp.sharding.spec import FLOATS, Dims, Spec
 

@@ -1,4 +1,4 @@
-"""Holding the pieces that devices computed against the single-device result."""
+"""Holding the shards that devices computed against the single-device result."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from parcomp.dialects.nn.reductions import reduced
 from parcomp.sharding.layout import Layout, group
-from parcomp.sharding.pieces import trimmed
+from parcomp.sharding.shards import trimmed
 from parcomp.sharding.spec import dtype_of
 
 TOLERANCES = {"f64": 1e-9, "f32": 1e-4, "f16": 1e-2, "bf16": 5e-2}
@@ -41,17 +41,17 @@ def _difference(found: np.ndarray, wanted: np.ndarray) -> float:
 
 
 def error_of(
-    pieces: Sequence[np.ndarray], layout: Layout, wanted: np.ndarray, least_scale: float = 0
+    shards: Sequence[np.ndarray], layout: Layout, wanted: np.ndarray, least_scale: float = 0
 ) -> float:
     """The worst error on any device, copies included, once a pending reduction is done."""
     worst = 0.0
     with np.errstate(all="ignore"):
-        for rank, piece in enumerate(pieces):
+        for rank, shard in enumerate(shards):
             if layout.partial:
-                parts = np.stack([pieces[other] for other in group(rank, layout.partial)])
-                piece = reduced(parts, layout.reduce, (0,))
+                parts = np.stack([shards[other] for other in group(rank, layout.partial)])
+                shard = reduced(parts, layout.reduce, (0,))
             part = np.asarray(wanted[np.ix_(*layout.indices(wanted.shape, rank))])
-            worst = max(worst, _difference(trimmed(piece, layout, wanted.shape, rank), part))
+            worst = max(worst, _difference(trimmed(shard, layout, wanted.shape, rank), part))
     return worst and max(worst / (max(scale_of(wanted), least_scale) or 1), math.ulp(0))
 
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from parcomp import initializers
-from parcomp.dialects.function import Argument, Function
 from parcomp.dialects.nn import binary, elementwise, indexing, slicing, unary
-from parcomp.dialects.weights import Weights
 from parcomp.errors import ParcompError, suggest
-from parcomp.files import StrPath, atomic_writer, read_bytes
+from parcomp.ir.function import Argument, Function
+from parcomp.ir.weights import Weights
 from parcomp.sharding.spec import BOOL, FLOATS, NUMPY_NAMES, Spec, identity, numpy_dtype
+from parcomp.support.files import StrPath, atomic_writer, read_bytes
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 MAX_ARCHIVE_BYTES = 16 << 30
@@ -145,16 +145,18 @@ def _domains(function: Function) -> tuple[set[int], dict[int, int]]:
     positive: set[int] = set()
     bounds: dict[int, int] = {}
     for op in reversed(function.ops):
-        found, operands = op.signature, [id(operand) for operand in op.inputs]
+        signature, operands = op.signature, [id(operand) for operand in op.inputs]
         squares = len(set(operands)) < len(operands)
-        keeps = found.rule.view or (isinstance(op, _KEEPS_SIGN) and not squares)
+        keeps = signature.rule.view or (isinstance(op, _KEEPS_SIGN) and not squares)
         if isinstance(op, _NEEDS_POSITIVE) or (keeps and id(op.result) in positive):
             positive.update(operands)
         limits = {}
         if isinstance(op, indexing.GatherOp | indexing.ScatterOp):
-            table = (found.operands[0] if isinstance(op, indexing.GatherOp) else found.spec).shape
-            limits = {key: table[d] for key, d in zip(operands[1:], found.attrs["dims"])}
-        elif (found.rule.view or isinstance(op, _KEEPS_INDEX)) and id(op.result) in bounds:
+            table = (
+                signature.operands[0] if isinstance(op, indexing.GatherOp) else signature.spec
+            ).shape
+            limits = {key: table[d] for key, d in zip(operands[1:], signature.attrs["dims"])}
+        elif (signature.rule.view or isinstance(op, _KEEPS_INDEX)) and id(op.result) in bounds:
             limits = dict.fromkeys(operands, bounds[id(op.result)])
         for key, limit in limits.items():
             bounds[key] = min(limit, bounds.get(key, limit))

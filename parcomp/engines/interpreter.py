@@ -7,23 +7,25 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.dialects.attributes import Value
-from parcomp.dialects.function import Function
-from parcomp.dialects.op import Op, Signature
+from parcomp.ir.attributes import Value
+from parcomp.ir.function import Function
+from parcomp.ir.op import Op, Signature
 from parcomp.sharding.spec import numpy_dtype
 
 
-def evaluate(found: Signature, arrays: Sequence[np.ndarray]) -> np.ndarray:
+def evaluate(signature: Signature, arrays: Sequence[np.ndarray]) -> np.ndarray:
     """One `nn` op. 16-bit floats are computed in f32 and rounded once."""
-    if not getattr(found.kind, "reads_bits", False):
+    if not getattr(signature.kind, "reads_bits", False):
         arrays = [
             array.astype(np.float32) if spec.dtype in ("f16", "bf16") else array
-            for array, spec in zip(arrays, found.operands)
+            for array, spec in zip(arrays, signature.operands)
         ]
     with np.errstate(all="ignore"):
-        result = np.asarray(found.kind.evaluate(*arrays, **found.attrs))
-        result = result.astype(numpy_dtype(found.spec.dtype), copy=False)
-    assert result.shape == found.spec.shape, f"{found.kind.name} gave the shape {result.shape}"
+        result = np.asarray(signature.kind.evaluate(*arrays, **signature.attrs))
+        result = result.astype(numpy_dtype(signature.spec.dtype), copy=False)
+    assert result.shape == signature.spec.shape, (
+        f"{signature.kind.name} gave the shape {result.shape}"
+    )
     return result
 
 

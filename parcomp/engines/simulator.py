@@ -9,13 +9,13 @@ from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.analysis.liveness import memory_profile
 from parcomp.dialects.dist import DistOp, OffsetOp, ReshardOp
-from parcomp.dialects.function import Function
-from parcomp.dialects.op import Op
 from parcomp.engines.interpreter import evaluate, with_last_uses
 from parcomp.errors import ParcompError
-from parcomp.units import show_bytes
+from parcomp.ir.function import Function
+from parcomp.ir.op import Op
+from parcomp.support.units import show_bytes
 
-Pieces = list[np.ndarray]
+Shards = list[np.ndarray]
 
 MAX_BYTES = 16 << 30
 MAX_DEVICES = 4096
@@ -39,10 +39,10 @@ class Simulator:
     def __init__(self) -> None:
         self.peak_bytes = 0
 
-    def run(self, lowered: ModuleOp, pieces: Sequence[Sequence[np.ndarray]]) -> list[Pieces]:
+    def run(self, lowered: ModuleOp, shards: Sequence[Sequence[np.ndarray]]) -> list[Shards]:
         function = Function(lowered)
-        values = dict(zip(function.inputs, map(list, pieces), strict=True))
-        live = sum(piece[0].nbytes for piece in values.values())
+        values = dict(zip(function.inputs, map(list, shards), strict=True))
+        live = sum(shard[0].nbytes for shard in values.values())
         self.peak_bytes = live
         for op, finished in with_last_uses(function):
             values[op.result] = _step(op, [values[x] for x in op.inputs], function.devices)
@@ -52,18 +52,18 @@ class Simulator:
         return [values[output] for output in function.outputs]
 
 
-def _step(op: Op, operands: list[Pieces], devices: int) -> Pieces:
-    found = op.signature
+def _step(op: Op, operands: list[Shards], devices: int) -> Shards:
+    signature = op.signature
     if isinstance(op, OffsetOp):
-        return [op.on(rank, **found.attrs) for rank in range(devices)]
+        return [op.on(rank, **signature.attrs) for rank in range(devices)]
     if isinstance(op, ReshardOp):
         raise op.error("has not been carried out; run insert-collectives")
     if isinstance(op, DistOp):
         with np.errstate(all="ignore"):
-            return op.collect(operands[0], **found.attrs)
-    return [evaluate(found, [operand[rank] for operand in operands]) for rank in range(devices)]
+            return op.collect(operands[0], **signature.attrs)
+    return [evaluate(signature, [operand[rank] for operand in operands]) for rank in range(devices)]
 
 
-def run(lowered: ModuleOp, pieces: Sequence[Sequence[np.ndarray]]) -> list[Pieces]:
-    """Each result's piece on each rank, from each argument's."""
-    return Simulator().run(lowered, pieces)
+def run(lowered: ModuleOp, shards: Sequence[Sequence[np.ndarray]]) -> list[Shards]:
+    """Each result's shard on each rank, from each argument's."""
+    return Simulator().run(lowered, shards)

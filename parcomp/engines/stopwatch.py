@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.dialects.attributes import spec_of
-from parcomp.dialects.function import Function
 from parcomp.errors import ParcompError
-from parcomp.extras import require
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.function import Function
 from parcomp.sharding.spec import Spec, numpy_dtype
+from parcomp.support.extras import require
 
 Timer = Callable[[], float]
 """Runs one step, and gives the seconds until the last device has finished."""

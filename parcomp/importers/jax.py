@@ -7,9 +7,9 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp import extras
 from parcomp.errors import ParcompError
 from parcomp.importers.stablehlo import from_stablehlo
+from parcomp.support import extras
 
 
 def from_jax(
@@ -35,6 +35,6 @@ def from_jax(
         # For the CPU, JAX emits no kernels that only one accelerator has.
         lowered = jitted.trace(*example_args).lower(lowering_platforms=("cpu",))
     except (TypeError, ValueError, IndexError, NotImplementedError) as error:
-        mend = "it must run under jax.jit with these arguments"
-        raise ParcompError(f"JAX cannot trace the function; {mend}: {error}", name) from error
+        fix = "it must run under jax.jit with these arguments"
+        raise ParcompError(f"JAX cannot trace the function; {fix}: {error}", name) from error
     return from_stablehlo(lowered.as_text(debug_info=True), name)

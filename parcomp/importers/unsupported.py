@@ -23,7 +23,7 @@ class Unsupported:
         self._first_places.setdefault((op, reason), place)
 
     def check(
-        self, name: str | None, mend: str = "rewrite these parts of the model with other ops"
+        self, name: str | None, fix: str = "rewrite these parts of the model with other ops"
     ) -> None:
         """Raises if any op was refused. `name` is that of the model's file."""
         if not self:
@@ -35,4 +35,4 @@ class Unsupported:
             where = f", {'at' if count == 1 else 'the first at'} {place}" if place else ""
             lines.append(f"  {op}{f' ({reason})' if reason else ''}: {uses}{where}")
         ops = "op" if len(lines) == 1 else "ops"
-        raise ParcompError("\n".join([f"{len(lines)} unsupported {ops}; {mend}:", *lines]), name)
+        raise ParcompError("\n".join([f"{len(lines)} unsupported {ops}; {fix}:", *lines]), name)

@@ -1,6 +1,6 @@
 """A stand-in for `jax.jit` that plans the sharding itself, and checkpoints for its arrays."""
 
-from parcomp.extras import require
+from parcomp.support.extras import require
 
 require("jax")
 

@@ -12,10 +12,10 @@ from jax.sharding import NamedSharding
 
 from parcomp import checkpoint
 from parcomp.errors import ParcompError
-from parcomp.files import StrPath
 from parcomp.jax.leaves import as_raw, like_typed, spec_of_leaf
 from parcomp.jax.meshes import layout_of
 from parcomp.sharding.layout import Layout, coordinate
+from parcomp.support.files import StrPath
 
 
 def _named(tree: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from parcomp.sharding.cluster import PRESETS, Cluster
+from parcomp.cost.cluster import PRESETS, Cluster
 
 _TPU_NAMES = {"tpu-v5-lite": "tpu-v5e", "tpu-v5": "tpu-v5p"}
 

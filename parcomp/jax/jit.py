@@ -12,13 +12,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from parcomp import manager
+from parcomp.api.options import Options, given, objectives_of
 from parcomp.errors import ParcompError
 from parcomp.importers.stablehlo import from_stablehlo
 from parcomp.jax.hardware import cluster_of
 from parcomp.jax.planned import Planned
 from parcomp.jax.processes import check_same_model, shared_plan
-from parcomp.options import Options, given, objectives_of
+from parcomp.passes import manager
 
 _JIT_OPTIONS = (
     "static_argnums",

@@ -11,17 +11,17 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.dialects.function import Function
 from parcomp.engines.xla.collectives import Collectives
 from parcomp.engines.xla.tracing import device_function
 from parcomp.errors import ParcompError
+from parcomp.ir.function import Function
 from parcomp.jax.leaves import as_raw, like_typed
 from parcomp.jax.meshes import common_mesh, layout_of, partition_spec
 from parcomp.sharding.layout import Layout, canonical
 from parcomp.sharding.spec import Dims
 
 if TYPE_CHECKING:
-    from parcomp.program import Program
+    from parcomp.api.program import Program
 
 
 class _Boundary(NamedTuple):

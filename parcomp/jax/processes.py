@@ -10,9 +10,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.dialects.function import Function
-from parcomp.dialects.text import parse, to_text
 from parcomp.errors import ParcompError
+from parcomp.ir.function import Function
+from parcomp.ir.parser import parse
+from parcomp.ir.printer import to_text
 
 
 def _dissenters(module: ModuleOp) -> list[int]:

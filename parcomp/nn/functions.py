@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import parcomp.dialects.nn  # noqa: F401  (registers the ops)
-from parcomp.dialects.builder import KINDS
+from parcomp.ir.builder import KINDS
 from parcomp.nn.recording import current, user_error, user_location
 from parcomp.nn.tensor import Operand, Tensor, apply, checked_spec
 from parcomp.sharding.spec import FLOATS

@@ -8,15 +8,15 @@ from typing import Any, Self
 import numpy as np
 
 from parcomp import initializers
-from parcomp.dialects.attributes import Value
-from parcomp.dialects.function import Argument
-from parcomp.dialects.op import require
 from parcomp.errors import ParcompError
 from parcomp.initializers import Initializer
+from parcomp.ir.attributes import Value
+from parcomp.ir.function import Argument
+from parcomp.ir.op import require
 from parcomp.nn.recording import Recording, blaming_user, user_error
 from parcomp.nn.tensor import Operand, checked_spec, layout_for
 from parcomp.sharding.layout import Layout, coordinate, count, with_coordinate
-from parcomp.sharding.pieces import cut, trimmed
+from parcomp.sharding.shards import cut, trimmed
 from parcomp.sharding.spec import Dims, numpy_dtype
 
 
@@ -60,8 +60,8 @@ class Parameter(Operand):
     def _checked(self, init: Any) -> Initializer:
         with blaming_user():
             init = initializers.parse(init) if isinstance(init, str) else init
-            mend = "give values with .initialize().assign(array)"
-            require(isinstance(init, Initializer), f"init must be an initialiser; {mend}")
+            fix = "give values with .initialize().assign(array)"
+            require(isinstance(init, Initializer), f"init must be an initialiser; {fix}")
             init.check(self.spec)
         return init
 
@@ -91,8 +91,8 @@ class Parameter(Operand):
 
     def _live_layout(self, doing: str) -> Layout:
         if self.layout is None:
-            mend = "call .initialize() or nn.parallelize first"
-            raise user_error(f"cannot {doing} an uninitialised {self}; {mend}", ParameterTypeError)
+            fix = "call .initialize() or nn.parallelize first"
+            raise user_error(f"cannot {doing} an uninitialised {self}; {fix}", ParameterTypeError)
         return self.layout
 
     def piece(self, rank: int) -> np.ndarray:
@@ -156,9 +156,9 @@ class Parameter(Operand):
         self._pieces = {_coordinates(layout, r): pieces[r] for r in _holders(layout)}
 
 
-def _check_shape(array: np.ndarray, wanted: Dims, mend: str) -> None:
+def _check_shape(array: np.ndarray, wanted: Dims, fix: str) -> None:
     if array.shape != wanted:
-        message = f"cannot assign the shape {list(array.shape)} to {list(wanted)}; {mend}"
+        message = f"cannot assign the shape {list(array.shape)} to {list(wanted)}; {fix}"
         raise user_error(message, ParameterShapeError)
 
 

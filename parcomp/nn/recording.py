@@ -11,11 +11,11 @@ from typing import Any
 
 from xdsl.ir import Attribute
 
-from parcomp.dialects.attributes import Value
-from parcomp.dialects.builder import Builder, location
-from parcomp.dialects.function import Argument
-from parcomp.dialects.op import Op, place_of
 from parcomp.errors import ParcompError
+from parcomp.ir.attributes import Value
+from parcomp.ir.builder import Builder, location
+from parcomp.ir.function import Argument
+from parcomp.ir.op import Op, place_of
 from parcomp.sharding.spec import Spec
 
 _NOT_THE_USERS = os.path.dirname(__file__) + os.sep, contextlib.__file__
@@ -107,7 +107,7 @@ class Recording:
             scope = self._scopes[op]
             if scope or op.label:
                 own = op.label or ("" if op in self._only_ops else op.name.removeprefix("nn."))
-                op.set_note("name", self._fresh(".".join(filter(None, (scope, own)))))
+                op.set_attribute("name", self._fresh(".".join(filter(None, (scope, own)))))
 
     def _fresh(self, stem: str) -> str:
         name, repeats = stem, 0

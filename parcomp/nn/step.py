@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from parcomp import manager
-from parcomp.dialects.function import Function
+from parcomp.api.options import Options, objectives_of
+from parcomp.api.program import Program, engine_module
 from parcomp.engines.simulator import check_size
+from parcomp.ir.function import Function
 from parcomp.nn.parameter import Parameter
 from parcomp.nn.recording import blaming_user, user_error
 from parcomp.nn.tracing import Traced, record, refilled
-from parcomp.options import Options, objectives_of
-from parcomp.program import Program, engine_module
+from parcomp.passes import manager
 from parcomp.sharding.layout import Layout
-from parcomp.sharding.pieces import assemble, cut
+from parcomp.sharding.shards import assemble, cut
 from parcomp.sharding.spec import Spec, numpy_dtype
 
 

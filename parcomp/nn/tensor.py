@@ -11,9 +11,9 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from xdsl.ir import BlockArgument
 
-from parcomp.dialects.attributes import Value, convert, spec_of
-from parcomp.dialects.builder import KINDS
-from parcomp.dialects.op import Op, require
+from parcomp.ir.attributes import Value, convert, spec_of
+from parcomp.ir.builder import KINDS
+from parcomp.ir.op import Op, require
 from parcomp.nn.recording import Recording, blaming_user, current, user_error, user_location
 from parcomp.sharding.layout import Layout, grid
 from parcomp.sharding.spec import BOOL, DTYPE_NAMED, FLOATS, Dims, DType, Spec
@@ -265,4 +265,4 @@ class Tensor(Operand):
 def pin(op: Op, strategy: Any) -> None:
     with blaming_user():
         require(op.inputs, f"{op.name} has no operands to split; shard the op that uses it")
-        op.set_note("strategy", convert("a strategy", "Strategy", strategy))
+        op.set_attribute("strategy", convert("a strategy", "Strategy", strategy))

@@ -13,8 +13,8 @@ from typing import Any, Self
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.dialects.function import Argument, Function
-from parcomp.dialects.wellformed import name_ops
+from parcomp.ir.function import Argument, Function
+from parcomp.ir.verifier import name_ops
 from parcomp.nn.layers import Layer, walk
 from parcomp.nn.parameter import Parameter
 from parcomp.nn.recording import Recording, user_error, user_location
@@ -134,8 +134,8 @@ def leaves(returned: Any) -> Iterator[Operand]:
             yield from leaves(item)
     else:
         found = "None" if returned is None else f"a {type(returned).__name__}"
-        mend = "return a tensor, or tuples, lists or dicts of them"
-        raise user_error(f"the traced function returns {found}; {mend}")
+        fix = "return a tensor, or tuples, lists or dicts of them"
+        raise user_error(f"the traced function returns {found}; {fix}")
 
 
 def refilled(returned: Any, arrays: Iterator[np.ndarray]) -> Any:

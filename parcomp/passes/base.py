@@ -9,11 +9,11 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from parcomp.dialects.function import DEFAULT_DEVICES, Function
+from parcomp.api import plan_file
+from parcomp.api.options import DEFAULT_PRESET, Options, given
+from parcomp.cost.cluster import Cluster
 from parcomp.errors import ParcompError
-from parcomp.options import DEFAULT_PRESET, Options, given
-from parcomp.search import plan_file
-from parcomp.sharding.cluster import Cluster
+from parcomp.ir.function import DEFAULT_DEVICES, Function
 
 
 def resolve(function: Function, options: Options) -> Options:

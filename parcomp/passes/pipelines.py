@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import re
 
+from parcomp.api.options import Options, objectives_of
 from parcomp.errors import ParcompError, suggest
-from parcomp.options import Options, objectives_of
-from parcomp.passes.apply_optimizer import ApplyOptimizerPass
-from parcomp.passes.assign_buckets import AssignBucketsPass
-from parcomp.passes.autodiff import AutodiffPass
 from parcomp.passes.base import Pass
-from parcomp.passes.decompose import DecomposePass
-from parcomp.passes.defer_reductions import DeferReductionsPass
-from parcomp.passes.fuse_collectives import FuseCollectivesPass
-from parcomp.passes.insert_collectives import InsertCollectivesPass
-from parcomp.passes.pins import ApplyPinsPass
-from parcomp.passes.shard import ShardPass
-from parcomp.passes.specialize import SpecializePass
-from parcomp.passes.strategies import (
+from parcomp.passes.lowering.fuse_collectives import FuseCollectivesPass
+from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
+from parcomp.passes.lowering.shard import ShardPass
+from parcomp.passes.lowering.specialize import SpecializePass
+from parcomp.passes.lowering.verify_lowered import VerifyLoweredPass
+from parcomp.passes.planning.assign_buckets import AssignBucketsPass
+from parcomp.passes.planning.defer_reductions import DeferReductionsPass
+from parcomp.passes.planning.pins import ApplyPinsPass
+from parcomp.passes.planning.strategies import (
     DefaultStrategiesPass,
     ElementwiseFollowPass,
     LoadPlanPass,
@@ -25,7 +23,9 @@ from parcomp.passes.strategies import (
     RandomStrategiesPass,
     SearchStrategiesPass,
 )
-from parcomp.passes.verify_lowered import VerifyLoweredPass
+from parcomp.passes.training.apply_optimizer import ApplyOptimizerPass
+from parcomp.passes.training.autodiff import AutodiffPass
+from parcomp.passes.training.decompose import DecomposePass
 
 PASSES: dict[str, type[Pass]] = {
     kind.name: kind

@@ -9,10 +9,10 @@ from importlib.resources import files
 
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.liveness import memory_profile
-from parcomp.cost.timing import Timing
-from parcomp.dialects.op import PHASES, place_of
+from parcomp.api.plan import Collective, Plan
+from parcomp.cost.prices import Timing
 from parcomp.errors import printable
-from parcomp.plan import Collective, Plan
+from parcomp.ir.op import PHASES, place_of
 from parcomp.report.folding import runs
 from parcomp.report.pictures import layout_picture, memory_chart
 from parcomp.report.text import memory_limit, summary
@@ -20,12 +20,12 @@ from parcomp.sharding.layout import Layout, count
 from parcomp.sharding.routes import Traffic
 from parcomp.sharding.rule import RESULT
 from parcomp.sharding.spec import Spec
-from parcomp.units import show_bytes, show_seconds
+from parcomp.support.units import show_bytes, show_seconds
 
 _SMALL_MODEL = 80
 """A larger model shows only its contractions and lookups."""
 _MOST_ROWS = 400
-_DEAREST = 20
+_MOST_COLLECTIVES = 20
 _MOST_OPERANDS = 4
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
@@ -113,8 +113,8 @@ def _tensor(spec: Spec, layout: Layout, devices: int) -> str:
 
 
 def _op_row(graph: Graph, node: int) -> tuple[str, str]:
-    op, found = graph.op(node), graph.signatures[node]
-    specs = (*found.operands, found.spec)
+    op, signature = graph.op(node), graph.signatures[node]
+    specs = (*signature.operands, signature.spec)
     *operands, result = (_tensor(*pair, graph.devices) for pair in zip(specs, graph.layouts(node)))
     shown = "".join(operands[:_MOST_OPERANDS]) + "&hellip;" * (len(operands) > _MOST_OPERANDS)
     name = f'<span title="{_text(place_of(op.location) or "")}">{_text(op.label)}</span>'
@@ -196,14 +196,14 @@ def _collectives(plan: Plan) -> str:
             f"{_text(family[0].reason)}<br>"
             f'<span class="faint">{_text(family[0].place or "")}</span>',
         )
-        for family in sorted(families.values(), key=price, reverse=True)[:_DEAREST]
+        for family in sorted(families.values(), key=price, reverse=True)[:_MOST_COLLECTIVES]
     ]
     total = "time before overlap" if timing else "sent"
     header = "collective", "size", "devices", total, "reason and source line of the first"
     table = (
         _table(header, ("word", *["number"] * 3, ""), rows) if rows else "<p>There are none.</p>"
     )
-    return f'<section id="collectives"><h2>The dearest collectives</h2>{table}</section>'
+    return f'<section id="collectives"><h2>The most expensive collectives</h2>{table}</section>'
 
 
 def plan_page(plan: Plan, model: str) -> str:

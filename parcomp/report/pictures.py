@@ -8,7 +8,7 @@ import numpy as np
 
 from parcomp.sharding.layout import Layout, count, held
 from parcomp.sharding.spec import Dims
-from parcomp.units import show_bytes
+from parcomp.support.units import show_bytes
 
 _SIDE, _THIN = 40, 10
 _MOST_LINES = 12

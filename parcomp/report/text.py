@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from parcomp.api.plan import Plan
 from parcomp.errors import printable
-from parcomp.plan import Plan
 from parcomp.search.outcome import Alternative
-from parcomp.units import show_bytes, show_seconds
+from parcomp.support.units import show_bytes, show_seconds
 
 _LONGEST_TABLE = 200
 """A table with more rows is folded."""
@@ -133,10 +133,14 @@ def _ops(plan: Plan, fold: bool) -> list[str]:
 
     graph, rows = plan._graph, []
     for node in graph.computed:
-        found, name, cost = graph.signatures[node], graph.name(node), plan._outcome.op_cost(node)
-        specs = (*found.operands, found.spec)
+        signature, name, cost = (
+            graph.signatures[node],
+            graph.name(node),
+            plan._outcome.op_cost(node),
+        )
+        specs = (*signature.operands, signature.spec)
         shapes = [layout.local_shape(s.shape) for layout, s in zip(graph.layouts(node), specs)]
-        kin = found.kind.name.removeprefix("nn."), _strategy_text(plan.strategies[name])
+        kin = signature.kind.name.removeprefix("nn."), _strategy_text(plan.strategies[name])
         cells = (name, *kin, _shapes_text(shapes), show(cost))
         rows.append(_Row(cells, cells[1:], cost))
     header = ("op", "kind", "strategy", "local shapes", "cost")

@@ -11,7 +11,7 @@ from parcomp.analysis.strategies import Strategy
 from parcomp.errors import ParcompError
 from parcomp.sharding.layout import Layout
 from parcomp.solver import Problem
-from parcomp.units import show_bytes
+from parcomp.support.units import show_bytes
 
 
 class Alternative(NamedTuple):

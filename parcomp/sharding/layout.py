@@ -12,6 +12,8 @@ import numpy as np
 
 from parcomp.sharding.spec import Dims, Spec
 
+MAX_DEVICES = 1 << 16
+
 
 class Axis(NamedTuple):
     """Gives device `rank` the coordinate `rank // stride % size`.
@@ -51,18 +53,18 @@ def as_set(axes: Iterable[Axis]) -> Axes:
 
 @lru_cache(maxsize=1 << 14)
 def count(axes: Axes) -> int:
-    """The number of different pieces."""
+    """The number of different shards."""
     return math.prod(axis.size for axis in axes if axis.stride)
 
 
 def is_strided(axes: Axes) -> bool:
-    """Whether a piece is several runs of the dim rather than one."""
+    """Whether a shard is several runs of the dim rather than one."""
     return any(not axis.stride for axis in axes[:-1])
 
 
 @lru_cache(maxsize=1 << 16)
 def block(size: int, axes: Axes) -> int:
-    """The length of one piece. Where `size` does not divide, the last pieces end in padding."""
+    """The length of one shard. Where `size` does not divide, the last shards end in padding."""
     granule = axes[-1].size if axes and not axes[-1].stride else 1
     return -(-size // (count(axes) * granule)) * granule
 
@@ -80,7 +82,7 @@ def canonical(size: int, axes: Iterable[Axis]) -> Axes:
 
 
 def fits(size: int, axes: Axes) -> bool:
-    """Whether `axes` can cut a dim: only contiguous pieces may be uneven."""
+    """Whether `axes` can cut a dim: only contiguous shards may be uneven."""
     if is_strided(axes) and size > 0:
         return axes[-1].stride > 0 and size % math.prod(axis.size for axis in axes) == 0
     return not axes or size > 0
@@ -97,7 +99,7 @@ def nests(axes: Iterable[Axis], devices: int) -> bool:
 
 
 def coordinate(rank: int, axes: Axes) -> int:
-    """Which piece device `rank` holds."""
+    """Which shard device `rank` holds."""
     value = 0
     for size, stride in axes:
         if stride:
@@ -184,7 +186,7 @@ def show_axes(axes: Axes) -> str:
 
 
 class Layout(NamedTuple):
-    """The axes of each dim. On the `partial` axes, a reduction of the pieces is still pending."""
+    """The axes of each dim. On the `partial` axes, a reduction of the shards is still pending."""
 
     dims: tuple[Axes, ...]
     partial: Axes = ()
@@ -204,7 +206,7 @@ class Layout(NamedTuple):
         return tuple(axis for axis in itertools.chain(*self.dims) if axis.stride)
 
     @property
-    def settled(self) -> Layout:
+    def without_partial(self) -> Layout:
         return Layout(self.dims) if self.partial else self
 
     def local_shape(self, shape: Dims) -> Dims:
@@ -219,9 +221,9 @@ class Layout(NamedTuple):
 
 
 def is_plain(shape: Dims, layout: Layout) -> bool:
-    """Whether all pieces are equal runs, which is all that JAX's shardings can say."""
+    """Whether all shards are equal runs, which is all that JAX's shardings can say."""
     return all(is_even(n, axes) and not is_strided(axes) for n, axes in zip(shape, layout.dims))
 
 
-def piece_bytes(spec: Spec, layout: Layout) -> int:
+def shard_bytes(spec: Spec, layout: Layout) -> int:
     return Spec(layout.local_shape(spec.shape), spec.dtype).nbytes

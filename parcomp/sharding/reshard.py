@@ -2,7 +2,7 @@
 
 The time model prices the very steps that the lowering emits. No step leaves a device with more
 than it holds at one of the two ends, padding aside. Reductions apart, a device receives no more
-than its new piece: where plain collectives would bring more, one exchange does the work.
+than its new shard: where plain collectives would bring more, one exchange does the work.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from parcomp.sharding.layout import (
 from parcomp.sharding.spec import Dims
 
 
-class Step(NamedTuple):
+class ReshardStep(NamedTuple):
     """One op of a reshard, and the local shape that it leaves.
 
     `kind` is the name of a `dist` op, or one of three local steps: `reshape`, `resize` (add or
@@ -41,7 +41,7 @@ class Step(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 17)
-def plan_reshard(shape: Dims, source: Layout, target: Layout) -> tuple[Step, ...]:
+def plan_reshard(shape: Dims, source: Layout, target: Layout) -> tuple[ReshardStep, ...]:
     if source == target:
         return ()
     if target.partial and (target.partial, target.reduce) != (source.partial, source.reduce):
@@ -51,15 +51,15 @@ def plan_reshard(shape: Dims, source: Layout, target: Layout) -> tuple[Step, ...
         if not digits or fresh:
             copies = as_set(fresh) if digits else target.partial
             pending = as_set(set(_cut(target.partial, digits)) - fresh) if digits else ()
-            last = Step("keep_first", {"over": copies}, target.local_shape(shape))
+            last = ReshardStep("keep_first", {"over": copies}, target.local_shape(shape))
             return (*plan_reshard(shape, source, Layout(target.dims, pending)), last)
     if (view := _even_view(shape, source, target)) and (moves := _moves(*view[2:])) is not None:
         return tuple(_through_view(shape, source, target, view[0], view[1], moves))
     attrs = {"whole": shape, "source": source.dims, "target": target.dims}
     return (
-        *plan_reshard(shape, source, source.settled),
-        Step("exchange", attrs, target.local_shape(shape)),
-        *plan_reshard(shape, target.settled, target),
+        *plan_reshard(shape, source, source.without_partial),
+        ReshardStep("exchange", attrs, target.local_shape(shape)),
+        *plan_reshard(shape, target.without_partial, target),
     )
 
 
@@ -107,22 +107,22 @@ def _through_view(
     target: Layout,
     padded: Dims,
     fine: Dims,
-    moves: tuple[tuple[Step, Layout, Layout], ...],
-) -> Iterator[Step]:
+    moves: tuple[tuple[ReshardStep, Layout, Layout], ...],
+) -> Iterator[ReshardStep]:
     local = source.local_shape(padded)
     if local != source.local_shape(shape):
-        yield Step("resize", {}, local)
+        yield ReshardStep("resize", {}, local)
     for step, before, after in moves:
         if local != before.local_shape(fine):
-            yield Step("reshape", {}, before.local_shape(fine))
+            yield ReshardStep("reshape", {}, before.local_shape(fine))
         local = after.local_shape(fine)
         attrs = {**step.attrs, "whole": fine} if step.kind == "exchange" else step.attrs
-        yield Step(step.kind, attrs, local)
+        yield ReshardStep(step.kind, attrs, local)
     if local != target.local_shape(padded):
         local = target.local_shape(padded)
-        yield Step("reshape", {}, local)
+        yield ReshardStep("reshape", {}, local)
     if local != target.local_shape(shape):
-        yield Step("resize", {}, target.local_shape(shape))
+        yield ReshardStep("resize", {}, target.local_shape(shape))
 
 
 def _common_digits(axes: list[Axis]) -> list[int]:
@@ -137,7 +137,7 @@ def _cut(axes: Axes, bounds: list[int]) -> list[Axis]:
 
 
 @lru_cache(maxsize=1 << 16)
-def _moves(source: Layout, target: Layout) -> tuple[tuple[Step, Layout, Layout], ...] | None:
+def _moves(source: Layout, target: Layout) -> tuple[tuple[ReshardStep, Layout, Layout], ...] | None:
     """Each collective with the layouts before and after it; None if the digits do not nest."""
     bounds = _common_digits([*source.axes, *source.partial, *target.axes, *target.partial])
     if not bounds:
@@ -149,7 +149,7 @@ def _moves(source: Layout, target: Layout) -> tuple[tuple[Step, Layout, Layout],
     first = next((i for i, (step, _, _) in enumerate(moves) if step.kind in _MOVING), len(moves))
     if sum(_received(*move) for move in moves[first:]) > Fraction(1, count(target.axes)):
         start = moves[first][1]
-        direct = Step("exchange", {"source": start.dims, "target": before.dims})
+        direct = ReshardStep("exchange", {"source": start.dims, "target": before.dims})
         moves[first:] = [(direct, start, before)]
     return tuple(moves)
 
@@ -157,11 +157,11 @@ def _moves(source: Layout, target: Layout) -> tuple[tuple[Step, Layout, Layout],
 _MOVING = ("all_to_all", "permute", "all_gather", "exchange")
 
 
-def _received(step: Step, before: Layout, after: Layout) -> Fraction:
+def _received(step: ReshardStep, before: Layout, after: Layout) -> Fraction:
     """The share of the tensor that reaches one device in a step."""
-    piece = Fraction(step.kind in _MOVING, count(after.axes))
+    shard = Fraction(step.kind in _MOVING, count(after.axes))
     in_group = step.kind in ("all_to_all", "all_gather")
-    return piece - piece / count(step.attrs["over"]) if in_group else piece
+    return shard - shard / count(step.attrs["over"]) if in_group else shard
 
 
 class _State:
@@ -172,12 +172,12 @@ class _State:
         self.wanted = [_cut(axes, bounds) for axes in target.dims]
         self.pending = set(_cut(source.partial, bounds)) - set(_cut(target.partial, bounds))
         self.reduce = source.reduce
-        self.fewest_pieces = min(count(source.axes), count(target.axes))
+        self.fewest_shards = min(count(source.axes), count(target.axes))
 
     def layout(self) -> Layout:
         return Layout(tuple(map(merged, self.dims)))
 
-    def advance(self) -> Step | None:
+    def advance(self) -> ReshardStep | None:
         """Makes the first move that applies. Shrinking first keeps the later ones small."""
         if self.dims == self.wanted and not self.pending:
             return None
@@ -185,16 +185,16 @@ class _State:
         for d, missing in self._missing():
             if free := list(itertools.takewhile(lambda digit: digit not in used, missing)):
                 self.dims[d] += free
-                return Step("slice", {"over": merged(free), "dim": d})
+                return ReshardStep("slice", {"over": merged(free), "dim": d})
         for d, missing in self._missing():
             if summed := list(itertools.takewhile(self.pending.__contains__, missing)):
                 self.dims[d] += summed
                 self.pending -= set(summed)
                 attrs = {"over": merged(summed), "dim": d, "reduce": self.reduce}
-                return Step("reduce_scatter", attrs)
+                return ReshardStep("reduce_scatter", attrs)
         if self.pending:
             over, self.pending = as_set(self.pending), set()
-            return Step("all_reduce", {"over": over, "reduce": self.reduce})
+            return ReshardStep("all_reduce", {"over": over, "reduce": self.reduce})
         return self._all_to_all() or self._permute() or self._all_gather() or self._exchange()
 
     def _missing(self) -> Iterator[tuple[int, list[Axis]]]:
@@ -203,7 +203,7 @@ class _State:
             if len(have) < len(want) and want[: len(have)] == have:
                 yield d, want[len(have) :]
 
-    def _all_to_all(self) -> Step | None:
+    def _all_to_all(self) -> ReshardStep | None:
         for d, missing in self._missing():
             for e, have in enumerate(self.dims):
                 if missing[0] in have:
@@ -211,10 +211,12 @@ class _State:
                     if tail == missing[: len(tail)]:
                         del have[-len(tail) :]
                         self.dims[d] += tail
-                        return Step("all_to_all", {"over": merged(tail), "gather": e, "split": d})
+                        return ReshardStep(
+                            "all_to_all", {"over": merged(tail), "gather": e, "split": d}
+                        )
         return None
 
-    def _permute(self) -> Step | None:
+    def _permute(self) -> ReshardStep | None:
         if any(count(tuple(a)) != count(tuple(b)) for a, b in zip(self.dims, self.wanted)):
             return None
         moved = [(a, b) for a, b in zip(self.dims, self.wanted) if a != b]
@@ -222,22 +224,22 @@ class _State:
         # Each side is completed with the other's digits, so that the move is one to one.
         over, to = old + [d for d in new if d not in old], new + [d for d in old if d not in new]
         self.dims = [list(want) for want in self.wanted]
-        return Step("permute", {"over": merged(over), "to": merged(to)})
+        return ReshardStep("permute", {"over": merged(over), "to": merged(to)})
 
-    def _all_gather(self) -> Step | None:
+    def _all_gather(self) -> ReshardStep | None:
         needed = set().union(*self.wanted)
-        pieces = count(tuple(itertools.chain(*self.dims)))
+        shards = count(tuple(itertools.chain(*self.dims)))
         for d, (have, want) in enumerate(zip(self.dims, self.wanted)):
             spare = list(itertools.takewhile(lambda digit: digit not in needed, reversed(have)))
             rest = have[: len(have) - len(spare)]
             # A dim that would be sliced again afterwards is better served by one exchange.
             final = rest == want or not want
-            if spare and final and pieces >= self.fewest_pieces * count(tuple(spare)):
+            if spare and final and shards >= self.fewest_shards * count(tuple(spare)):
                 self.dims[d] = rest
-                return Step("all_gather", {"over": merged(reversed(spare)), "dim": d})
+                return ReshardStep("all_gather", {"over": merged(reversed(spare)), "dim": d})
         return None
 
-    def _exchange(self) -> Step:
+    def _exchange(self) -> ReshardStep:
         source = self.layout().dims
         self.dims = [list(want) for want in self.wanted]
-        return Step("exchange", {"source": source, "target": self.layout().dims})
+        return ReshardStep("exchange", {"source": source, "target": self.layout().dims})

@@ -81,7 +81,7 @@ def route(shape: Dims, source: Layout, wants: tuple[Want, ...], regather: bool) 
     settled = [layout for layout, _ in wants if not layout.partial]
     if not source.partial or not settled:
         return _greedy(shape, source, None, wants, regather)
-    hubs = dict.fromkeys([*settled, source.settled])
+    hubs = dict.fromkeys([*settled, source.without_partial])
     routes = [_greedy(shape, source, hub, wants, regather) for hub in hubs]
     return min(routes, key=lambda r: _total([_price(shape, *move) for move in r.moves(source)]))
 
@@ -98,7 +98,7 @@ def _greedy(
     if hub is not None:
         copies.append((hub, None))
         hops.append((0, hub))
-    pieces = count(copies[-1][0].axes)
+    shards = count(copies[-1][0].axes)
     served = []
     for layout, phase in wants:
         usable = [
@@ -109,7 +109,7 @@ def _greedy(
         start = min(usable, key=lambda i: _price(shape, copies[i][0], layout))
         if copies[start][0] != layout:
             hops.append((start, layout))
-            copies.append((layout, phase if regather and count(layout.axes) < pieces else None))
+            copies.append((layout, phase if regather and count(layout.axes) < shards else None))
             start = len(hops)
         served.append(start)
     return Route(tuple(hops), tuple(served))

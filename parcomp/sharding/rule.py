@@ -38,7 +38,7 @@ class Factor:
 
     size: int
     contiguous: bool = False
-    """The local op works from an offset, so a piece must be one run."""
+    """The local op works from an offset, so a shard must be one run."""
     even: bool = False
     """Padding cannot be masked out, so the split must divide."""
 
@@ -172,8 +172,8 @@ class Rule:
 
     def share(self, placement: Placement) -> float:
         """The part of the op's work that falls to one device."""
-        pieces = zip(self.factors, placement.factors)
-        return math.prod(block(f.size, axes) / f.size for f, axes in pieces if axes)
+        shards = zip(self.factors, placement.factors)
+        return math.prod(block(f.size, axes) / f.size for f, axes in shards if axes)
 
     def adopt(self, placement: Placement, slot: int, layout: Layout, devices: int) -> Placement:
         """`placement`, with as much of a neighbour's layout as its unsplit factors can take."""

@@ -1,7 +1,7 @@
 """Deciding the largest users of memory by force.
 
 Prices cannot choose between a few huge tensors: the bound takes a fraction of each, and a walk
-rarely swaps one for another. Branching on them mends the bound, and kicking them mends the plan.
+rarely swaps one for another. Branching on them fixes the bound, and kicking them fixes the plan.
 """
 
 from __future__ import annotations

@@ -14,8 +14,8 @@ import msgspec
 import numpy as np
 
 from parcomp.errors import ParcompError
-from parcomp.files import MAX_FILE_BYTES, StrPath, atomic_writer, decode_text, read_bytes
 from parcomp.solver.problem import Ints, Problem
+from parcomp.support.files import MAX_FILE_BYTES, StrPath, atomic_writer, decode_text, read_bytes
 
 _Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _MEND = "see the instance format in docs/solver.md"
@@ -147,15 +147,15 @@ def _distinct_tables(texts: list[msgspec.Raw]) -> tuple[Ints, Ints, Ints]:
 def _explain(error: msgspec.ValidationError, within: str = "") -> str:
     cause, _, where = str(error).partition(" - at `$")
     where = (within + where.rstrip("`")).lstrip(".") or "the top level"
-    mend = "use a whole number from 0 to 2**63 - 1" if cause.startswith("Expected `int") else _MEND
-    return f"{where}: {cause[0].lower()}{cause[1:]}; {mend}"
+    fix = "use a whole number from 0 to 2**63 - 1" if cause.startswith("Expected `int") else _MEND
+    return f"{where}: {cause[0].lower()}{cause[1:]}; {fix}"
 
 
 def _syntax_error(cause: str, data: bytes, place: str) -> ParcompError:
     if "truncated" in cause:
         offset, message = len(data), "the JSON ends too early; fetch or write the file again"
     elif found := re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", cause):
-        offset, message = int(found[2]), f"this is not JSON ({found[1]}); mend it here"
+        offset, message = int(found[2]), f"this is not JSON ({found[1]}); fix it here"
     else:
         return ParcompError(f"this is not JSON in UTF-8; {_MEND}", place)
     line, column = data.count(b"\n", 0, offset) + 1, offset - data.rfind(b"\n", 0, offset)

@@ -1,6 +1,6 @@
 """PyTorch modules that hold only one rank's shards, and train in an ordinary loop."""
 
-from parcomp.extras import require
+from parcomp.support.extras import require
 
 require("torch")
 

@@ -46,11 +46,11 @@ class Call(NamedTuple):
         return pytree.tree_unflatten(leaves, self.tree)
 
     def refusal(self, other: Call) -> ParcompError:
-        mend = "pass inputs like the example, or add these with also_accept()"
+        fix = "pass inputs like the example, or add these with also_accept()"
         if other.tree != self.tree:
             args, kwargs = self.example(1)
             wanted = f"{len(args)} by position and {list(kwargs)} by name"
-            return ParcompError(f"the inputs are not arranged as the example's {wanted}; {mend}")
+            return ParcompError(f"the inputs are not arranged as the example's {wanted}; {fix}")
         paths, _ = pytree.tree_flatten_with_path(self.example(1))
         path, found, wanted = next(
             (path, found, wanted)
@@ -58,4 +58,4 @@ class Call(NamedTuple):
             if found != wanted
         )
         name = pytree.keystr(path[1:])
-        return ParcompError(f"input {name} is {found!r}, but the plan is for {wanted!r}; {mend}")
+        return ParcompError(f"input {name} is {found!r}, but the plan is for {wanted!r}; {fix}")

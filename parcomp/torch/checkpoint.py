@@ -20,9 +20,9 @@ from parcomp.checkpoint import Checkpoint
 from parcomp.engines.torch.arrays import to_tensor
 from parcomp.engines.torch.runtime.mesh import piece_shape
 from parcomp.errors import ParcompError, suggest
-from parcomp.files import StrPath
 from parcomp.importers.torch.tensors import dtype_from_torch
 from parcomp.sharding.spec import Spec
+from parcomp.support.files import StrPath
 from parcomp.torch.module import ParallelModule
 from parcomp.torch.together import on_all
 

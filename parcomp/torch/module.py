@@ -12,21 +12,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from parcomp.dialects import weights
-from parcomp.dialects.function import Function
-from parcomp.dialects.text import to_text
+from parcomp.api.options import Options
 from parcomp.engines.torch.arrays import to_tensor
 from parcomp.engines.torch.runtime.mesh import Split, piece_shape, shard, unshard
 from parcomp.engines.torch.spelling import axes_text
 from parcomp.errors import ParcompError
 from parcomp.importers.torch import import_program
 from parcomp.importers.torch.program import ImportedProgram
-from parcomp.options import Options
+from parcomp.ir import weights
+from parcomp.ir.function import Function
+from parcomp.ir.printer import to_text
 from parcomp.sharding.layout import Layout, count
 from parcomp.torch import planning
 from parcomp.torch.calls import Call
 from parcomp.torch.placements import Placed, placements_of
-from parcomp.torch.step import Step
+from parcomp.torch.step import RankProgram
 from parcomp.torch.together import on_all, on_first, require_same
 
 
@@ -53,7 +53,7 @@ def copy_with(module: nn.Module, make: Callable[[str, Tensor], Tensor]) -> nn.Mo
 class _Variant:
     """The program for one kind of call, in one mode."""
 
-    step: Step
+    step: RankProgram
     imported: ImportedProgram
     constants: dict[str, Tensor]
 
@@ -77,7 +77,7 @@ class ParallelModule(nn.Module):
         self._options, self._local_batch, self._device = options, local_batch, device
         self._calls = [Call.of(*example)]
         self._variants: dict[tuple[Any, ...], _Variant] = {}
-        self._steps: dict[str, Step] = {}
+        self._steps: dict[str, RankProgram] = {}
         self._layouts: dict[str, Layout] = {}
         self._counters: dict[str, Tensor] = {}
         """State that the compiler added, such as dropout's key."""
@@ -182,7 +182,7 @@ class ParallelModule(nn.Module):
         require_same((digest, self._local_batch), "the model, its mode or the shapes of its inputs")
         if digest not in self._steps:
             planned = on_first(lambda: self._planned(function, len(inputs), wrt))
-            self._steps[digest] = Step(planned, len(inputs), self._local_batch, self._device)
+            self._steps[digest] = RankProgram(planned, len(inputs), self._local_batch, self._device)
         step, constants = self._steps[digest], {}
         values = weights.attached(imported.module)
         for argument, split in zip(function.arguments, step.splits):
@@ -199,7 +199,7 @@ class ParallelModule(nn.Module):
         weights.attach(imported.module, {})  # Or they would keep the whole model alive.
         return _Variant(step, imported, constants)
 
-    def _planned(self, function: Function, inputs: int, wrt: list[str]) -> planning.Planned:
+    def _planned(self, function: Function, inputs: int, wrt: list[str]) -> planning.PlannedModule:
         options, devices = self._options, dist.get_world_size()
         names = [argument.name for argument in function.arguments]
         pins = {name: self._layouts[name] for name in names if name in self._layouts}

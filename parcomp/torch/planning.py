@@ -9,16 +9,16 @@ from itertools import zip_longest
 
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.dialects.function import Function
+from parcomp.api.options import Objective, Options
+from parcomp.api.plan import Collective, Plan
 from parcomp.engines.torch.statements import Statement, Variable, needed_for
 from parcomp.engines.torch.writer import Writer
 from parcomp.errors import ParcompError
-from parcomp.files import StrPath, read_text, write_text
-from parcomp.manager import parallelize
-from parcomp.options import Objective, Options
-from parcomp.plan import Collective, Plan
+from parcomp.ir.function import Function
+from parcomp.passes.manager import parallelize
 from parcomp.sharding.layout import Layout, grid
 from parcomp.sharding.spec import Dims, Spec
+from parcomp.support.files import StrPath, read_text, write_text
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class PlanSummary:
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedModule:
     """All that rank 0 sends to the others. Numbers are positions of arguments and results.
 
     `source` defines `forward(mesh, *arguments) -> outputs + updates, saved`, the same without
@@ -85,7 +85,7 @@ def plan(
     wrt: Sequence[str],
     pins: Mapping[str, Layout],
     output_pins: Sequence[Layout],
-) -> Planned:
+) -> PlannedModule:
     function = Function(module)
     count, outputs = len(function.arguments), len(output_pins)
     function.annotate(
@@ -121,7 +121,7 @@ def plan(
     writer.define("forward", body.inputs[:count], forward, keeps=saved)
     writer.define("backward", [names[name] for name in cotangents.values()], backward, takes=saved)
     advanced = tuple(updates.values())
-    return Planned(
+    return PlannedModule(
         writer.source(),
         PlanSummary.of(program.plan),
         layouts,

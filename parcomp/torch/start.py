@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from parcomp.api.options import Options, given
+from parcomp.cost.cluster import PRESETS, Cluster
 from parcomp.engines.torch.runtime.collectives import raw
 from parcomp.engines.torch.runtime.mesh import join_job, shard
 from parcomp.errors import ParcompError
-from parcomp.files import StrPath
 from parcomp.importers.torch.exporting import call_arguments
-from parcomp.options import Options, given
-from parcomp.sharding.cluster import PRESETS, Cluster
+from parcomp.support.files import StrPath
 from parcomp.torch.checkpoint import load
 from parcomp.torch.module import ParallelModule, copy_with, held_by
 from parcomp.torch.together import on_all, require_same

@@ -18,14 +18,14 @@ from parcomp.engines.torch.runtime.mesh import (
     unshard,
 )
 from parcomp.engines.torch.writer import loaded
-from parcomp.torch.planning import Planned
+from parcomp.torch.planning import PlannedModule
 
 
-class Step:
+class RankProgram:
     """One plan on this rank. The first `inputs` arguments are the caller's; the rest are held."""
 
     def __init__(
-        self, planned: Planned, inputs: int, local_batch: bool, device: torch.device
+        self, planned: PlannedModule, inputs: int, local_batch: bool, device: torch.device
     ) -> None:
         self.planned, self.inputs, self.local_batch = planned, inputs, local_batch
         self.code = loaded(planned.source)
@@ -110,7 +110,7 @@ def _apart(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: Step, *arguments: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, step: RankProgram, *arguments: Tensor) -> tuple[Tensor, ...]:
         outputs, saved = step.forward(arguments, step.code.forward)
         ctx.step, ctx.devices = step, [x.device for x in arguments]
         ctx.pullbacks = {i: x for i, x in enumerate(saved) if not isinstance(x, Tensor)}

@@ -27,9 +27,9 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from parcomp.errors import ParcompError
-from parcomp.files import atomic_writer
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import Dims
+from parcomp.support.files import atomic_writer
 from parcomp.torch.together import on_first
 
 _SHARDS = re.compile(r"shards-[0-9a-f]{12}")
@@ -90,7 +90,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 
 @contextmanager
-def _reported(verb: str, mend: str, folder: Path) -> Iterator[None]:
+def _reported(verb: str, fix: str, folder: Path) -> Iterator[None]:
     try:
         yield
     except ParcompError:
@@ -99,9 +99,7 @@ def _reported(verb: str, mend: str, folder: Path) -> Iterator[None]:
         failures = getattr(error, "failures", None)
         cause = next(iter(failures.values()))[0] if failures else error
         detail = f"{type(cause).__name__}: {str(cause).partition(chr(10))[0]}"
-        raise ParcompError(
-            f"cannot {verb} the checkpoint ({detail}); {mend}", str(folder)
-        ) from None
+        raise ParcompError(f"cannot {verb} the checkpoint ({detail}); {fix}", str(folder)) from None
 
 
 def write(folder: Path, state: dict[str, Any]) -> None:

@@ -50,7 +50,7 @@ FILES = {
 
 @pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize("fault", FILES)
-def test_a_bad_file_gives_its_line_the_cause_and_the_mend(command, fault):
+def test_a_bad_file_gives_its_line_the_cause_and_the_fix(command, fault):
     content, line, cause = FILES[fault]
     Path("bad.mlir").write_bytes(content)
     error = call(f"{command} bad.mlir").error

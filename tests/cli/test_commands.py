@@ -8,8 +8,8 @@ import pytest
 
 import parcomp
 from examples import resnet50
+from parcomp.api.options import MODES
 from parcomp.dialects.dist import AllGatherOp
-from parcomp.options import MODES
 from tests.commands import MLP, SMALL, call
 
 

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parcomp import Cluster, ParcompError
-from parcomp.cost.timing import Timing
-from parcomp.sharding.cluster import PRESETS
+from parcomp.cost.cluster import PRESETS
+from parcomp.cost.prices import Timing
 from parcomp.sharding.layout import Axis
 from parcomp.sharding.routes import Traffic
 

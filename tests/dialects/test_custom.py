@@ -3,7 +3,7 @@ import pytest
 
 import parcomp
 from parcomp import Argument, Objective, ParcompError, Spec, register_op
-from parcomp.dialects.builder import KINDS
+from parcomp.ir.builder import KINDS
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((2, 12, 10), np.float32)

@@ -3,14 +3,15 @@
 import numpy as np
 import pytest
 
-from parcomp.dialects.attributes import spec_of
-from parcomp.dialects.builder import KINDS
-from parcomp.dialects.function import Function
 from parcomp.dialects.nn.base import Composite, TensorOp
-from parcomp.dialects.op import signature
-from parcomp.dialects.template import decomposition, expand, trace
-from parcomp.dialects.text import parse, to_text
 from parcomp.engines.interpreter import evaluate, interpret
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.builder import KINDS
+from parcomp.ir.function import Function
+from parcomp.ir.op import signature_of
+from parcomp.ir.parser import parse
+from parcomp.ir.printer import to_text
+from parcomp.ir.template import decomposition, expand, trace
 from parcomp.sharding.spec import FLOATS, Spec
 from tests.op_examples import EXAMPLES, assert_close
 
@@ -133,5 +134,5 @@ def test_gradients_match_finite_differences(example):
 )
 def test_gradient_at_ties_and_zeros(name, attrs, x, expected):
     x = np.array(x, np.float64)
-    found = signature(KINDS[f"nn.{name}"], (Spec(x.shape, "f64"),), attrs)
+    found = signature_of(KINDS[f"nn.{name}"], (Spec(x.shape, "f64"),), attrs)
     assert gradients(found, [x], np.ones(found.spec.shape))[0].tolist() == expected

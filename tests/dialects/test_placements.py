@@ -7,9 +7,9 @@ import pytest
 
 from fuzz.differential import compare
 from fuzz.layouts import random_axes, random_digits
-from parcomp.dialects.function import Function
+from parcomp.api.options import Options
 from parcomp.engines.interpreter import evaluate
-from parcomp.options import Options
+from parcomp.ir.function import Function
 from parcomp.passes.pipelines import parse_pipeline
 from parcomp.sharding.layout import Axis, as_set, canonical
 from parcomp.sharding.rule import Placement

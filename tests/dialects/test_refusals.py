@@ -6,11 +6,11 @@ from random import Random
 import numpy as np
 import pytest
 
-from parcomp.dialects.builder import KINDS
-from parcomp.dialects.op import declaration, signature
-from parcomp.dialects.template import decomposition
 from parcomp.engines.interpreter import evaluate
 from parcomp.errors import ParcompError
+from parcomp.ir.builder import KINDS
+from parcomp.ir.op import declaration, signature_of
+from parcomp.ir.template import decomposition
 from parcomp.sharding.spec import DTYPES, Spec
 from tests.op_examples import EXAMPLES, Operand, t
 
@@ -39,7 +39,7 @@ from tests.op_examples import EXAMPLES, Operand, t
 )
 def test_the_message_names_the_cause(name, operands, attrs, cause):
     with pytest.raises(ParcompError, match=f"nn.{name}: .*{re.escape(cause)}"):
-        signature(KINDS[f"nn.{name}"], tuple(t(text).spec for text in operands.split()), attrs)
+        signature_of(KINDS[f"nn.{name}"], tuple(t(text).spec for text in operands.split()), attrs)
 
 
 def disturbed(rng, value):
@@ -65,7 +65,7 @@ def test_whatever_is_accepted_can_be_evaluated(rounds=30):
                 holder = operands if isinstance(key, int) else attrs
                 holder[key] = disturbed(rng, holder[key])
             try:
-                odd = signature(found.kind, tuple(operands), attrs)
+                odd = signature_of(found.kind, tuple(operands), attrs)
             except ParcompError:
                 continue
             arrays = [Operand(spec).draw(np.random.default_rng(0)) for spec in operands]

@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parcomp import Objective, parallelize
-from parcomp.dialects.attributes import spec_of
-from parcomp.dialects.builder import KINDS
 from parcomp.dialects.nn.windows import windows
 from parcomp.engines.interpreter import interpret
 from parcomp.engines.torch.table import TABLE
 from parcomp.engines.torch.writer import loaded, step_source
 from parcomp.errors import ParcompError
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.builder import KINDS
 from parcomp.sharding.spec import BOOL, DTYPES, FLOATS, Spec, numpy_dtype
 from tests.engines.torch_modules import as_local, function_of
 from tests.op_examples import EXAMPLES, assert_close

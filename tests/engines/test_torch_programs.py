@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import parcomp
-from parcomp.dialects.function import Function
 from parcomp.engines import torch as engine
 from parcomp.engines.torch.ranks import LocalRanks
+from parcomp.ir.function import Function
 from tests.op_examples import EXAMPLES
 from tests.torch.ranks import torchrun
 

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 from parcomp.dialects.dist import DistOp, OffsetOp
-from parcomp.dialects.function import Function
 from parcomp.engines import torch as engine
 from parcomp.engines.interpreter import evaluate
 from parcomp.engines.torch.ranks import LocalRanks
 from parcomp.errors import ParcompError
-from parcomp.sharding import pieces
+from parcomp.ir.function import Function
+from parcomp.sharding import shards
 from parcomp.sharding.layout import Axis, Layout
 from parcomp.sharding.spec import BOOL, DTYPES, FLOATS, numpy_dtype
 from tests.engines.torch_modules import as_local, function_of
@@ -143,7 +143,7 @@ def test_a_buffer_is_not_overwritten_while_a_collective_reads_it(ranks):
 @pytest.mark.parametrize("source", LAYOUTS, ids=lambda dims: str(Layout(dims)))
 def test_exchange_between_any_layouts(ranks, source):
     (whole,) = drawn("i16", (12, 5, 8), 1)
-    xs = [pieces.cut(whole, Layout(source), rank) for rank in range(6)]
+    xs = [shards.cut(whole, Layout(source), rank) for rank in range(6)]
     attrs = {"whole": whole.shape, "source": source}
     check(ranks, lambda b, x: [b.dist_exchange(x, target=to, **attrs) for to in LAYOUTS], xs)
 
@@ -161,7 +161,7 @@ def test_the_runtime_cuts_tensors_as_the_compiler_does(ranks):
     for dims in LAYOUTS:
         texts = tuple(" ".join(map(str, dim)) for dim in dims)
         for rank, (piece, joined) in enumerate(ranks.call(cut_and_join, whole, texts)):
-            np.testing.assert_array_equal(piece, pieces.cut(whole, Layout(dims), rank))
+            np.testing.assert_array_equal(piece, shards.cut(whole, Layout(dims), rank))
             np.testing.assert_array_equal(joined, whole)
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from parcomp.dialects.attributes import spec_of
-from parcomp.dialects.function import Function
+from parcomp.cost.cluster import Cluster, from_toml
 from parcomp.engines import calibration
 from parcomp.engines.stopwatch import Stopwatch, stopwatch
-from parcomp.sharding.cluster import Cluster, from_toml
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.function import Function
 from parcomp.sharding.layout import count
 
 FLOPS, MEMORY_BANDWIDTH, BANDWIDTH, LATENCY, LAUNCH, DISPATCH = 2e12, 3e11, 4e10, 2e-6, 9e-6, 1e-4

@@ -8,15 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parcomp.dialects.builder import KINDS, Builder
 from parcomp.dialects.dist import DistOp
-from parcomp.dialects.function import Argument, Function
 from parcomp.dialects.nn.elementwise import Binary, Unary
 from parcomp.engines import xla
 from parcomp.engines.interpreter import interpret
 from parcomp.errors import ParcompError
+from parcomp.ir.builder import KINDS, Builder
+from parcomp.ir.function import Argument, Function
 from parcomp.sharding.layout import Axis, Layout
-from parcomp.sharding.pieces import cut
+from parcomp.sharding.shards import cut
 from parcomp.sharding.spec import BOOL, DTYPES, FLOATS, NUMBERS, Spec, dtype_of, numpy_dtype
 from tests.op_examples import EXAMPLES, assert_close
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from parcomp.dialects.builder import Builder
-from parcomp.dialects.function import Argument, Function
+from parcomp.ir.builder import Builder
+from parcomp.ir.function import Argument, Function
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import Spec, dtype_of
 

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import parcomp
-from parcomp.dialects.builder import Builder
-from parcomp.dialects.function import Argument, Function, Result
 from parcomp.dialects.nn.dropout import DropoutOp
-from parcomp.dialects.wellformed import name_ops
+from parcomp.ir.builder import Builder
+from parcomp.ir.function import Argument, Function, Result
+from parcomp.ir.verifier import name_ops
 from parcomp.sharding.layout import Layout, grid
 from parcomp.sharding.spec import Spec, dtype_of
 

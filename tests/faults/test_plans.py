@@ -8,11 +8,11 @@ import pytest
 
 import parcomp
 from parcomp import checkpoint
-from parcomp.dialects.attributes import spec_of
-from parcomp.dialects.function import Function
 from parcomp.initializers import Normal
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.function import Function
 from parcomp.sharding.layout import Layout, grid
-from parcomp.sharding.pieces import assemble, cut, transfers
+from parcomp.sharding.shards import assemble, cut, transfers
 from tests.faults.cases import prepared
 
 MODELS = pytest.mark.parametrize("cost_model", ["classic", "time"])

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from fuzz.differential import poisoned_pieces
-from parcomp.dialects.function import Function
-from parcomp.sharding.pieces import cut, trimmed
+from parcomp.ir.function import Function
+from parcomp.sharding.shards import cut, trimmed
 from tests.faults.cases import CASES, prepared
 
 planned = cache(prepared)

@@ -8,8 +8,8 @@ import pytest
 import parcomp
 from fuzz.draft import Draft
 from fuzz.programs import grow, random_array
-from parcomp.dialects.attributes import spec_of
 from parcomp.engines.interpreter import interpret
+from parcomp.ir.attributes import spec_of
 
 # Those with a slope almost everywhere, whatever their operands.
 OPS = (

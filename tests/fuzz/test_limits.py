@@ -11,7 +11,7 @@ import pytest
 
 from fuzz import samples
 from parcomp.cli.main import main
-from parcomp.files import MAX_FILE_BYTES
+from parcomp.support.files import MAX_FILE_BYTES
 
 MEMORY_CAP = 3 << 30
 CPU_CAP = 60
@@ -131,7 +131,9 @@ def run_case(name, folder):
 def test_the_answer_comes_within_the_caps(name, tmp_path):
     # A fork server pays for the imports once, and has none of this process's threads.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "parcomp.manager", "parcomp.importers.stablehlo"])
+    context.set_forkserver_preload(
+        [__name__, "parcomp.passes.manager", "parcomp.importers.stablehlo"]
+    )
     process = context.Process(target=run_case, args=(name, tmp_path))
     process.start()
     process.join()

@@ -9,8 +9,8 @@ from fuzz.planted import FAULTS, planted
 from fuzz.programs import Case, random_case
 from fuzz.recipes import RECIPES
 from fuzz.shrink import shrink
-from parcomp.dialects.builder import KINDS
-from parcomp.dialects.function import Function
+from parcomp.ir.builder import KINDS
+from parcomp.ir.function import Function
 
 BATCH = 50
 

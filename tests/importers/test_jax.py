@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import parcomp
-from parcomp.dialects.function import Function
-from parcomp.dialects.op import place_of
 from parcomp.engines.interpreter import interpret
 from parcomp.errors import ParcompError
 from parcomp.importers.jax import from_jax
+from parcomp.ir.function import Function
+from parcomp.ir.op import place_of
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parcomp
-from parcomp.dialects.function import Function
-from parcomp.dialects.op import place_of
-from parcomp.dialects.wellformed import verify
 from parcomp.engines.interpreter import interpret
 from parcomp.errors import ParcompError, ParcompWarning
 from parcomp.importers.stablehlo import from_stablehlo
+from parcomp.ir.function import Function
+from parcomp.ir.op import place_of
+from parcomp.ir.verifier import verify
 
 X = np.arange(32, dtype=np.float32).reshape(4, 8)
 

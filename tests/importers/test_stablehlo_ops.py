@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parcomp.dialects.wellformed import verify
 from parcomp.engines.interpreter import interpret
 from parcomp.importers.stablehlo import from_stablehlo
+from parcomp.ir.verifier import verify
 
 jax = pytest.importorskip("jax")
 jnp, lax, random = jax.numpy, jax.lax, jax.random

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import parcomp
-from parcomp.dialects.function import Function
-from parcomp.dialects.op import place_of
-from parcomp.dialects.weights import attached
 from parcomp.engines.interpreter import interpret
 from parcomp.errors import ParcompError, ParcompWarning
 from parcomp.importers.torch import from_torch, import_program
+from parcomp.ir.function import Function
+from parcomp.ir.op import place_of
+from parcomp.ir.weights import attached
 from tests.torch_models import MODELS, Call, Decoder, arrays_for, assert_agrees, example
 
 

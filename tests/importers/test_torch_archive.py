@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 import parcomp
-from parcomp.dialects.function import Function
-from parcomp.dialects.weights import attached
 from parcomp.engines.interpreter import interpret
 from parcomp.errors import ParcompError
 from parcomp.importers.torch import from_torch, load_archive
+from parcomp.ir.function import Function
+from parcomp.ir.weights import attached
 from tests.torch_models import Call, Decoder, arrays_for, assert_close, example
 
 GRAPH, WEIGHTS = "models/model.json", "data/weights/model_weights_config.json"

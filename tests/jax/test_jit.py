@@ -12,9 +12,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import parcomp.jax
-from parcomp.dialects.function import Function
 from parcomp.engines.xla.replicas import local_devices
 from parcomp.errors import ParcompError
+from parcomp.ir.function import Function
 from parcomp.jax.hardware import cluster_of
 from tests.jax.two_processes import arguments, train_step
 

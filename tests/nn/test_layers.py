@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from parcomp import nn
-from parcomp.dialects.function import Function
 from parcomp.engines.interpreter import interpret
+from parcomp.ir.function import Function
 from parcomp.sharding.spec import numpy_dtype
 
 torch = pytest.importorskip("torch")

@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parcomp import nn
-from parcomp.dialects.function import Function
-from parcomp.dialects.text import parse, to_text
 from parcomp.engines.interpreter import interpret
 from parcomp.errors import ParcompError
+from parcomp.ir.function import Function
+from parcomp.ir.parser import parse
+from parcomp.ir.printer import to_text
 from tests.op_examples import EXAMPLES
 
 RNG = np.random.default_rng(0)
@@ -134,7 +135,7 @@ def test_roles_initialisers_and_pins_reach_the_ir():
         ("w", "parameter", "he(0, -1)", (1, 2)),
         ("frozen", "buffer", "zeros", None),
     ]
-    pinned = {op.label: op.note("strategy") for op in function.ops if op.note("strategy")}
+    pinned = {op.label: op.attribute("strategy") for op in function.ops if op.attribute("strategy")}
     assert pinned == {"matmul_0": ((4, 1), (1, 2)), "dense.matmul": ((1, 1), (4, 1))}
 
 

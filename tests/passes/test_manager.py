@@ -2,7 +2,7 @@ import pytest
 
 import parcomp
 from parcomp.dialects.dist import ReshardOp
-from parcomp.passes.insert_collectives import InsertCollectivesPass
+from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
 from tests.commands import SMALL
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import parcomp
 from examples import resnet50
-from parcomp.dialects.function import Function
+from parcomp.ir.function import Function
 from parcomp.sharding.spec import FLOATS
 from tests.reference.cases import CASES
 from tests.training.support import arrays_for, assert_close
@@ -38,7 +38,7 @@ def test_results_and_gradients_are_those_of_one_device(name):
     case = CASES[name]
     module, alone = case.network(), case.network()
     for op in Function(alone).ops:
-        op.set_note("strategy", None)
+        op.set_attribute("strategy", None)
     function = Function(module)
     wrt = tuple(
         argument.name

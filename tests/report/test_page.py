@@ -8,7 +8,7 @@ import pytest
 import parcomp
 from benchmarks.networks import LLAMA_7B
 from parcomp import Argument, Spec
-from parcomp.dialects.builder import location
+from parcomp.ir.builder import location
 from parcomp.report.folding import Run, runs
 from parcomp.report.page import plan_page
 

@@ -11,13 +11,13 @@ from benchmarks import search_quality
 from benchmarks.networks import Transformer, WideResNet
 from parcomp import Argument, Cluster, ParcompError, Spec
 from parcomp.analysis.graph import Graph
+from parcomp.cost.cluster import Link
+from parcomp.cost.prices import Timing
 from parcomp.cost.step import Step
-from parcomp.cost.timing import Timing
-from parcomp.dialects.function import Function
 from parcomp.engines.simulator import Simulator
-from parcomp.sharding.cluster import Link
+from parcomp.ir.function import Function
 from parcomp.sharding.layout import Axis, is_strided
-from parcomp.sharding.pieces import cut
+from parcomp.sharding.shards import cut
 from tests.commands import SMALL
 
 GPT = Transformer(1, 32, 4, 64, 51, 8, dtype="f32")
@@ -212,6 +212,6 @@ def test_ctrl_c_gives_the_best_plan_so_far(monkeypatch):
     def interrupted(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("parcomp.search.descent.Descent.replan", interrupted)
+    monkeypatch.setattr("parcomp.search.timed.descent.Descent.replan", interrupted)
     plan = parcomp.parallelize(GPT.build(4), cluster=slow(4), train=True).plan
     assert plan.cost == min(baseline.step_seconds for baseline in plan.baselines.values())

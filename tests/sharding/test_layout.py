@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fuzz.layouts import SIZES, owned, piece_of, random_axes, random_digits, random_layout
-from parcomp.sharding import pieces
+from parcomp.sharding import shards
 from parcomp.sharding.layout import canonical, divided, groups, held, joined
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
@@ -20,10 +20,10 @@ generators = st.integers(0, 1 << 32).map(Random)
 def test_pieces_hold_what_the_layout_says_and_reassemble(shape, devices, rng):
     layout = random_layout(rng, shape, devices)
     array = np.arange(1.0, math.prod(shape) + 1).reshape(shape)
-    cut = [pieces.cut(array, layout, rank) for rank in range(devices)]
+    cut = [shards.cut(array, layout, rank) for rank in range(devices)]
     for rank, piece in enumerate(cut):
         assert np.array_equal(piece, np.nan_to_num(piece_of(array, layout, rank)))
-    assert np.array_equal(pieces.assemble(cut, layout, shape), array)
+    assert np.array_equal(shards.assemble(cut, layout, shape), array)
 
 
 @seeded

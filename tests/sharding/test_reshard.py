@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from fuzz.layouts import SIZES, piece_of, random_layout
-from parcomp.dialects.builder import KINDS
 from parcomp.dialects.nn.reductions import COMBINE
-from parcomp.dialects.op import signature
+from parcomp.ir.builder import KINDS
+from parcomp.ir.op import signature_of
 from parcomp.sharding.layout import Axis, Layout, coordinate, count, grid, group
 from parcomp.sharding.reshard import plan_reshard
 from parcomp.sharding.spec import Spec, identity
@@ -27,7 +27,7 @@ def perform(step, pieces, reduce):
     if step.kind == "keep_first":
         idle = np.full(step.shape, identity(reduce, "f64"), float)
         return [idle if coordinate(r, step.attrs["over"]) else x for r, x in enumerate(pieces)]
-    found = signature(KINDS[f"dist.{step.kind}"], (Spec(pieces[0].shape, "f64"),), step.attrs)
+    found = signature_of(KINDS[f"dist.{step.kind}"], (Spec(pieces[0].shape, "f64"),), step.attrs)
     assert found.spec.shape == step.shape
     return found.kind.collect(pieces, **found.attrs)
 

@@ -70,7 +70,7 @@ def test_dropout_resumes_with_the_same_masks(tmp_path):
 @on_ranks(4)
 def test_strided_and_empty_pieces_are_stored_as_boxes(tmp_path):
     from parcomp.sharding.layout import Axis, Layout
-    from parcomp.sharding.pieces import cut
+    from parcomp.sharding.shards import cut
     from parcomp.torch import storage
 
     whole, rank = torch.arange(24.0 * 5).view(24, 5), dist.get_rank()

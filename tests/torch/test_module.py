@@ -154,7 +154,7 @@ def test_placements_cut_as_the_plan_does():
     from torch.distributed.tensor import distribute_tensor
 
     from parcomp.sharding.layout import Axis, Layout
-    from parcomp.sharding.pieces import cut, trimmed
+    from parcomp.sharding.shards import cut, trimmed
     from parcomp.torch.placements import placements_of
 
     outer, inner, both, thirds = Axis(2, 2), Axis(2, 1), Axis(4, 1), Axis(3, 0)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from parcomp import nn
-from parcomp.dialects.function import Function
+from parcomp.ir.function import Function
 from parcomp.sharding.spec import FLOATS, numpy_dtype
 
 RNG = np.random.default_rng(0)

@@ -4,7 +4,7 @@ import pytest
 
 import parcomp
 from parcomp import nn
-from parcomp.dialects.function import Function
+from parcomp.ir.function import Function
 from tests.training.support import ops_named
 
 DEPTH, WEIGHT_BYTES = 6, 8 * 8 * 4

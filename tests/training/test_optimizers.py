@@ -5,7 +5,7 @@ import pytest
 
 import parcomp
 from parcomp import nn
-from parcomp.dialects.function import Function
+from parcomp.ir.function import Function
 from tests.training.support import Mlp, X, Y, assert_close, ops_named
 
 torch = pytest.importorskip("torch")

@@ -9,7 +9,7 @@ func.func @main(%x: tensor<2x6xf32>) {
 // -----
 
 func.func @main(%x: tensor<2x6xf32>) {
-  // CHECK: error: dist.all_gather: gives tensor<8x6xf32>, not tensor<4x6xf32>; mend the type
+  // CHECK: error: dist.all_gather: gives tensor<8x6xf32>, not tensor<4x6xf32>; fix the type
   %0 = dist.all_gather %x over [4:1] dim 0 : (tensor<2x6xf32>) -> tensor<4x6xf32>
   func.return
 }

@@ -17,7 +17,7 @@ func.func @main(%x: tensor<4xf32>, %n: tensor<4xi32>) -> tensor<4xf32> {
 // -----
 
 func.func @main(%x: tensor<4xf32>) -> tensor<5xf32> {
-  // CHECK: error: nn.relu: gives tensor<4xf32>, not tensor<5xf32>; mend the type
+  // CHECK: error: nn.relu: gives tensor<4xf32>, not tensor<5xf32>; fix the type
   %y = nn.relu %x : (tensor<4xf32>) -> tensor<5xf32>
   func.return %y : tensor<5xf32>
 }

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.builder import Builder, register
 from parcomp.dialects.nn.base import (
     Gradients,
     TensorOp,
@@ -17,7 +15,9 @@ from parcomp.dialects.nn.base import (
     summed_to,
     widened,
 )
-from parcomp.dialects.op import require
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.builder import Builder, register
+from parcomp.ir.op import require
 from parcomp.sharding.rule import Dim, Factor, Rule
 from parcomp.sharding.spec import FLOATS, Spec
 

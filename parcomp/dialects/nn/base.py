@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.builder import Builder
-from parcomp.dialects.op import Op, Signature, require
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.builder import Builder
+from parcomp.ir.op import Op, Signature, require
 from parcomp.sharding.layout import Axes, Layout, block, count
 from parcomp.sharding.rule import RESULT, Rule
 from parcomp.sharding.spec import DTYPES, FLOATS, INTEGERS, NUMBERS, Dims, DType, Spec
@@ -25,7 +25,7 @@ class TensorOp(Op):
     - `vjp(b, grad, result, *operands, **attrs)`, if it has a gradient;
     - `decompose(b, *operands, **attrs)`, if simpler ops can say the same. Engines that lack the
       op use it;
-    - `localize`, if the op on a piece is not just the same op on smaller types.
+    - `localize`, if the op on a shard is not just the same op on smaller types.
     """
 
     declared_by = "rule"
@@ -74,7 +74,7 @@ class Site:
         return count(self.axes(slot, dim))
 
     def offset(self, b: Builder, slot: int, dim: int, dtype: DType) -> Value:
-        """Where this device's piece of a split dim starts."""
+        """Where this device's shard of a split dim starts."""
         axes = self.axes(slot, dim)
         step = block(self.signature.rule.shape(slot)[dim], axes)
         return b.dist_offset(over=tuple(a for a in axes if a.stride), step=step, dtype=dtype)

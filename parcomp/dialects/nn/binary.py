@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value
-from parcomp.dialects.builder import Builder, register
 from parcomp.dialects.nn.base import Gradients
 from parcomp.dialects.nn.elementwise import Binary
+from parcomp.ir.attributes import Value
+from parcomp.ir.builder import Builder, register
 from parcomp.sharding.spec import BOOL, DTYPES, INTEGERS, NUMBERS
 
 _BITS = (*INTEGERS, BOOL)

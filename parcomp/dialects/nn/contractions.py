@@ -7,11 +7,11 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.builder import Builder, register
 from parcomp.dialects.nn.base import Gradients, TensorOp, check_dims, common_dtype
 from parcomp.dialects.nn.elementwise import broadcast_factors
-from parcomp.dialects.op import require
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.builder import Builder, register
+from parcomp.ir.op import require
 from parcomp.sharding.rule import Factor, Rule, factors_of
 from parcomp.sharding.spec import FLOATS, NUMBERS, DType, Pairs, Spec, numpy_dtype
 

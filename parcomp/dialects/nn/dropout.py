@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.builder import Builder, register
 from parcomp.dialects.nn.base import Composite, check_same_shape, common_dtype
 from parcomp.dialects.nn.elementwise import pointwise
-from parcomp.dialects.op import require
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.builder import Builder, register
+from parcomp.ir.op import require
 from parcomp.sharding.rule import Rule
 from parcomp.sharding.spec import FLOATS, INTEGERS, Dims, Spec
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.builder import Builder, register
 from parcomp.dialects.nn.base import Gradients, TensorOp, common_dtype, summed_to
-from parcomp.dialects.op import require
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.builder import Builder, register
+from parcomp.ir.op import require
 from parcomp.sharding.rule import Dim, Factor, Rule
 from parcomp.sharding.spec import BOOL, FLOATS, INTEGERS, ITEMSIZE, Dims, DType, Spec, numpy_dtype
 

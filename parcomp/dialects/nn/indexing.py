@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.attributes import Reduction, Value, spec_of
-from parcomp.dialects.builder import Builder, register
 from parcomp.dialects.nn.base import (
     Composite,
     Gradients,
@@ -26,7 +24,9 @@ from parcomp.dialects.nn.base import (
 from parcomp.dialects.nn.elementwise import broadcast_factors
 from parcomp.dialects.nn.reductions import COMBINE, along, reduced_dtype
 from parcomp.dialects.nn.slicing import sliced
-from parcomp.dialects.op import require
+from parcomp.ir.attributes import Reduction, Value, spec_of
+from parcomp.ir.builder import Builder, register
+from parcomp.ir.op import require
 from parcomp.sharding.rule import RESULT, Factor, Rule, factors_of
 from parcomp.sharding.spec import BOOL, INTEGERS, Dims, Pairs, Spec, dtype_of, identity
 

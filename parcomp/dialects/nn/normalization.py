@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.builder import Builder, register
 from parcomp.dialects.nn.base import (
     Composite,
     check_dims,
@@ -18,7 +16,9 @@ from parcomp.dialects.nn.base import (
 )
 from parcomp.dialects.nn.elementwise import pointwise
 from parcomp.dialects.nn.reductions import ReduceMeanOp, mean, reduced, reduction_rule
-from parcomp.dialects.op import require
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.builder import Builder, register
+from parcomp.ir.op import require
 from parcomp.sharding.rule import Rule, factors_of
 from parcomp.sharding.spec import FLOATS, Dims, Spec
 

@@ -7,8 +7,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parcomp.dialects.attributes import Reduction, Value, spec_of
-from parcomp.dialects.builder import Builder, register
 from parcomp.dialects.nn.base import (
     Composite,
     Gradients,
@@ -18,7 +16,9 @@ from parcomp.dialects.nn.base import (
     replaced,
     widened,
 )
-from parcomp.dialects.op import require
+from parcomp.ir.attributes import Reduction, Value, spec_of
+from parcomp.ir.builder import Builder, register
+from parcomp.ir.op import require
 from parcomp.sharding.rule import Rule, factors_of
 from parcomp.sharding.spec import DTYPES, FLOATS, NUMBERS, Dims, DType, Spec, dtype_of, identity
 

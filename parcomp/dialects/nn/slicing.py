@@ -1,6 +1,6 @@
 """Ops that cut, join and shift dims.
 
-A dim whose cuts all fall on multiples of some length is a row of equal pieces. The pieces can be
+A dim whose cuts all fall on multiples of some length is a row of equal shards. The shards can be
 split alike, which is how a fused QKV weight splits by heads.
 """
 
@@ -12,8 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.builder import Builder, register
 from parcomp.dialects.nn.base import (
     Gradients,
     Site,
@@ -24,17 +22,19 @@ from parcomp.dialects.nn.base import (
     common_dtype,
     replaced,
 )
-from parcomp.dialects.op import require
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.builder import Builder, register
+from parcomp.ir.op import require
 from parcomp.sharding.rule import Dim, Factor, Rule, factors_of
 from parcomp.sharding.spec import BOOL, INTEGERS, Dims, Spec
 
 
-def _in_pieces(sizes: Dims, cuts: Dims = ()) -> list[Dim]:
-    """Dims of these sizes as rows of one shared piece, which also divides all `cuts`."""
-    piece = Factor(math.gcd(*sizes, *cuts), even=True)
-    if piece.size < 2 or 0 in sizes:
+def _in_shards(sizes: Dims, cuts: Dims = ()) -> list[Dim]:
+    """Dims of these sizes as rows of one shared shard, which also divides all `cuts`."""
+    shard = Factor(math.gcd(*sizes, *cuts), even=True)
+    if shard.size < 2 or 0 in sizes:
         return list(sizes)
-    return [(size // piece.size, piece) for size in sizes]
+    return [(size // shard.size, shard) for size in sizes]
 
 
 def _whole_but(x: Spec, dims: Dims) -> list[Dim]:
@@ -73,7 +73,7 @@ class SliceOp(TensorOp):
             elif end - first == size:
                 pairs.append([Factor(size)] * 2)
             else:
-                pairs.append(_in_pieces((size, end - first), (first,)))
+                pairs.append(_in_shards((size, end - first), (first,)))
         operand, result = ([pair[side] for pair in pairs] for side in (0, 1))
         return Rule([operand], result, x.dtype, linear=x.dtype != BOOL)
 
@@ -122,7 +122,7 @@ class ConcatOp(TensorOp):
             )
         sizes = [x.shape[dim] for x in (first, *others)]
         factors = factors_of(first)
-        *operands, result = (replaced(factors, dim, d) for d in _in_pieces((*sizes, sum(sizes))))
+        *operands, result = (replaced(factors, dim, d) for d in _in_shards((*sizes, sum(sizes))))
         return Rule(operands, result, common_dtype(first, *others), linear=first.dtype != BOOL)
 
     @staticmethod
@@ -152,7 +152,7 @@ class PadOp(TensorOp):
             if padded == size:
                 pairs.append([Factor(size)] * 2 if not gap else (size, size))
             else:
-                pairs.append((size, padded) if gap else _in_pieces((size, padded), (before,)))
+                pairs.append((size, padded) if gap else _in_shards((size, padded), (before,)))
         operand, result = ([pair[side] for pair in pairs] for side in (0, 1))
         return Rule([operand, []], result, common_dtype(x, fill))
 

@@ -1,4 +1,4 @@
-"""Ops without operands. They are no part of the search: each use makes the piece it needs."""
+"""Ops without operands. They are no part of the search: each use makes the shard it needs."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value, convert
-from parcomp.dialects.builder import Builder, register
 from parcomp.dialects.nn.base import Site, TensorOp, check_dims, replaced
-from parcomp.dialects.op import require
 from parcomp.errors import ParcompError
+from parcomp.ir.attributes import Value, convert
+from parcomp.ir.builder import Builder, register
+from parcomp.ir.op import require
 from parcomp.sharding.rule import RESULT, Dim, Factor, Rule
 from parcomp.sharding.spec import BOOL, FLOATS, ITEMSIZE, NUMBERS, Dims, DType, numpy_dtype
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.builder import Builder, register
 from parcomp.dialects.nn.base import common_dtype, widened
 from parcomp.dialects.nn.elementwise import Elementwise, Unary, pointwise
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.builder import Builder, register
 from parcomp.sharding.rule import Rule
 from parcomp.sharding.spec import BOOL, DTYPES, FLOATS, INTEGERS, NUMBERS, Spec
 

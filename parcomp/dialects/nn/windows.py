@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from parcomp.dialects.attributes import Reduction, Value, spec_of
-from parcomp.dialects.builder import Builder, register
 from parcomp.dialects.nn.base import (
     Composite,
     Gradients,
@@ -22,7 +20,9 @@ from parcomp.dialects.nn.base import (
     common_dtype,
 )
 from parcomp.dialects.nn.reductions import COMBINE, reduced_dtype
-from parcomp.dialects.op import require
+from parcomp.ir.attributes import Reduction, Value, spec_of
+from parcomp.ir.builder import Builder, register
+from parcomp.ir.op import require
 from parcomp.sharding.rule import Dim, Factor, Halo, Rule
 from parcomp.sharding.spec import FLOATS, Dims, Pairs, Spec, dtype_of, identity
 

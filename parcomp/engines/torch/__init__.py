@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.dialects.attributes import spec_of
-from parcomp.dialects.function import Function
 from parcomp.engines.torch.ranks import LocalRanks
 from parcomp.engines.torch.writer import step_source
 from parcomp.errors import ParcompError
-from parcomp.extras import require
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.function import Function
 from parcomp.sharding.spec import numpy_dtype
+from parcomp.support.extras import require
 
 __all__ = ["emit", "run"]
 

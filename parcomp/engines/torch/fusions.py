@@ -11,11 +11,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.op import Op
 from parcomp.engines.torch.patterns import Bindings, Pattern, number_in
 from parcomp.engines.torch.spelling import call, python
 from parcomp.engines.torch.table import Code
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.op import Op
 from parcomp.sharding.spec import FLOATS, Spec
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from parcomp.dialects.attributes import Value
-from parcomp.dialects.op import Op
 from parcomp.engines.torch.spelling import splat
+from parcomp.ir.attributes import Value
+from parcomp.ir.op import Op
 
 Bindings = dict["Pattern", Value]
 _COMMUTATIVE = ("nn.add", "nn.mul")

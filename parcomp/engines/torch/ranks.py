@@ -23,7 +23,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn, Self
 
 from parcomp.errors import ParcompError
-from parcomp.extras import require
+from parcomp.support.extras import require
 
 MOST_RANKS = 64
 _GRACE_SECONDS = 0.3

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.op import Signature
+from parcomp.ir.op import Signature
 from parcomp.sharding.layout import Axes
 from parcomp.sharding.spec import FLOATS, ITEMSIZE, NUMPY_NAMES, DType, numpy_dtype
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.function import Function
-from parcomp.dialects.op import Signature
-from parcomp.dialects.template import decomposition
 from parcomp.engines.torch.fusions import Fusions
 from parcomp.engines.torch.spelling import call, python, splat
 from parcomp.engines.torch.table import TABLE, Code, takes_literal, without_work
 from parcomp.errors import ParcompError
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.function import Function
+from parcomp.ir.op import Signature
+from parcomp.ir.template import decomposition
 from parcomp.sharding.spec import Spec
 
 SLOT = re.compile(r"\$(\d+)")

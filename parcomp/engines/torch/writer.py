@@ -11,10 +11,10 @@ from hashlib import blake2b
 
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.dialects.function import Argument, Function, Result
 from parcomp.engines.torch import bundle, schedule
 from parcomp.engines.torch.spelling import WIDE_UNSIGNED, Names, axes_text, python, torch_dtype
 from parcomp.engines.torch.statements import Body, Variable
+from parcomp.ir.function import Argument, Function, Result
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import Spec
 

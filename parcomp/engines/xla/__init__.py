@@ -1,6 +1,6 @@
 """Runs a lowered program on XLA. Its collectives are explicit, so XLA partitions nothing."""
 
-from parcomp.extras import require
+from parcomp.support.extras import require
 
 require("jax")
 

@@ -1,6 +1,6 @@
 """`dist.exchange` as rounds of permutes. Tables with a row for each rank say what goes where.
 
-Pieces are cut into the largest equal cells that move whole, which keeps the tables small.
+Shards are cut into the largest equal cells that move whole, which keeps the tables small.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array, lax
 
-from parcomp.dialects.attributes import DimAxes
 from parcomp.dialects.nn.base import inverse
+from parcomp.ir.attributes import DimAxes
 from parcomp.sharding.layout import Layout
-from parcomp.sharding.pieces import Transfer, transfers
+from parcomp.sharding.shards import Transfer, transfers
 from parcomp.sharding.spec import Dims
 
 
@@ -88,7 +88,7 @@ def _chosen(cells: Array, table: np.ndarray, rank: Array) -> Array:
 def exchange(
     x: Array, names: tuple[str, ...], rank: Array, whole: Dims, source: DimAxes, target: DimAxes
 ) -> Array:
-    """This rank's piece under `target`, from its piece `x` under `source`."""
+    """This rank's shard under `target`, from its shard `x` under `source`."""
     if not whole:
         return x
     cell, rounds, picks = _schedule(whole, source, target, lax.axis_size(names))

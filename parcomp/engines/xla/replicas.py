@@ -18,10 +18,10 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxlib import xla_client
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.dialects.attributes import spec_of
-from parcomp.dialects.function import Function
 from parcomp.engines.xla.tracing import device_function
 from parcomp.errors import ParcompError
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.function import Function
 from parcomp.sharding.spec import numpy_dtype
 
 MOST_VIRTUAL_DEVICES = 512
@@ -59,15 +59,15 @@ def _as_replica(op: Any) -> Any:
 
 
 def emit(lowered: ModuleOp) -> str:
-    """A module whose `@main` takes and gives one device's pieces, to be compiled as N replicas."""
+    """A module whose `@main` takes and gives one device's shards, to be compiled as N replicas."""
     function = Function(lowered)
     mesh, same = AbstractMesh((function.devices,), (_AXIS,)), PartitionSpec()
     body = jax.jit(device_function(function, (_AXIS,)), keep_unused=True)
     mapped = jax.shard_map(body, mesh=mesh, in_specs=same, out_specs=same, check_vma=False)
     with jax.enable_x64(True):
         specs = map(spec_of, function.inputs)
-        pieces = [jax.ShapeDtypeStruct(shape, numpy_dtype(dtype)) for shape, dtype in specs]
-        traced = jax.jit(mapped, keep_unused=True).trace(*pieces)
+        shards = [jax.ShapeDtypeStruct(shape, numpy_dtype(dtype)) for shape, dtype in specs]
+        traced = jax.jit(mapped, keep_unused=True).trace(*shards)
         module: Any = traced.lower(lowering_platforms=("cpu",)).compiler_ir()
     with module.context:
         symbols = {op.attributes["sym_name"].value: op for op in module.body.operations}
@@ -117,9 +117,9 @@ class Executable:
             text = emit(lowered)
         self._loaded = self.devices[0].client.compile_and_load(text, self.devices, options)
 
-    def place(self, pieces: Sequence[Sequence[np.ndarray]]) -> list[jax.Array]:
-        """Puts `pieces[argument][rank]` on the devices."""
-        _check(self.function, pieces)
+    def place(self, shards: Sequence[Sequence[np.ndarray]]) -> list[jax.Array]:
+        """Puts `shards[argument][rank]` on the devices."""
+        _check(self.function, shards)
         # Nothing checks that the parts of a replicated array are equal.
         everywhere = NamedSharding(Mesh(np.array(self.devices), (_AXIS,)), PartitionSpec())
         with jax.enable_x64(True):
@@ -127,7 +127,7 @@ class Executable:
                 jax.make_array_from_single_device_arrays(
                     parts[0].shape, everywhere, jax.device_put(list(parts), self.devices)
                 )
-                for parts in pieces
+                for parts in shards
             ]
 
     def __call__(self, arguments: Sequence[jax.Array]) -> list[list[jax.Array]]:
@@ -137,10 +137,10 @@ class Executable:
             return jax.block_until_ready(results.disassemble_into_single_device_arrays())
 
 
-def _check(function: Function, pieces: Sequence[Sequence[np.ndarray]]) -> None:
-    if len(pieces) != len(function.inputs):
-        raise ParcompError(f"the program takes {len(function.inputs)} arguments, not {len(pieces)}")
-    for argument, value, parts in zip(function.arguments, function.inputs, pieces):
+def _check(function: Function, shards: Sequence[Sequence[np.ndarray]]) -> None:
+    if len(shards) != len(function.inputs):
+        raise ParcompError(f"the program takes {len(function.inputs)} arguments, not {len(shards)}")
+    for argument, value, parts in zip(function.arguments, function.inputs, shards):
         spec = spec_of(value)
         wanted = [(spec.shape, numpy_dtype(spec.dtype))] * function.devices
         if [(part.shape, part.dtype) for part in parts] != wanted:
@@ -148,12 +148,12 @@ def _check(function: Function, pieces: Sequence[Sequence[np.ndarray]]) -> None:
             raise ParcompError(f"the pieces of {argument.name} do not fit; {message}")
 
 
-def run(lowered: ModuleOp, pieces: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
-    """Runs what `emit` writes. Both `pieces` and the answer are indexed by tensor, then rank."""
+def run(lowered: ModuleOp, shards: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
+    """Runs what `emit` writes. Both `shards` and the answer are indexed by tensor, then rank."""
     try:
         executable = Executable(lowered, once=True)
-        results = executable(executable.place(pieces))
-        return [[np.array(piece) for piece in result] for result in results]
+        results = executable(executable.place(shards))
+        return [[np.array(shard) for shard in result] for result in results]
     except jax.errors.JaxRuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise ParcompError(f"XLA failed: {cause}; try the numpy engine") from error

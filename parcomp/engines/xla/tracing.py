@@ -9,29 +9,31 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from parcomp.dialects.attributes import Value, spec_of
 from parcomp.dialects.dist import DistOp
-from parcomp.dialects.function import Function
-from parcomp.dialects.op import Op, Signature
-from parcomp.dialects.template import decomposition
 from parcomp.engines.interpreter import with_last_uses
 from parcomp.engines.xla.collectives import Collectives
 from parcomp.engines.xla.ops import KERNELS, cast, zeros
 from parcomp.errors import ParcompError
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.function import Function
+from parcomp.ir.op import Op, Signature
+from parcomp.ir.template import decomposition
 from parcomp.sharding.spec import ITEMSIZE
 
 
-def _apply(collectives: Collectives, found: Signature, operands: Sequence[Array]) -> Array:
-    name = found.kind.name
-    if not found.spec.size:
-        return zeros(found.spec)
+def _apply(collectives: Collectives, signature: Signature, operands: Sequence[Array]) -> Array:
+    name = signature.kind.name
+    if not signature.spec.size:
+        return zeros(signature.spec)
     if name in KERNELS:
-        return cast(KERNELS[name](found.spec, *operands, **found.attrs), found.spec.dtype)
-    if issubclass(found.kind, DistOp):
+        return cast(
+            KERNELS[name](signature.spec, *operands, **signature.attrs), signature.spec.dtype
+        )
+    if issubclass(signature.kind, DistOp):
         if (method := getattr(collectives, name.removeprefix("dist."), None)) is None:
             raise ParcompError(f"XLA cannot run {name}; run the pass insert-collectives first")
-        return method(*operands, **found.attrs)
-    replay: Any = decomposition(found).replay
+        return method(*operands, **signature.attrs)
+    replay: Any = decomposition(signature).replay
     return replay(operands, lambda _, step, xs: _apply(collectives, step, xs))[0]
 
 

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 
-from parcomp.dialects.attributes import Value
-from parcomp.dialects.builder import KINDS, Builder, location
-from parcomp.dialects.op import Signature, signature
 from parcomp.importers.stablehlo.graph import Node, ancestors
+from parcomp.ir.attributes import Value
+from parcomp.ir.builder import KINDS, Builder, location
+from parcomp.ir.op import Signature, signature_of
 
 
 def emit(b: Builder, inputs: Sequence[Node], outputs: Sequence[Node]) -> list[Value]:
@@ -46,9 +46,11 @@ def _stretched_source(view: Node, source: Node) -> Signature | None:
     if source.kind == "iota":
         dim = view.attrs["dims"][source.attrs["dim"]]
         if view.shape[dim] == source.spec.size:
-            return signature(KINDS["nn.iota"], (), source.attrs | {"dim": dim, "shape": view.shape})
+            return signature_of(
+                KINDS["nn.iota"], (), source.attrs | {"dim": dim, "shape": view.shape}
+            )
     if source.kind == "constant" and not source.shape:
-        return signature(KINDS["nn.constant"], (), source.attrs | {"shape": view.shape})
+        return signature_of(KINDS["nn.constant"], (), source.attrs | {"shape": view.shape})
     return None
 
 
@@ -67,4 +69,4 @@ def _with_view(view: Node, source: Node) -> tuple[Signature, tuple[Node, ...]] |
         attrs, operands = attrs | swapped, operands[::-1]
     else:
         return None
-    return signature(source.signed().kind, tuple(x.spec for x in operands), attrs), operands
+    return signature_of(source.signed().kind, tuple(x.spec for x in operands), attrs), operands

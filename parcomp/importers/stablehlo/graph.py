@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.builder import KINDS
-from parcomp.dialects.op import Signature, signature
 from parcomp.engines.interpreter import evaluate
 from parcomp.importers.stablehlo.places import Place
 from parcomp.importers.stablehlo.scanner import Dense
+from parcomp.ir.builder import KINDS
+from parcomp.ir.op import Signature, signature_of
 from parcomp.sharding.rule import Placement
 from parcomp.sharding.spec import Dims, DType, Spec, dtype_of, numpy_dtype
 
@@ -31,7 +31,7 @@ class Node:
     )
 
     def __init__(
-        self, kind: str, operands: tuple[Node, ...], attrs: dict[str, Any], spec: Spec, g: Graph
+        self, kind: str, operands: tuple[Node, ...], attrs: dict[str, Any], spec: Spec, g: NodeTable
     ) -> None:
         self.kind, self.operands, self.attrs, self.spec = kind, operands, attrs, spec
         self.shape, self.dtype = spec
@@ -54,7 +54,7 @@ class Node:
     def signed(self) -> Signature:
         if self.signature is None:
             specs = tuple(operand.spec for operand in self.operands)
-            self.signature = signature(KINDS[f"nn.{self.kind}"], specs, self.attrs)
+            self.signature = signature_of(KINDS[f"nn.{self.kind}"], specs, self.attrs)
         return self.signature
 
     def known(self) -> np.ndarray | None:
@@ -83,7 +83,7 @@ def ancestors(outputs: Iterable[Node], through_known: bool = True) -> list[Node]
     return sorted(seen, key=lambda node: node.number)
 
 
-class Graph:
+class NodeTable:
     def __init__(self) -> None:
         self.place: Place = ("", 0, 0)
         """Given to new nodes."""
@@ -101,9 +101,9 @@ class Graph:
         key = (kind, operands, 0 if kind in _FREE else self.scope, *attrs.items())
         if (node := self._nodes.get(key)) is None:
             specs = tuple([operand.spec for operand in operands])
-            found = signature(KINDS.get(kind) or KINDS[f"nn.{kind}"], specs, attrs)
-            node = Node(kind, operands, found.attrs, found.spec, self)
-            node.signature = found
+            signature = signature_of(KINDS.get(kind) or KINDS[f"nn.{kind}"], specs, attrs)
+            node = Node(kind, operands, signature.attrs, signature.spec, self)
+            node.signature = signature
             node = self._nodes[key] = self._folded(node)
         return node
 

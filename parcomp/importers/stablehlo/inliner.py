@@ -6,9 +6,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from parcomp.dialects.attributes import MAX_NESTING
-from parcomp.dialects.builder import KINDS
-from parcomp.dialects.op import require, signature
 from parcomp.errors import ParcompError, ParcompWarning, suggest
 from parcomp.importers.stablehlo.algebra import Algebra
 from parcomp.importers.stablehlo.forms import Form
@@ -19,6 +16,9 @@ from parcomp.importers.stablehlo.places import Place, show_place
 from parcomp.importers.stablehlo.shardings import Shardings
 from parcomp.importers.stablehlo.syntax import MALFORMED, Region, Source, Statement
 from parcomp.importers.unsupported import Unsupported
+from parcomp.ir.attributes import MAX_NESTING
+from parcomp.ir.builder import KINDS
+from parcomp.ir.op import require, signature_of
 from parcomp.sharding.layout import Layout
 
 MOST_STATEMENTS = 3_000_000
@@ -55,7 +55,7 @@ class Inliner:
         if not self._mapped and [x.spec for x in operands] != [
             port.spec for port in known[name].arguments
         ]:
-            raise ParcompError(f"the operands differ from the arguments of @{name}; mend one")
+            raise ParcompError(f"the operands differ from the arguments of @{name}; fix one")
         return self._run(known[name], {}, self._mapped, *operands)
 
     def _run(
@@ -123,7 +123,7 @@ class Inliner:
                 raise
             raise ParcompError(f"{op.name}: {error.message}", self._place(statement.line)) from None
         except MALFORMED as error:
-            message = f"{op.name}: its operands or attributes are not valid ({error}); mend them"
+            message = f"{op.name}: its operands or attributes are not valid ({error}); fix them"
             raise ParcompError(message, self._place(statement.line)) from error
 
     def _lowered(self, op: Form, operands: list[Node]) -> Sequence[Node]:
@@ -139,14 +139,14 @@ class Inliner:
                 raise Refusal("inside a reducer or a comparator")
         elif op.operands is not None and op.operands != tuple([x.spec for x in operands]):
             listed = ", ".join(str(x.spec) for x in operands)
-            raise ParcompError(f"its operands are ({listed}); mend its type")
+            raise ParcompError(f"its operands are ({listed}); fix its type")
         found = lowering(self.g, op, *operands) if lowering else self._own[op.name](op, *operands)
         results = [found] if isinstance(found, Node) else found
         if self._mapped:
             return results
         if op.results != tuple([x.spec for x in results]):
             listed = ", ".join(str(x.spec) for x in results)
-            raise ParcompError(f"it gives ({listed}); mend its type")
+            raise ParcompError(f"it gives ({listed}); fix its type")
         if "sdy.sharding" in op.attrs and results:
             layouts = self.shardings.shardy(op.attrs["sdy.sharding"], list(op.results))
             return list(map(self._pinned, results, layouts))
@@ -160,7 +160,7 @@ class Inliner:
         source = self.g.thin(x)
         if layout is None or x.spec.size < 2 or source.static:
             return x
-        identity = signature(KINDS["nn.reshape"], (x.spec,), {"shape": x.shape})
+        identity = signature_of(KINDS["nn.reshape"], (x.spec,), {"shape": x.shape})
         rule = identity.rule
         placement = rule.adopt(rule.replicated, 0, layout, self.shardings.devices or 1)
         return x if x.placement == placement else self.g.pinned(x, placement, identity)

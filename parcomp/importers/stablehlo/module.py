@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import ModuleOp
 
 import parcomp.dialects.nn  # noqa: F401
-from parcomp.dialects.attributes import tensor_type
-from parcomp.dialects.builder import Builder, location, paused_collector
-from parcomp.dialects.function import Argument, Function, Result
-from parcomp.dialects.op import require
-from parcomp.dialects.wellformed import check_devices, name_ops
 from parcomp.errors import ParcompError
 from parcomp.importers.stablehlo.emission import emit
 from parcomp.importers.stablehlo.inliner import Inliner
 from parcomp.importers.stablehlo.syntax import MALFORMED, Region, Source
+from parcomp.ir.attributes import tensor_type
+from parcomp.ir.builder import Builder, location, paused_collector
+from parcomp.ir.function import Argument, Function, Result
+from parcomp.ir.op import require
+from parcomp.ir.verifier import check_devices, name_ops
 from parcomp.sharding.spec import DTYPES
 
 _SUBSCRIPT = re.compile(r"""\[(['"]?)(.*?)\1\]""")
@@ -37,7 +37,7 @@ def from_stablehlo(text: str, name: str = "<string>") -> ModuleOp:
         except ParcompError as error:
             raise ParcompError(error.message, error.place or place) from error.__cause__
         except MALFORMED as error:
-            message = f"the attributes of @{entry} are not valid ({error}); mend them"
+            message = f"the attributes of @{entry} are not valid ({error}); fix them"
             raise ParcompError(message, place) from error
 
 
@@ -52,7 +52,7 @@ def _module(source: Source, entry: str, place: str) -> ModuleOp:
     outputs = inliner.call(entry, *inputs)
     inliner.unsupported.check(source.name)
     same = [x.spec for x in outputs] == [port.spec for port in main.results]
-    require(same, f"@{entry} returns other types than it declares; mend its signature")
+    require(same, f"@{entry} returns other types than it declares; fix its signature")
 
     updates, pin = _donations(main), inliner.shardings.of_port
     donated = set(updates.values())
@@ -82,7 +82,7 @@ def _donations(main: Region) -> dict[int, int]:
     for i, port in enumerate(main.arguments):
         if (result := port.attrs.get("tf.aliasing_output")) is not None:
             free = 0 <= result < len(main.results) and result not in updates
-            require(free, f"argument {i} cannot alias result {result}; mend tf.aliasing_output")
+            require(free, f"argument {i} cannot alias result {result}; fix tf.aliasing_output")
             if main.results[result].spec == port.spec:
                 updates[result] = i
     # Where JAX leaves the pairing to the compiler, equal types pair up in order.

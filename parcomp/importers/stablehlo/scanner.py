@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from parcomp.dialects.attributes import MAX_NESTING
 from parcomp.errors import ParcompError
+from parcomp.ir.attributes import MAX_NESTING
 from parcomp.sharding.spec import BOOL, FLOATS, ITEMSIZE, Spec, numpy_dtype
 
 T = TypeVar("T")

@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from parcomp.dialects.op import require
 from parcomp.errors import suggest
 from parcomp.importers.stablehlo.scanner import STRING
+from parcomp.ir.op import require
 from parcomp.sharding.layout import Axes, Axis, Layout, canonical, divided, merged, nests
 from parcomp.sharding.spec import Dims, Spec
 
@@ -44,7 +44,7 @@ class Shardings:
     def shardy(self, text: str, specs: list[Spec]) -> list[Layout | None]:
         """One sharding for each spec. None leaves a tensor to the planner."""
         found = _SHARDING.findall(text)
-        require(len(found) == len(specs), f"cannot read the sharding <{text[:80]}>; mend it")
+        require(len(found) == len(specs), f"cannot read the sharding <{text[:80]}>; fix it")
         return [self._shardy(spec, *groups) for spec, groups in zip(specs, found)]
 
     def _shardy(self, spec: Spec, name: str, mesh: str, text: str) -> Layout | None:
@@ -93,7 +93,7 @@ class Shardings:
     def _layout(self, dims: list[Axes], spec: Spec) -> Layout:
         require(len(dims) == spec.ndim, f"the sharding has {len(dims)} dims, unlike {spec}")
         digits = [axis for axes in dims for axis in axes if axis.size > 1]
-        require(nests(digits, self.devices or 1), "the sharding uses a mesh axis twice; mend it")
+        require(nests(digits, self.devices or 1), "the sharding uses a mesh axis twice; fix it")
         return Layout(
             tuple(canonical(n, axes) if n > 1 else () for n, axes in zip(spec.shape, dims))
         )

@@ -10,12 +10,12 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from parcomp.dialects.attributes import MAX_NESTING
-from parcomp.dialects.op import require
 from parcomp.errors import ParcompError
 from parcomp.importers.stablehlo.forms import Form, read_form
 from parcomp.importers.stablehlo.places import Locations
 from parcomp.importers.stablehlo.scanner import STRING, CutShort, Scanner
+from parcomp.ir.attributes import MAX_NESTING
+from parcomp.ir.op import require
 from parcomp.sharding.spec import Spec
 
 MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError)

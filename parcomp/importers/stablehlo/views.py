@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from parcomp.dialects.nn.base import check_dims, check_lengths, inverse, replaced
-from parcomp.dialects.op import require
-from parcomp.importers.stablehlo.graph import Graph, Node
+from parcomp.importers.stablehlo.graph import Node, NodeTable
+from parcomp.ir.op import require
 from parcomp.sharding.spec import Dims, DType
 
 
@@ -26,7 +26,7 @@ def _unpadded(shape: Dims) -> Dims:
     return shape[next(iter(_long_dims(shape)), len(shape)) :]
 
 
-class Views(Graph):
+class Views(NodeTable):
     """A broadcast moves past every view, so that it meets the elementwise op that absorbs it."""
 
     def iota(self, shape: Dims, dim: int, dtype: DType = "i32") -> Node:

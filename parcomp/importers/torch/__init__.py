@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from parcomp.extras import require
+from parcomp.support.extras import require
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp

@@ -16,13 +16,13 @@ import torch
 from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
 
-from parcomp.dialects.op import require
 from parcomp.errors import ParcompError
-from parcomp.files import MAX_FILE_BYTES
 from parcomp.importers.torch.exporting import first_line, quiet
 from parcomp.importers.torch.screening import screen
 from parcomp.importers.torch.sources import module_path
 from parcomp.importers.unsupported import Unsupported
+from parcomp.ir.op import require
+from parcomp.support.files import MAX_FILE_BYTES
 
 _MODEL = re.compile(r"(?P<root>[^/]+)/models/(?P<name>[^/]+)\.json")
 _AGAIN = "write it again with torch.export.save"

@@ -17,9 +17,9 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
-from parcomp.dialects.op import place_of
 from parcomp.errors import ParcompError, ParcompWarning
 from parcomp.importers.torch.sources import frame_location
+from parcomp.ir.op import place_of
 
 _PLAIN_OUTPUTS = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, str)
 
@@ -60,12 +60,12 @@ def _trace_error(error: Exception, place: str | None) -> ParcompError:
     found = frame_location([(frame.filename, frame.lineno or 1) for frame in in_model])
     if isinstance(error, GuardOnDataDependentSymNode):
         cause = "its control flow or a shape depends on the values of a tensor"
-        mend = "use torch.where or a mask instead, or try model.eval()"
+        fix = "use torch.where or a mask instead, or try model.eval()"
     else:
         cause = first_line(error)
-        mend = "check that the model runs on the example inputs"
+        fix = "check that the model runs on the example inputs"
     return ParcompError(
-        f"torch.export cannot trace the model ({cause}); {mend}", place or place_of(found)
+        f"torch.export cannot trace the model ({cause}); {fix}", place or place_of(found)
     )
 
 

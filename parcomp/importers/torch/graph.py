@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.op import Op, note_attribute, place_of, require
 from parcomp.errors import ParcompError
 from parcomp.importers.torch.ops import AtenBuilder, entry_for
 from parcomp.importers.torch.ops.complexes import Complex, build_complex, involves_complex
@@ -20,6 +18,8 @@ from parcomp.importers.torch.ops.table import is_float
 from parcomp.importers.torch.sources import location_of, module_path
 from parcomp.importers.torch.tensors import concrete, tensor_spec
 from parcomp.importers.unsupported import Unsupported
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.op import Op, literal_attribute, place_of, require
 from parcomp.sharding.spec import BOOL
 
 _REFUSED = object()
@@ -40,7 +40,9 @@ def build_graph(
             values[node] = _REFUSED
             continue
         b.location, b.node = location_of(node), node
-        b.notes = {"name": note_attribute("name", path)} if (path := module_path(node)) else {}
+        b.attributes = (
+            {"name": literal_attribute("name", path)} if (path := module_path(node)) else {}
+        )
         args: Any = map_arg(node.args, values.get)
         try:
             if node.target is torch.ops.higher_order.cond:
@@ -138,11 +140,11 @@ def name_by_module(ops: Iterable[Op], taken: set[str]) -> None:
     uses: Counter[str] = Counter()
     for op in ops:
         if not (op.inputs and op.label):
-            op.set_note("name", None)
+            op.set_attribute("name", None)
             continue
         name = stem = f"{op.label}.{op.name.partition('.')[2]}"
         while name in taken:
             uses[stem] += 1
             name = f"{stem}_{uses[stem]}"
         taken.add(name)
-        op.set_note("name", name)
+        op.set_attribute("name", name)

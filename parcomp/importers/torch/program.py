@@ -16,10 +16,6 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.dialects import weights
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.function import Argument, Function, Result, erase_unused
-from parcomp.dialects.wellformed import name_ops
 from parcomp.errors import ParcompError
 from parcomp.importers.torch.functional import functional
 from parcomp.importers.torch.graph import build_graph, name_by_module
@@ -27,6 +23,10 @@ from parcomp.importers.torch.ops import AtenBuilder
 from parcomp.importers.torch.ops.complexes import Complex, view_as_complex
 from parcomp.importers.torch.tensors import concrete, has_values, tensor_spec, to_numpy
 from parcomp.importers.unsupported import Unsupported
+from parcomp.ir import weights
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.function import Argument, Function, Result, erase_unused
+from parcomp.ir.verifier import name_ops
 
 _LARGEST_CONSTANT = 1 << 16
 """In elements. A larger tensor that the model's code holds becomes a buffer."""
@@ -166,7 +166,7 @@ def convert(
             old: Any = by_target[str(output.target)]
             updates[old.index] = b.cast_like(value, spec_of(old))
     if b.key and b.draws_noise:
-        b.notes = {}
+        b.attributes = {}
         updates[len(arguments.records)] = b.add(b.key, 1)
     output_leaves = tuple(i for i, value in enumerate(returned) if isinstance(value, Value))
     if not output_leaves:

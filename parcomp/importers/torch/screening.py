@@ -18,11 +18,11 @@ from torch._export.serde.serialize import _SYM_OPS
 from torch.utils import _pytree as pytree
 from torch.utils._sympy import functions as size_functions
 
-from parcomp.dialects.op import place_of, require
 from parcomp.importers.torch.ops import entry_for
 from parcomp.importers.torch.ops.custom import registered_entry
 from parcomp.importers.torch.sources import trace_location
 from parcomp.importers.unsupported import Unsupported
+from parcomp.ir.op import place_of, require
 
 _AUTOCAST = "torch.ops.higher_order.wrap_with_autocast"
 _HARMLESS = {

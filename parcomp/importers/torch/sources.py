@@ -11,7 +11,7 @@ from torch.fx import Node
 from xdsl.dialects.builtin import UNKNOWN_LOC
 from xdsl.ir import Attribute
 
-from parcomp.dialects.builder import location
+from parcomp.ir.builder import location
 
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d{1,9})')
 # An archive may have been written with torch in another folder.

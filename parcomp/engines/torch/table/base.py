@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from parcomp.dialects.op import Signature
 from parcomp.engines.torch.spelling import (
     WIDE_UNSIGNED,
     carrier,
     python,
     torch_dtype,
 )
+from parcomp.ir.op import Signature
 from parcomp.sharding.spec import DType, Spec, identity
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from parcomp.dialects.op import Signature
 from parcomp.engines.torch.spelling import (
     axes_text,
     call,
@@ -17,6 +16,7 @@ from parcomp.engines.torch.table.base import (
     kind_of,
     ordered,
 )
+from parcomp.ir.op import Signature
 from parcomp.sharding.layout import Axes, Layout, as_set, count
 from parcomp.sharding.spec import Dims, DType
 

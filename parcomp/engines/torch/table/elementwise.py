@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 
-from parcomp.dialects.op import Signature
 from parcomp.engines.torch.spelling import (
     WIDE_UNSIGNED,
     call,
@@ -22,6 +21,7 @@ from parcomp.engines.torch.table.base import (
     kind_of,
     ordered,
 )
+from parcomp.ir.op import Signature
 from parcomp.sharding.spec import BOOL, FLOATS, INTEGERS, Dims, DType, Spec
 
 _MOST_LISTED = 16

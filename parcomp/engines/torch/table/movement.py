@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from parcomp.dialects.op import Signature
 from parcomp.engines.torch.spelling import (
     WIDE_UNSIGNED,
     call,
@@ -16,6 +15,7 @@ from parcomp.engines.torch.table.base import (
     kind_of,
     ordered,
 )
+from parcomp.ir.op import Signature
 from parcomp.sharding.spec import Dims
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from parcomp.dialects.nn.windows import Window, windows
-from parcomp.dialects.op import Signature
 from parcomp.engines.torch.spelling import (
     call,
     python,
@@ -20,6 +19,7 @@ from parcomp.engines.torch.table.base import (
     kind_of,
     ordered,
 )
+from parcomp.ir.op import Signature
 from parcomp.sharding.spec import FLOATS, INTEGERS, Dims, DType, Pairs
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from parcomp.dialects.op import require
 from parcomp.importers.stablehlo.algebra import Algebra
 from parcomp.importers.stablehlo.forms import Form
 from parcomp.importers.stablehlo.graph import Node
 from parcomp.importers.stablehlo.lowering.table import Refusal, lowers
+from parcomp.ir.op import require
 from parcomp.sharding.spec import (
     ITEMSIZE,
     DType,
@@ -91,7 +91,7 @@ def _reduce_precision(g: Algebra, op: Form, x: Node) -> Node:
     exponent, mantissa = op.attrs["exponent_bits"], op.attrs["mantissa_bits"]
     width, own_mantissa = _width(x.dtype), _MANTISSA_BITS[x.dtype]
     own_exponent, dropped = width - 1 - own_mantissa, own_mantissa - mantissa
-    require(exponent > 0 and mantissa >= 0, "the format needs an exponent bit; mend it")
+    require(exponent > 0 and mantissa >= 0, "the format needs an exponent bit; fix it")
     if dropped <= 0 and exponent >= own_exponent:
         return x
     if (x.dtype, exponent, mantissa) == ("f32", 8, 7):

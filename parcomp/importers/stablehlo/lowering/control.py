@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from parcomp.dialects.op import require
 from parcomp.importers.stablehlo.algebra import Algebra
 from parcomp.importers.stablehlo.forms import Form
 from parcomp.importers.stablehlo.graph import Node, splat
 from parcomp.importers.stablehlo.lowering.table import Refusal, lowers
+from parcomp.ir.op import require
 from parcomp.sharding.spec import (
     BOOL,
 )

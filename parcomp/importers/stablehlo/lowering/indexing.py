@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from parcomp.dialects.nn.base import check_dims, inverse
-from parcomp.dialects.op import require
 from parcomp.importers.stablehlo.algebra import Algebra, common_shape
 from parcomp.importers.stablehlo.forms import Form
 from parcomp.importers.stablehlo.graph import Node, splat
@@ -24,6 +23,7 @@ from parcomp.importers.stablehlo.lowering.reductions import (
     scalars,
 )
 from parcomp.importers.stablehlo.lowering.table import Refusal, lowers
+from parcomp.ir.op import require
 from parcomp.sharding.spec import (
     BOOL,
     INTEGERS,

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value, spec_of
 from parcomp.dialects.nn.base import TensorOp, replaced
 from parcomp.dialects.nn.views import BroadcastOp
 from parcomp.importers.torch.ops.noise import dropped
 from parcomp.importers.torch.ops.shapes import repeated
 from parcomp.importers.torch.ops.table import AtenBuilder, aten
+from parcomp.ir.attributes import Value, spec_of
 from parcomp.sharding.spec import BOOL, numpy_dtype
 
 _LARGEST_FOLDED = 1 << 28

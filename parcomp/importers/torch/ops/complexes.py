@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.op import require
 from parcomp.importers.torch.ops.shapes import narrow
 from parcomp.importers.torch.ops.table import AtenBuilder, Entry, aten
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.op import require
 
 _PART_BY_PART = re.compile(
     r"view|reshape|_unsafe_view|(un)?flatten|(un)?squeeze|expand|permute|t|transpose|slice|select"

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from parcomp.dialects.attributes import Value
-from parcomp.dialects.builder import KINDS
 from parcomp.dialects.custom import CustomOp
 from parcomp.importers.torch.ops.table import AtenBuilder, Entry
+from parcomp.ir.attributes import Value
+from parcomp.ir.builder import KINDS
 
 
 def registered_entry(op: Any) -> Entry | None:

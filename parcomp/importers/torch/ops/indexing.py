@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value, spec_of
 from parcomp.dialects.nn.base import inverse, replaced
 from parcomp.dialects.nn.indexing import take_along
 from parcomp.dialects.nn.slicing import sliced
-from parcomp.dialects.op import require
 from parcomp.importers.torch.ops.table import AtenBuilder, Operand, at_least_1d, aten, axis
 from parcomp.importers.torch.tensors import DATA_DEPENDENT, concrete
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.op import require
 from parcomp.sharding.spec import BOOL, FLOATS, Dims, Spec
 
 _REDUCTIONS = {"add": "sum", "mean": "sum", "multiply": "prod", "amax": "max", "amin": "min"}

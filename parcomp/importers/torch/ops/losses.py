@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from parcomp.dialects.attributes import Value, spec_of
 from parcomp.importers.torch.ops.table import AtenBuilder, aten, is_float
+from parcomp.ir.attributes import Value, spec_of
 
 _NONE, _MEAN = 0, 1
 

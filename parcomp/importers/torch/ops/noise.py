@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from parcomp.dialects.attributes import Value, spec_of
 from parcomp.dialects.nn.dropout import random_bits
 from parcomp.importers.torch.ops.table import AtenBuilder, Operand, aten
+from parcomp.ir.attributes import Value, spec_of
 
 _PRECISION = {"bf16": 8, "f16": 11}
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.attributes import Value, spec_of
 from parcomp.dialects.nn.normalization import BatchNormOp
 from parcomp.importers.torch.ops.table import AtenBuilder, aten
+from parcomp.ir.attributes import Value, spec_of
 from parcomp.sharding.spec import Dims, Spec
 
 Vector = Value | None

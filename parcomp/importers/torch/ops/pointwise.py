@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from parcomp.dialects.attributes import Value, spec_of
 from parcomp.dialects.nn.sources import ConstantOp
 from parcomp.importers.torch.ops.table import AtenBuilder, Operand, aten, is_float
+from parcomp.ir.attributes import Value, spec_of
 from parcomp.sharding.spec import BOOL, FLOATS, SIGNED
 
 

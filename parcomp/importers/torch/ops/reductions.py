@@ -6,11 +6,11 @@ import math
 from functools import partial
 from typing import Any
 
-from parcomp.dialects.attributes import Value, spec_of
 from parcomp.dialects.nn.indexing import take_along
 from parcomp.dialects.nn.reductions import restored
 from parcomp.dialects.nn.slicing import sliced
 from parcomp.importers.torch.ops.table import AtenBuilder, at_least_1d, aten, axis, is_float
+from parcomp.ir.attributes import Value, spec_of
 from parcomp.sharding.spec import BOOL, Dims
 
 Axes = int | Dims | None

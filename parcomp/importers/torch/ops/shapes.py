@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from parcomp.dialects.attributes import Value, spec_of
 from parcomp.dialects.nn.base import replaced
 from parcomp.dialects.nn.slicing import sliced
-from parcomp.dialects.op import require
 from parcomp.importers.torch.ops.table import AtenBuilder, aten, axis
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.op import require
 from parcomp.sharding.spec import BOOL, Dims
 
 

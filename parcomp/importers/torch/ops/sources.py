@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from parcomp.dialects.attributes import Value
 from parcomp.importers.torch.ops.table import AtenBuilder, Operand, aten
+from parcomp.ir.attributes import Value
 from parcomp.sharding.spec import FLOATS
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from parcomp.dialects.attributes import Value, spec_of
 from parcomp.dialects.nn.base import replaced
 from parcomp.dialects.nn.windows import Window, attrs_of
 from parcomp.importers.torch.ops.reductions import argmax, with_index
 from parcomp.importers.torch.ops.shapes import repeated
 from parcomp.importers.torch.ops.table import AtenBuilder, aten
+from parcomp.ir.attributes import Value, spec_of
 from parcomp.sharding.spec import Dims
 
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.fx import Node, map_arg
 
-from parcomp.dialects.attributes import Value, spec_of
-from parcomp.dialects.builder import Builder
 from parcomp.dialects.nn.views import ReshapeOp
 from parcomp.importers.torch.tensors import dtype_from_torch, tensor_spec
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.builder import Builder
 from parcomp.sharding.spec import BOOL, FLOATS, DType, Spec, numpy_dtype
 
 Operand = Value | float

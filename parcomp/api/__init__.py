@@ -1,0 +1,1 @@
+"""What `import parcomp` offers: options, loading, plans and programs."""

@@ -1,0 +1,256 @@
+"""Every option of the compiler, in one immutable object.
+
+An option's field is also its flag, its key in a module's `parcomp.options`, and its argument to
+a pass. Those that the caller gives win over the module's, which win over the defaults.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from numbers import Integral, Real
+from types import MappingProxyType
+from typing import Any
+
+from parcomp.cost.cluster import Cluster
+from parcomp.dialects.optimizers import OPTIMIZERS, SGD, Optimizer
+from parcomp.errors import ParcompError, suggest
+from parcomp.sharding.layout import MAX_DEVICES
+from parcomp.support.units import parse_bytes
+
+MODES = ("auto", "semi-auto", "propagate", "data-parallel")
+DEFAULT_PRESET = "a100"
+
+Check = Callable[[str, Any], Any]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """One loss of a training step, and what is done about it.
+
+    `loss` is the position of a scalar result. With None, the step instead takes an argument
+    `cotangent<i>` for each float result `i`. `wrt` names arguments, by default all parameters.
+    Without an `optimizer` the step returns their gradients.
+    """
+
+    loss: int | None = 0
+    wrt: tuple[str, ...] | None = None
+    optimizer: Optimizer | None = None
+
+    def __post_init__(self) -> None:
+        if self.wrt is not None:
+            names = (self.wrt,) if isinstance(self.wrt, str) else tuple(dict.fromkeys(self.wrt))
+            object.__setattr__(self, "wrt", names)
+        if self.optimizer is not None:
+            object.__setattr__(self, "optimizer", _optimizer("optimizer", self.optimizer))
+
+
+def _number(low: float, high: float = math.inf, kind: type = float) -> Check:
+    def check(name: str, value: Any) -> Any:
+        try:
+            number = kind(value) if isinstance(value, str) else value
+            wanted = Integral if kind is int else Real
+            typed = isinstance(number, wanted) and not isinstance(number, bool)
+            if typed and low <= kind(number) <= high and math.isfinite(number):
+                return kind(number)
+        except (ValueError, OverflowError):
+            pass
+        what = "a whole number" if kind is int else "a number"
+        span = f" from {low:g}" * math.isfinite(low) + f" to {high:g}" * math.isfinite(high)
+        raise ParcompError(f"{name} must be {what}{span}, not {value!r}")
+
+    return check
+
+
+def _word(*choices: str) -> Check:
+    spellings = {choice.replace("_", "-"): choice for choice in choices}
+
+    def check(name: str, value: Any) -> str:
+        if word := spellings.get(str(value).strip().lower().replace("_", "-")):
+            return word
+        raise ParcompError(f"{name} cannot be {value!r}; use one of {', '.join(choices)}")
+
+    return check
+
+
+def _switch(name: str, value: Any) -> bool:
+    if str(value).lower() in ("true", "false", "1", "0"):
+        return str(value).lower() in ("true", "1")
+    raise ParcompError(f"{name} must be true or false, not {value!r}")
+
+
+def _size(name: str, value: Any) -> int:
+    return parse_bytes(value, name)
+
+
+def _path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ParcompError(f"{name} must be a name or a path, not {value!r}")
+    return os.fspath(value)
+
+
+def _cluster(name: str, value: Any) -> Cluster:
+    return value if isinstance(value, Cluster) else Cluster.named(_path(name, value))
+
+
+def _optimizer(name: str, value: Any) -> Optimizer:
+    return value if isinstance(value, Optimizer) else OPTIMIZERS[_word(*OPTIMIZERS)(name, value)]()
+
+
+def _objectives(name: str, value: Any) -> tuple[Objective, ...]:
+    objectives = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(objective, Objective) for objective in objectives):
+        raise ParcompError(f"{name} must be parcomp.Objective objects")
+    return objectives
+
+
+def _pins(name: str, value: Any) -> Mapping[str, Any]:
+    def frozen(counts: Any, depth: int = 0) -> Any:
+        if not isinstance(counts, list | tuple):
+            return counts
+        if depth == 2:
+            raise ParcompError("a pin nests too deep; write it as [4, 2] or [[8, 1], [1, 1]]")
+        return tuple(frozen(item, depth + 1) for item in counts)
+
+    if not isinstance(value, Mapping):
+        raise ParcompError(f"{name} must map names of arguments and ops to split counts")
+    return MappingProxyType({str(key): frozen(counts) for key, counts in value.items()})
+
+
+def _option(default: Any, check: Check, about: str, **extra: Any) -> Any:
+    metadata = {"check": check, "about": about, "group": "planning", **extra}
+    hashed = not isinstance(default, Mapping)
+    metadata["default"] = default
+    return field(default_factory=lambda: default, hash=hashed, metadata=metadata)
+
+
+def _classic(default: Any, check: Check, about: str) -> Any:
+    return _option(default, check, about, group="classic cost model")
+
+
+def _training(default: Any, check: Check, about: str, **extra: Any) -> Any:
+    return _option(default, check, about, group="training", **extra)
+
+
+_PRICE, _ANY = _number(0, 1e9), _number(-math.inf)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to parallelise. docs/reference.md describes each field."""
+
+    devices: int | None = _option(
+        None, _number(1, MAX_DEVICES, int), "how many; else the cluster's, the module's, or 8"
+    )
+    cluster: Cluster | None = _option(None, _cluster, "a preset such as h100:8x8, or a TOML file")
+    cost_model: str | None = _option(
+        None, _word("classic", "time"), "classic or time; time for a cluster or an imported model"
+    )
+    mode: str = _option("auto", _word(*MODES), ", ".join(MODES))
+    pins: Mapping[str, Any] = _option(
+        MappingProxyType({}), _pins, "split counts by name of an argument or op", flag=False
+    )
+    random_plan: int | None = _option(
+        None, _number(0, kind=int), "a seed for a random legal plan, to test with"
+    )
+    rank: int | None = _option(
+        None, _number(0, kind=int), "specialise the program to this device", flag=False
+    )
+    plan: str | None = _option(None, _path, "a plan file to use instead of a search")
+    memory_limit: int | None = _option(None, _size, "the most memory on a device, such as 16GiB")
+    time_limit: float | None = _option(None, _number(1e-3, 1e7), "the most seconds to search for")
+    gap: float = _option(0.0, _number(0, 1), "stop a search this close to its lower bound")
+    fully_use_devices: bool = _option(True, _switch, "never repeat a product on several devices")
+    plain_boundaries: bool = _option(
+        False, _switch, "keep the pieces of arguments and results even and contiguous"
+    )
+
+    train: bool = _training(False, _switch, "turn a module that returns a loss into its step")
+    optimizer: Optimizer | None = _training(
+        None, _optimizer, f"{', '.join(OPTIMIZERS)}; implies train, whose default is sgd"
+    )
+    learning_rate: float | None = _training(None, _number(0), "replaces the optimizer's own")
+    clip_norm: float | None = _training(None, _number(0), "the most for the gradients' joint norm")
+    objectives: tuple[Objective, ...] = _training(
+        (), _objectives, "several losses, or gradients instead of updates", flag=False
+    )
+    gradients_mean: bool = _training(False, _switch, "divide gradients by the device count")
+    fusion_bytes: int | None = _training(
+        None, _size, "merge gradient reductions into buckets of this size; time model: 32MiB"
+    )
+    fusion_algorithm: int = _training(
+        0, _number(-math.inf, kind=int), "1 or 2 to bucket by place in the backward pass"
+    )
+    fusion_times: int = _training(0, _number(0, kind=int), "algorithm 1: the number of buckets")
+    fusion_tail_percent: float = _training(0.1, _ANY, "algorithm 1: the last bucket's share")
+    fusion_tail_time: float = _training(0.1, _ANY, "algorithm 2: the last bucket's time")
+    fusion_inherent_time: float = _training(0.1, _ANY, "algorithm 2: the latency of a reduction")
+    fusion_bandwidth: float = _training(0.1, _ANY, "algorithm 2: the time to reduce one element")
+    fusion_computation_time: float = _training(0.1, _ANY, "algorithm 2: the time of a unit of work")
+    fusion_distance: str = _training(
+        "longest_path", _word("longest_path", "wave_sum"), "or wave_sum, for compatibility only"
+    )
+
+    alpha: float = _classic(1.0, _PRICE, "the price of a byte of work")
+    beta: float = _classic(260.0, _PRICE, "the price of a byte of communication")
+    gamma: float = _classic(0.001, _number(0, 1), "the discount on gradient all-reduces")
+    comm_threshold: float = _classic(2048.0, _PRICE, "messages up to this size cost comm_const")
+    comm_const: float = _classic(3072.0, _PRICE, "the bytes that a small message counts as")
+    comm_bias: float = _classic(1024.0, _PRICE, "the bytes added to a larger message")
+    device_memory_capacity: int = _classic(16 << 30, _size, "the limit on parameters and results")
+    tensor_slice_align: bool = _classic(False, _switch, "keep a matmul's pieces aligned")
+    tensor_slice_align_size: int = _classic(16, _number(1, kind=int), "to multiples of this")
+    elementwise_follow: bool = _classic(False, _switch, "split a unary op as its uses need it")
+    multi_subgraphs: bool = _classic(False, _switch, "no effect: one plan covers all losses")
+    simplify: bool = _classic(True, _switch, "no effect: pruning never changes the optimum")
+
+    def __new__(cls, **given: Any) -> Options:
+        for name in given:
+            if name not in FIELDS:
+                raise ParcompError(f"there is no option {name!r}; {suggest(name, FIELDS)}")
+        options = super().__new__(cls)
+        options.__dict__["_given"] = tuple(name for name in given if given[name] is not None)
+        return options
+
+    def __post_init__(self) -> None:
+        for name, option in FIELDS.items():
+            value = getattr(self, name)
+            if value is None:
+                self.__dict__[name] = option.metadata["default"]
+            elif name in self.__dict__["_given"]:
+                self.__dict__[name] = option.metadata["check"](name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        chosen = given(self)
+        if "pins" in chosen:
+            chosen["pins"] = dict(self.pins)
+        return partial(Options, **chosen), ()
+
+    def replace(self, **changes: Any) -> Options:
+        """A copy with some options changed."""
+        return Options(**given(self) | changes)
+
+    @cached_property
+    def _objectives(self) -> tuple[Objective, ...]:
+        tuned = {key: getattr(self, key) for key in ("learning_rate", "clip_norm")}
+        changes = {key: value for key, value in tuned.items() if value is not None}
+        if self.objectives or not (self.train or self.optimizer or changes):
+            return self.objectives
+        return (Objective(optimizer=dataclasses.replace(self.optimizer or SGD(), **changes)),)
+
+
+FIELDS = {option.name: option for option in dataclasses.fields(Options)}
+
+
+def given(options: Options) -> dict[str, Any]:
+    """The options that were set on purpose, even if to their defaults."""
+    return {name: getattr(options, name) for name in options.__dict__["_given"]}
+
+
+def objectives_of(options: Options) -> tuple[Objective, ...]:
+    """What the step trains; nothing if it is no training step."""
+    return options._objectives

@@ -1,0 +1,194 @@
+"""A finished plan, as people and programs read it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from parcomp.analysis.liveness import memory_profile
+from parcomp.analysis.strategies import strategy_of
+from parcomp.api import plan_file
+from parcomp.dialects.dist import DistOp
+from parcomp.errors import ParcompError, suggest
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.function import Function
+from parcomp.ir.op import Signature, place_of
+from parcomp.passes.planning.strategies import Planned
+from parcomp.passes.training.decompose import expansion
+from parcomp.search.classic import costs as classic
+from parcomp.search.outcome import Alternative, Baseline
+from parcomp.sharding.layout import Axes
+from parcomp.sharding.routes import traffic
+from parcomp.sharding.rule import RESULT
+from parcomp.sharding.spec import ITEMSIZE, Dims
+from parcomp.support.files import StrPath, write_text
+
+
+class Collective(NamedTuple):
+    """One op of the lowered program that communicates."""
+
+    kind: str
+    bytes: int
+    """The larger of its operand and its result, on one device."""
+    group_size: int
+    bytes_sent: float
+    """By one device, with ring algorithms."""
+    axes: Axes
+    phase: str
+    reason: str
+    place: str | None
+
+
+_WHY = {
+    "all_reduce": "combines the partial results",
+    "reduce_scatter": "combines the partial results and splits them",
+    "all_gather": "joins the pieces",
+    "all_to_all": "moves the split to another dim",
+    "permute": "hands pieces to other devices",
+    "exchange": "recuts the pieces",
+}
+
+
+def collectives_of(lowered: Function) -> list[Collective]:
+    found = []
+    for op in lowered.ops:
+        if isinstance(op, DistOp) and op.communicates:
+            before, after = spec_of(op.inputs[0]), op.signature.spec
+            moved = traffic(op.kind, op.signature.attrs, before.shape, after.shape)
+            width = ITEMSIZE[after.dtype]
+            reason = (
+                f"{_WHY.get(op.kind, 'reshards')}: {op.attribute('reason', 'as the program says')}"
+            )
+            sizes = moved.elements * width, moved.group_size, moved.sent * width
+            found.append(
+                Collective(op.kind, *sizes, moved.axes, op.phase, reason, place_of(op.location))
+            )
+    return found
+
+
+class Plan:
+    """What was decided and what it costs. docs/commands.md explains each figure.
+
+    `cost` is in the classic model's units, or in seconds under the time model. No plan in `space`
+    costs less than `lower_bound`.
+    """
+
+    def __init__(
+        self, planned: Planned, final: Function, composites: Mapping[str, Signature], seconds: float
+    ) -> None:
+        self._graph, self._outcome, self._options = planned
+        self._final, self._composites = final, composites
+        self.seconds = seconds
+        self.devices: int = self._graph.devices
+        self.cost_model: str = self._options.cost_model or "classic"
+        self.cluster = self._options.cluster if self.cost_model == "time" else None
+        self.cost: float = self._outcome.cost
+        self.lower_bound: float = self._outcome.lower_bound
+        self.optimal: bool = self._outcome.optimal
+        self.space: str = self._outcome.space
+        self.step_seconds: float | None = self.cost if self.cluster else None
+
+    @cached_property
+    def strategies(self) -> dict[str, list[list[int]]]:
+        """For each op by name, a list of split counts for each operand."""
+        graph = self._graph
+        layouts = {graph.name(node): graph.layouts(node) for node in graph.computed}
+        found = {
+            graph.name(n): strategy_of(graph.signatures[n], graph.layouts(n))
+            for n in graph.computed
+        }
+        for name, composite in self._composites.items():
+            if self.cluster and (boundary := _boundary(name, composite, layouts)):
+                found[name] = strategy_of(composite, boundary)
+        return {name: [list(counts) for counts in strategy] for name, strategy in found.items()}
+
+    @cached_property
+    def slices(self) -> dict[str, Dims]:
+        """For each argument, the shape of the shard that a device holds."""
+        pairs = zip(self._final.arguments, self._final.input_specs)
+        return {
+            a.name: a.layout.local_shape(spec.shape) if a.layout else spec.shape
+            for a, spec in pairs
+        }
+
+    @cached_property
+    def collectives(self) -> list[Collective]:
+        return collectives_of(self._final)
+
+    @property
+    def bytes_sent(self) -> int:
+        return round(sum(collective.bytes_sent for collective in self.collectives))
+
+    @cached_property
+    def peak_memory(self) -> int:
+        if self.cluster and self._final.is_local:
+            return int(memory_profile(self._final).max())
+        return self._outcome.peak_memory
+
+    @property
+    def fusion(self) -> dict[str, int]:
+        """For each parameter whose gradient travels in a bucket, its group. Group 1 is last."""
+        return {a.name: a.bucket for a in self._final.arguments if a.bucket is not None}
+
+    @cached_property
+    def baselines(self) -> dict[str, Baseline]:
+        """The expert recipes under the same time model; empty under the classic model."""
+        return self._outcome.baselines()
+
+    @property
+    def memory(self) -> int | None:
+        """What the classic model holds against `device_memory_capacity`."""
+        return None if self.cluster else classic.resident_bytes(self._graph)
+
+    @property
+    def priced(self) -> list[classic.Priced]:
+        """The forward collectives as the classic model prices them."""
+        return [] if self.cluster else classic.priced_collectives(self._graph)
+
+    def explain(self, op: str) -> list[Alternative]:
+        """An op's strategies by the cost of the plan if only that op changed, its own first."""
+        graph = self._graph
+        nodes = {graph.name(node): node for node in graph.computed}
+        if op not in nodes:
+            steps = [name for name in nodes if name.startswith(f"{op}$")]
+            if op in self._composites and steps:
+                # The step that reads the composite's first operand shows how that is split.
+                return self._outcome.alternatives(nodes[steps[0]])
+            raise ParcompError(f"there is no op {op!r}; {suggest(op, nodes)}", graph.function.place)
+        return self._outcome.alternatives(nodes[op])
+
+    def save(self, path: StrPath) -> None:
+        """Writes a plan file, which the option `plan` reads."""
+        write_text(path, plan_file.to_text(self._graph, self._options))
+
+    def to_json(self) -> dict[str, Any]:
+        """What `parcomp plan --json` prints."""
+        keys = "devices cost_model cost lower_bound optimal space seconds step_seconds bytes_sent"
+        return {key: getattr(self, key) for key in keys.split()} | {
+            "cluster": self.cluster and self.cluster.name,
+            "peak_memory": self.peak_memory,
+            "baselines": {name: baseline._asdict() for name, baseline in self.baselines.items()},
+            "strategies": self.strategies,
+            "slices": self.slices,
+            "collectives": [collective_json(collective) for collective in self.collectives],
+            "fusion": self.fusion,
+        }
+
+
+def collective_json(collective: Collective) -> dict[str, Any]:
+    return collective._asdict() | {"axes": [str(axis) for axis in collective.axes]}
+
+
+def _boundary(name: str, composite: Signature, layouts: Mapping[str, Any]) -> tuple | None:
+    """A decomposed op's layouts: each operand's where it is first read, and its result's."""
+    template = expansion(composite)
+    found: dict[int | None, Any] = {}
+    for position, (_, operands) in enumerate(template.steps):
+        if step := operands and layouts.get(f"{name}${position}", layouts.get(name)):
+            for slot, operand in enumerate(operands):
+                found.setdefault(operand, step[slot])
+            found[len(template.inputs) + position] = step[RESULT]
+    whole = composite.rule.layouts(composite.rule.replicated)
+    ends = (*range(len(template.inputs)), template.outputs[0])
+    return tuple(found.get(end, default) for end, default in zip(ends, whole))

@@ -1,0 +1,226 @@
+"""Clusters: what a device computes and holds, and the links between devices."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from parcomp.errors import ParcompError, suggest
+from parcomp.sharding.layout import MAX_DEVICES
+from parcomp.sharding.spec import DTYPES, DType
+from parcomp.support.files import StrPath, read_text
+from parcomp.support.units import parse_bytes
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 1 << 20
+
+
+class Link(NamedTuple):
+    """One level of the network. It joins `size` groups of the level below, or `size` devices."""
+
+    name: str
+    size: int
+    bandwidth: float
+    """Bytes a second that one device can send."""
+    latency: float
+    """Seconds for each hop of a collective."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Rates are those reached in practice, not a data sheet's peaks."""
+
+    name: str
+    flops: tuple[tuple[DType, float], ...]
+    """Operations a second in matrix products, by dtype. A dtype left out runs as f32."""
+    memory: int
+    memory_bandwidth: float
+    links: tuple[Link, ...]
+    """Innermost first. Neighbouring ranks share the innermost link."""
+    launch: float = 6.6e-6
+    """Seconds that any collective takes to start."""
+    overlap: float = 0.8
+    """The share of gradient and weight traffic that can hide behind computation."""
+
+    @property
+    def devices(self) -> int:
+        return math.prod(link.size for link in self.links)
+
+    def rate(self, dtype: DType) -> float:
+        rates = dict(self.flops)
+        return rates.get(dtype) or rates["f32"]
+
+    @staticmethod
+    def named(description: StrPath) -> Cluster:
+        """From a preset with nodes and devices in each, such as `h100:8x8`, or a TOML file."""
+        text = os.fspath(description).strip()
+        match = re.fullmatch(
+            r"([\w-]+)(?::\s*(?:(\d{1,9})\s*[x\u00d7]\s*)?(\d{1,9}))?", text.lower()
+        )
+        if os.path.isfile(text) or not (match or ":" in text) or "/" in text:
+            return from_toml(read_text(text, MAX_FILE_BYTES), text)
+        if not match:
+            raise ParcompError(
+                f"cannot read the cluster {text!r}; write nodes x devices, as h100:8x8"
+            )
+        name = _ALIASES.get(match[1].replace("_", "-"), match[1].replace("_", "-"))
+        if name not in PRESETS:
+            raise ParcompError(f"there is no cluster preset {name!r}; {suggest(name, PRESETS)}")
+        nodes, each = int(match[2] or 1), int(match[3] or PRESETS[name].links[0].size)
+        if not 1 <= nodes * each <= MAX_DEVICES:
+            raise ParcompError(f"a cluster has from 1 to {MAX_DEVICES:,} devices; fix {text!r}")
+        return _sized(name, nodes, each) if match[2] else Cluster.preset(name, each)
+
+    @staticmethod
+    def preset(name: str, devices: int) -> Cluster:
+        """The fewest equal nodes of a preset that give `devices`."""
+        most = min(PRESETS[name].links[0].size, devices)
+        each = next(size for size in range(most, 0, -1) if devices % size == 0)
+        return _sized(name, devices // each, each)
+
+    def to_toml(self) -> str:
+        lines = [
+            f"version = {FORMAT_VERSION}",
+            f"name = {json.dumps(self.name, ensure_ascii=False)}",
+        ]
+        lines += [f"{key} = {getattr(self, key)!r}" for key in _SCALARS]
+        lines += ["", "[flops]", *(f"{dtype} = {rate!r}" for dtype, rate in self.flops)]
+        for link in self.links:
+            lines += ["", "[[links]]", f"name = {json.dumps(link.name, ensure_ascii=False)}"]
+            lines += [f"{key} = {getattr(link, key)!r}" for key in Link._fields[1:]]
+        return "\n".join([*lines, ""])
+
+
+def _sized(name: str, nodes: int, each: int) -> Cluster:
+    inner, outer = PRESETS[name].links
+    links = (inner._replace(size=each), outer._replace(size=nodes))
+    return replace(PRESETS[name], name=f"{name}:{nodes}x{each}", links=links)
+
+
+# What kernels and collectives reach of a data sheet's figure; docs/clusters.md has the sources.
+_COMPUTE_YIELD, _MEMORY_YIELD, _LINK_YIELD = 0.6, 0.7, 0.75
+
+
+def _preset(
+    tflops: tuple[float, float, float], memory: float, speed: float, node: int, *links: float
+) -> Cluster:
+    """From a data sheet: TFLOP/s for 16, 32 and 64 bits, GB, and GB/s for memory and links."""
+    rates = zip(("f16", "bf16", "f32", "f64"), (tflops[0], *tflops))
+    inner, outer = (bandwidth * 1e9 * _LINK_YIELD for bandwidth in links)
+    return Cluster(
+        "",
+        tuple((dtype, rate * 1e12 * _COMPUTE_YIELD) for dtype, rate in rates),
+        int(memory * 1e9),
+        speed * 1e9 * _MEMORY_YIELD,
+        (
+            Link("node", node, inner, 1e-6 if node > 8 else 0.6e-6),
+            Link("network", 1, outer, 2.7e-6),
+        ),
+    )
+
+
+PRESETS = {
+    "v100": _preset((125, 15.7, 7.8), 32, 900, 8, 150, 6.25),
+    "v100-16gb": _preset((125, 15.7, 7.8), 16, 900, 8, 150, 6.25),
+    "a100": _preset((312, 156, 19.5), 80, 2000, 8, 300, 25),
+    "h100": _preset((989, 494, 67), 80, 3350, 8, 450, 50),
+    "b200": _preset((2250, 1100, 37), 180, 7700, 8, 900, 50),
+    "tpu-v4": _preset((275, 275 / 6, 275 / 60), 32, 1200, 4096, 90, 6.25),
+    "tpu-v5e": _preset((197, 197 / 6, 197 / 60), 16, 810, 256, 45, 3.125),
+    "tpu-v5p": _preset((459, 459 / 6, 459 / 60), 96, 2800, 8960, 180, 6.25),
+    "ascend-910": _preset((256, 256 / 6, 256 / 60), 32, 1200, 8, 90, 3.125),
+    # Virtual devices or ranks on one small host, rounded from `parcomp calibrate`.
+    "cpu": Cluster(
+        "",
+        (("f32", 1.5e10), ("f64", 7.5e9)),
+        64 << 30,
+        3.5e9,
+        (Link("node", 4096, 1e9, 6e-6), Link("network", 1, 5e8, 5e-5)),
+        launch=5e-5,
+        overlap=0.0,
+    ),
+}
+_ALIASES = {name.replace("-", ""): name for name in PRESETS} | {
+    name.removeprefix("tpu-"): name for name in PRESETS
+}
+_ALIASES |= {"a100-80gb": "a100", "h100-80gb": "h100", "v100-32gb": "v100"}
+_SCALARS = ("memory", "memory_bandwidth", "launch", "overlap")
+
+
+def _table(table: Any, where: str, required: tuple[str, ...], optional: tuple[str, ...]) -> Any:
+    if not isinstance(table, Mapping):
+        raise ParcompError(f"{where} must be a table of keys and values")
+    entries = {key.lower(): value for key, value in table.items()}
+    if len(entries) < len(table):
+        raise ParcompError(f"{where} has one key in two spellings; keep one")
+    for key in entries:
+        if key not in required + optional:
+            raise ParcompError(f"{where} has no key {key!r}; {suggest(key, required + optional)}")
+    for key in required:
+        if key not in entries:
+            raise ParcompError(f"{where} lacks {key!r}; add it")
+    return entries
+
+
+def _number(value: Any, what: str, low: float, high: float) -> float:
+    if type(value) not in (int, float) or not low <= value <= high:
+        raise ParcompError(f"{what} must be a number from {low:g} to {high:g}, not {value!r}")
+    return float(value)
+
+
+def _bandwidth(value: Any, what: str) -> float:
+    if isinstance(value, str):
+        if re.search(r"[KMGT]b(/s|ps)|bit", value):
+            raise ParcompError(f"{what} {value!r} reads as bits; give bytes, as in 50GB/s")
+        value = parse_bytes(value.strip().lower().removesuffix("/s"), what)
+    return _number(value, what, 1e3, 1e18)
+
+
+def _link(position: int, table: Any) -> Link:
+    where = f"link {position + 1}"
+    entries = _table(table, where, Link._fields[1:], ("name",))
+    if type(entries["size"]) is not int or entries["size"] < 1:
+        raise ParcompError(f"the size of {where} must be a whole number from 1")
+    return Link(
+        str(entries.get("name", where)),
+        entries["size"],
+        _bandwidth(entries["bandwidth"], f"the bandwidth of {where}"),
+        _number(entries["latency"], f"the latency of {where}, in seconds,", 0, 10),
+    )
+
+
+def from_toml(text: str, path: str) -> Cluster:
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ParcompError(f"this is not valid TOML ({str(error)[:200]}); fix it", path) from None
+    try:
+        version = next((v for key, v in document.items() if key.lower() == "version"), None)
+        if version != FORMAT_VERSION:
+            fix = "add version = 1" if version is None else "upgrade parcomp"
+            raise ParcompError(f"this parcomp reads clusters of version 1, not {version!r}; {fix}")
+        required = ("version", "memory", "memory_bandwidth", "flops", "links")
+        entries = _table(document, "the cluster", required, ("name", "launch", "overlap"))
+        rates = _table(entries["flops"], "flops", ("f32",), DTYPES)
+        if not isinstance(entries["links"], list) or not 0 < len(entries["links"]) <= 8:
+            raise ParcompError("give from 1 to 8 [[links]] tables, innermost first")
+        cluster = Cluster(
+            str(entries.get("name", os.path.basename(path))),
+            tuple((d, _number(rate, f"flops.{d}", 1e3, 1e21)) for d, rate in rates.items()),
+            parse_bytes(entries["memory"], "memory"),
+            _bandwidth(entries["memory_bandwidth"], "memory_bandwidth"),
+            tuple(_link(*entry) for entry in enumerate(entries["links"])),
+            _number(entries.get("launch", Cluster.launch), "launch, in seconds,", 0, 10),
+            _number(entries.get("overlap", Cluster.overlap), "overlap", 0, 1),
+        )
+        if cluster.devices > MAX_DEVICES:
+            raise ParcompError(f"the links join over {MAX_DEVICES:,} devices; make them smaller")
+    except ParcompError as error:
+        raise ParcompError(error.message, path) from None
+    return cluster

@@ -1,0 +1,165 @@
+"""Merges the reductions of gradients into few large ones."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from parcomp.analysis.liveness import memory_profile
+from parcomp.api.options import Options
+from parcomp.cost.prices import DEFAULT_BUCKET_BYTES
+from parcomp.dialects.dist import AllReduceOp, DistOp, ReduceScatterOp
+from parcomp.dialects.nn.base import inverse
+from parcomp.dialects.nn.slicing import sliced
+from parcomp.ir.attributes import spec_of
+from parcomp.ir.function import Function
+from parcomp.ir.op import Op, literal_attribute
+from parcomp.ir.rewriting import Rewriter
+from parcomp.passes.base import Pass
+from parcomp.sharding.layout import count
+
+_SHARED = -1
+
+
+def gradient_reductions(function: Function) -> dict[Op, int]:
+    """The reductions that serve only one parameter's update or gradient, with that parameter."""
+    owners: dict[int, int] = {}
+
+    def claim(value: object, owner: int) -> None:
+        owners[id(value)] = owner if owners.get(id(value), owner) == owner else _SHARED
+
+    for output, result in zip(function.outputs, function.results):
+        if (partner := result.partner) is not None:
+            like = function.arguments[partner].like
+            claim(output, partner if like is None else like)
+    found = {}
+    for op in reversed(function.ops):
+        owner = owners.get(id(op.result), _SHARED)
+        reduces = isinstance(op, AllReduceOp | ReduceScatterOp)
+        if reduces and owner != _SHARED and op.phase != "forward":
+            found[op] = owner
+        if op.phase == "update" and owner == _SHARED:
+            continue  # Such as the global norm, which can wait for the buckets.
+        summing = not isinstance(op, DistOp) and op.signature.rule.reduced
+        for operand in op.inputs:
+            if op.phase != "update" or id(operand) not in owners:
+                claim(operand, _SHARED if reduces or summing else owner)
+    return dict(reversed(found.items()))
+
+
+def _buckets(function: Function, reductions: dict[Op, int], limit: int | None) -> list[list[Op]]:
+    """By the parameters' groups if they have any, or else by size."""
+    grouped = any(argument.bucket for argument in function.arguments)
+    buckets: list[list[Op]] = []
+    filling: dict[Hashable, tuple[list[Op], int]] = {}
+    for op, owner in reductions.items():
+        attrs, (spec,) = op.signature.attrs, op.signature.operands
+        group = function.arguments[owner].bucket
+        if (group if grouped else limit) is None:
+            continue
+        key = group, op.name, attrs["over"], attrs["reduce"], spec.dtype
+        members, size = filling.get(key, ([], 0))
+        if not members or (not grouped and size + spec.nbytes > (limit or 0)):
+            members, size = [], 0
+            buckets.append(members)
+        members.append(op)
+        filling[key] = members, size + spec.nbytes
+    return buckets
+
+
+def _merge(rewriter: Rewriter, members: list[Op]) -> None:
+    """One collective on one flat buffer, which has a row for each device that gets a part."""
+    if len(members) == 1:
+        rewriter.copy(members[0])
+        return
+    b, last = rewriter.b, members[-1]
+    attrs = dict(last.signature.attrs)
+    b.location, b.attributes = last.location, {"phase": literal_attribute("phase", last.phase)}
+    scatters = isinstance(last, ReduceScatterOp)
+    rows = (count(attrs["over"]),) if scatters else ()
+    perms, parts = [], []
+    for op in members:
+        dims, first = range(spec_of(op.result).ndim), op.signature.attrs.get("dim", 0)
+        perms.append(sorted(dims, key=lambda d: d != first))
+        moved = b.permuted(rewriter.operands(op)[0], perms[-1])
+        parts.append(b.shaped(moved, (*rows, spec_of(op.result).size)))
+    reason = f"{len(members)} gradients, up to {last.attribute('reason', 'the last')}"
+    attrs |= {"dim": 0} if scatters else {}
+    flat = b.op(type(last), b.concat(*parts, dim=len(rows)), reason=reason, **attrs)
+    ends = itertools.accumulate((spec_of(op.result).size for op in members), initial=0)
+    for op, perm, span in zip(members, perms, itertools.pairwise(ends)):
+        shape = [spec_of(op.result).shape[d] for d in perm]
+        part = b.shaped(sliced(b, flat, len(rows), *span), shape)
+        rewriter.define(op, b.permuted(part, inverse(perm)))
+
+
+def _fused(function: Function, buckets: list[list[Op]]) -> Rewriter:
+    """An op that needs a reduction waits for its bucket; a bucket that needs itself is cut."""
+    rewriter = Rewriter(function)
+    bucket_of = {id(op): i for i, members in enumerate(buckets) for op in members}
+    waiting: list[Op] = []
+    filling: dict[int, list[Op]] = {}
+
+    def ready(op: Op) -> bool:
+        return all([id(operand) in rewriter.values for operand in op.inputs])
+
+    def offer(op: Op) -> None:
+        if not filling or ready(op):
+            rewriter.copy(op)
+        else:
+            waiting.append(op)
+
+    def close(bucket: int) -> None:
+        _merge(rewriter, filling.pop(bucket))
+        blocked, waiting[:] = list(waiting), []
+        for op in blocked:
+            offer(op)
+
+    for op in function.ops:
+        if (bucket := bucket_of.get(id(op))) is None:
+            offer(op)
+            continue
+        while not ready(op):
+            close(next(iter(filling)))
+        filling.setdefault(bucket, []).append(op)
+        if op is buckets[bucket][-1]:
+            close(bucket)
+    return rewriter
+
+
+@dataclass(frozen=True)
+class FuseCollectivesPass(Pass):
+    """Gives the gradients of a bucket one collective, right after the last of them.
+
+    Buckets are the groups that `assign-buckets` gave, or else runs of `fusion_bytes`. Gradients
+    that differ in devices or dtype travel apart. Buckets by size shrink to fit the memory limit.
+    """
+
+    name = "fuse-collectives"
+
+    def transform(self, function: Function, options: Options) -> None:
+        timed = options.cost_model == "time" and options.cluster
+        size = options.fusion_bytes or (DEFAULT_BUCKET_BYTES if timed else None)
+        limit = timed and (options.memory_limit or timed.memory)
+        reductions = gradient_reductions(function) if function.is_local else {}
+        position = {op: i for i, op in enumerate(reductions)}
+        grouped = any(argument.bucket for argument in function.arguments)
+        while buckets := _buckets(function, reductions, size):
+            arguments = list(function.arguments)
+            buckets.sort(key=lambda members: -position[members[-1]])
+            for group, members in enumerate(buckets, 1):
+                for owner in () if grouped else map(reductions.__getitem__, members):
+                    arguments[owner] = replace(arguments[owner], bucket=group)
+            if all(len(members) == 1 for members in buckets):
+                function.annotate(arguments, function.results)
+                return
+            rewriter = _fused(function, buckets)
+            module = Function.build(rewriter.b, arguments, rewriter.outputs, function.results)
+            if grouped or not limit or memory_profile(Function(module)).max() <= limit:
+                function.take_body(Function(module))
+                return
+            sizes = [
+                sum(op.signature.operands[0].nbytes for op in ops) for ops in buckets if ops[1:]
+            ]
+            size = max(sizes) // 4 or None

@@ -1,0 +1,48 @@
+"""The one program of all devices, as one of them sees it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from parcomp.api.options import Options
+from parcomp.dialects.dist import DistOp, OffsetOp
+from parcomp.dialects.nn.slicing import sliced
+from parcomp.errors import ParcompError
+from parcomp.ir.function import Function
+from parcomp.ir.rewriting import Rewriter
+from parcomp.passes.base import Pass
+from parcomp.sharding.layout import coordinate, group
+
+
+@dataclass(frozen=True)
+class SpecializePass(Pass):
+    """Folds the offsets and slices of device `rank` into constants, and lists its groups."""
+
+    name = "specialize-rank"
+
+    def transform(self, function: Function, options: Options) -> None:
+        rank, devices = options.rank or 0, function.devices
+        if not function.is_local:
+            raise ParcompError("this is a single-device program; run shard first", function.place)
+        if rank >= devices:
+            raise ParcompError(
+                f"there is no rank {rank} on {devices} devices; use 0 to {devices - 1}"
+            )
+        if function.setting("dist.rank", rank) != rank:
+            raise ParcompError("this is another rank's program; start from the shared one")
+        rewriter = Rewriter(function)
+        for op in function.ops:
+            attrs, spec, b = op.signature.attrs, op.signature.spec, rewriter.b
+            rewriter.stand_in_for(op)
+            if isinstance(op, OffsetOp):
+                rewriter.define(op, b.scalar(op.on(rank, **attrs), spec.dtype))
+            elif isinstance(op, DistOp) and not op.communicates:
+                dim, (x,) = attrs["dim"], rewriter.operands(op)
+                start = coordinate(rank, attrs["over"]) * spec.shape[dim]
+                rewriter.define(op, sliced(b, x, dim, start, start + spec.shape[dim]))
+            else:
+                if isinstance(op, DistOp) and "over" in attrs:
+                    op.set_attribute("group", group(rank, attrs["over"]))
+                rewriter.copy(op)
+        function.replace(rewriter.b, rewriter.outputs)
+        function.set("dist.rank", rank)

@@ -1,0 +1,128 @@
+"""Checks a per-device program without running it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from parcomp.api.options import Options
+from parcomp.dialects.dist import AllReduceOp, DistOp, ExchangeOp, ReduceScatterOp, ReshardOp
+from parcomp.dialects.nn.elementwise import SelectOp
+from parcomp.dialects.nn.slicing import ConcatOp, SliceOp
+from parcomp.dialects.nn.sources import ConstantOp
+from parcomp.errors import ParcompError
+from parcomp.ir.attributes import Value
+from parcomp.ir.function import Function
+from parcomp.ir.op import Op, Signature
+from parcomp.passes.base import Pass
+from parcomp.sharding.layout import Axes, Layout, as_set, group, nests, show_axes
+
+Pending = tuple[frozenset[int], str]
+"""The devices over which rank 0's value is still to be reduced, and how."""
+
+_SETTLED: Pending = frozenset([0]), "sum"
+
+
+@lru_cache(maxsize=1 << 12)
+def _partners(axes: Axes) -> frozenset[int]:
+    return frozenset(group(0, axes))
+
+
+@lru_cache(maxsize=1 << 12)
+def _group_fault(signature: Signature, devices: int) -> str | None:
+    attrs = signature.attrs
+    lists = [attrs[key] for key in ("over", "to") if key in attrs]
+    if issubclass(signature.kind, ExchangeOp):
+        lists = [Layout(attrs[key]).axes for key in ("source", "target")]
+    for axes in lists:
+        if not nests(axes, devices):
+            return f"the groups of {show_axes(axes)} do not partition {devices} devices"
+    if "to" in attrs and as_set(attrs["to"]) != as_set(attrs["over"]):
+        return "over and to list different digits, so some devices would get nothing"
+    return None
+
+
+def _is_zero(value: Value) -> bool:
+    return isinstance(value.owner, ConstantOp) and not any(value.owner.signature.attrs["value"])
+
+
+def _after_reduction(op: Op, pending: Pending) -> Pending:
+    (devices, reduce), attrs = pending, op.signature.attrs
+    summed = _partners(attrs["over"])
+    if not summed <= devices:
+        raise op.error("reduces over devices that hold copies, not parts; remove it or fix over")
+    if attrs["reduce"] != reduce:
+        raise op.error(f"takes the {attrs['reduce']} of a pending {reduce}; fix reduce")
+    rest = frozenset(r for r in devices if all(r // a.stride % a.size == 0 for a in attrs["over"]))
+    return (rest, reduce) if len(rest) > 1 else _SETTLED
+
+
+def _passed_through(op: Op, operands: list[Pending]) -> Pending:
+    """What is pending after an op that has a pending operand."""
+    if isinstance(op, AllReduceOp | ReduceScatterOp):
+        return _after_reduction(op, operands[0])
+    if isinstance(op, DistOp):
+        return operands[0]
+    terms = {state for state, x in zip(operands, op.inputs) if state != _SETTLED or not _is_zero(x)}
+    if isinstance(op, SelectOp) and operands[0] == _SETTLED and _is_zero(op.inputs[2]):
+        return operands[1]
+    rule, (_, reduce) = op.signature.rule, next(iter(terms))
+    moves = rule.view or isinstance(op, SliceOp | ConcatOp)
+    if not (moves or (rule.linear and reduce == "sum")):
+        raise op.error("is not linear, but takes a pending reduction; all-reduce its operand first")
+    if len(terms) > 1:
+        raise op.error(
+            "mixes operands that are pending on different devices; all-reduce them first"
+        )
+    return terms.pop()
+
+
+def verify_lowered(function: Function) -> None:
+    if not function.is_local:
+        raise ParcompError("this is a single-device program; run shard first", function.place)
+    devices, rank = function.devices, function.setting("dist.rank")
+    for layout in [a.layout for a in function.arguments] + [r.layout for r in function.results]:
+        if layout and not nests(layout.axes, devices):
+            raise ParcompError(f"{devices} devices cannot hold {layout}; fix it", function.place)
+    pending: dict[int, Pending] = {}
+    for op in function.ops:
+        if isinstance(op, ReshardOp):
+            raise op.error("has not been carried out; run insert-collectives")
+        if isinstance(op, DistOp):
+            if fault := _group_fault(op.signature, devices):
+                raise op.error(f"{fault}; fix its axes")
+            listed, over = op.attribute("group"), op.signature.attrs.get("over", ())
+            if listed and (type(rank) is not int or listed != group(rank, over)):
+                raise op.error("lists a group that the other ranks will not meet in; remove it")
+        operands = [pending.get(id(operand), _SETTLED) for operand in op.inputs]
+        state = _SETTLED
+        if operands.count(_SETTLED) < len(operands) or isinstance(
+            op, AllReduceOp | ReduceScatterOp
+        ):
+            state = _passed_through(op, operands)
+        if axes := op.attribute("pending"):
+            if isinstance(op, DistOp) or not nests(axes, devices):
+                raise op.error(f"cannot be pending on {show_axes(axes)}; fix it")
+            added = _partners(axes)
+            joint = added if state[0] <= added else {a + b for a in added for b in state[0]}
+            state = frozenset(joint), op.signature.rule.reduce
+        if state != _SETTLED:
+            pending[id(op.result)] = state
+    for k, output in enumerate(function.outputs):
+        if id(output) in pending:
+            raise ParcompError(f"result {k} is a pending reduction; all-reduce it", function.place)
+
+
+@dataclass(frozen=True)
+class VerifyLoweredPass(Pass):
+    """Checks that groups partition the devices, and that each pending reduction is done once.
+
+    A pending value may pass only through linear ops, and never reaches a result. All ranks run one
+    list of ops without branches, so they meet in the same collectives in the same order; in a
+    specialised program, each listed group must be the one that its axes give.
+    """
+
+    name = "verify-lowered"
+
+    def transform(self, function: Function, options: Options) -> None:
+        verify_lowered(function)

@@ -1,0 +1,40 @@
+"""Lets pending sums pass through linear ops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from parcomp.analysis.graph import Graph
+from parcomp.api.options import Options
+from parcomp.ir.function import Function
+from parcomp.passes.base import Pass
+from parcomp.sharding.layout import as_set
+from parcomp.sharding.rule import RESULT
+
+
+@dataclass(frozen=True)
+class DeferReductionsPass(Pass):
+    """Outside the forward pass, keeps a sum pending through the linear ops that alone use it.
+
+    So the gradients of a weight with two uses are added on each device and reduced once.
+    """
+
+    name = "defer-reductions"
+
+    def transform(self, function: Function, options: Options) -> None:
+        graph = Graph(function)
+        outputs = set(graph.outputs)
+        for node in graph.computed:
+            rule, placement = graph.signatures[node].rule, graph.placements[node]
+            if graph.phases[node] == "forward" or not rule.linear or not placement:
+                continue
+            for operand, needed in zip(graph.operands[node], graph.layouts(node)):
+                given = graph.layouts(operand)[RESULT]
+                alone = len(graph.uses[operand]) == 1 and operand not in outputs
+                # A gradient's reduction must not wait for the update.
+                alone &= graph.phases[operand] == graph.phases[node]
+                if alone and given.partial and (given.dims, given.reduce) == (needed.dims, "sum"):
+                    trial = placement._replace(partial=as_set({*placement.partial, *given.partial}))
+                    placement = trial if rule.allows(trial, graph.devices) else placement
+            if placement.partial:
+                graph.placements[node] = graph.op(node).placement = placement

@@ -1,0 +1,68 @@
+"""Writes the pins that came as options into the IR."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from parcomp.analysis.strategies import check_counts
+from parcomp.api.options import Options
+from parcomp.errors import ParcompError, suggest
+from parcomp.ir.attributes import convert, quoted
+from parcomp.ir.function import Function
+from parcomp.ir.op import require
+from parcomp.passes.base import Pass
+from parcomp.sharding.layout import Layout, grid
+from parcomp.sharding.spec import Spec
+
+
+def _arrival(counts: Any, spec: Spec, devices: int) -> Layout:
+    counts = convert("its pin", "Dims", (counts,) if isinstance(counts, int) else counts)
+    example = ",".join(["1"] * spec.ndim)
+    require(len(counts) == spec.ndim, f"{spec} needs {spec.ndim} counts; write them as {example}")
+    check_counts(counts, devices)
+    require(all(size or n == 1 for size, n in zip(spec.shape, counts)), "an empty dim takes 1")
+    return Layout(grid(counts))
+
+
+@dataclass(frozen=True)
+class ApplyPinsPass(Pass):
+    """Turns each of `pins` into an op's `strategy` or an argument's `dist.pin`.
+
+    Argument `i` also answers to `arg<i>`. Mode `data-parallel` drops the ops' pins instead.
+    """
+
+    name = "apply-pins"
+
+    def transform(self, function: Function, options: Options) -> None:
+        arguments, specs = list(function.arguments), function.input_specs
+        numbers = {argument.name: n for n, argument in enumerate(arguments)}
+        ops = {op.label: op for op in function.ops if op.inputs}
+        for name, counts in options.pins.items():
+            nested = isinstance(counts, tuple) and any(isinstance(item, tuple) for item in counts)
+            positional = re.fullmatch(r"arg(\d{1,9})", name)
+            n = numbers.get(name, int(positional[1]) if positional else len(arguments))
+            if name in ops and (nested or n >= len(arguments)):
+                try:
+                    ops[name].set_attribute("strategy", convert("its pin", "Strategy", counts))
+                except ParcompError as error:
+                    raise ops[name].error(error.message) from None
+                ops[name].placement = None
+            elif n < len(arguments):
+                try:
+                    layout = _arrival(counts, specs[n], function.devices)
+                except ParcompError as error:
+                    message = f"argument {quoted(name)}: {error.message}"
+                    raise ParcompError(message, function.place) from None
+                arguments[n] = replace(arguments[n], pin=layout, layout=None)
+            else:
+                fix = suggest(name, [*numbers, *ops])
+                raise ParcompError(
+                    f"no argument or op to pin is named {name!r}; {fix}", function.place
+                )
+        if options.mode == "data-parallel":
+            for op in ops.values():
+                op.set_attribute("strategy", None)
+                op.placement = None
+        function.annotate(arguments, function.results)

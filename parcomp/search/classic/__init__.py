@@ -1,0 +1,1 @@
+"""The classic cost model, and its search for the forward ops' splits."""
