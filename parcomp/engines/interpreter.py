@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -11,6 +11,9 @@ from parcomp.ir.attributes import Value
 from parcomp.ir.function import Function
 from parcomp.ir.op import Op, Signature
 from parcomp.sharding.spec import numpy_dtype
+
+Evaluator = Callable[[Signature, Sequence[np.ndarray]], np.ndarray]
+"""What computes one op: `evaluate`, or one from `rounding` that rounds in another way."""
 
 
 def evaluate(signature: Signature, arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -41,7 +44,9 @@ def with_last_uses(function: Function) -> Iterator[tuple[Op, list[Value]]]:
         yield op, [value for value in dict.fromkeys((*op.inputs, op.result)) if last[value] is op]
 
 
-def interpret(module: ModuleOp, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+def interpret(
+    module: ModuleOp, arrays: Sequence[np.ndarray], evaluate: Evaluator = evaluate
+) -> list[np.ndarray]:
     """The results of a single-device module, for one array of the right dtype an argument."""
     function = Function(module)
     values = dict(zip(function.inputs, map(np.asarray, arrays), strict=True))

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.analysis.liveness import memory_profile
 from parcomp.dialects.dist import DistOp, OffsetOp, ReshardOp
-from parcomp.engines.interpreter import evaluate, with_last_uses
+from parcomp.engines.interpreter import Evaluator, evaluate, with_last_uses
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.ir.op import Op
@@ -36,7 +36,8 @@ def check_size(function: Function) -> None:
 class Simulator:
     """Steps all devices through each op. `peak_bytes` is the most that one of them held."""
 
-    def __init__(self) -> None:
+    def __init__(self, evaluate: Evaluator = evaluate) -> None:
+        self.evaluate = evaluate
         self.peak_bytes = 0
 
     def run(self, lowered: ModuleOp, shards: Sequence[Sequence[np.ndarray]]) -> list[Shards]:
@@ -45,14 +46,16 @@ class Simulator:
         live = sum(shard[0].nbytes for shard in values.values())
         self.peak_bytes = live
         for op, finished in with_last_uses(function):
-            values[op.result] = _step(op, [values[x] for x in op.inputs], function.devices)
+            values[op.result] = _step(
+                op, [values[x] for x in op.inputs], function.devices, self.evaluate
+            )
             live += values[op.result][0].nbytes
             self.peak_bytes = max(self.peak_bytes, live)
             live -= sum(values.pop(value)[0].nbytes for value in finished)
         return [values[output] for output in function.outputs]
 
 
-def _step(op: Op, operands: list[Shards], devices: int) -> Shards:
+def _step(op: Op, operands: list[Shards], devices: int, evaluate: Evaluator) -> Shards:
     signature = op.signature
     if isinstance(op, OffsetOp):
         return [op.on(rank, **signature.attrs) for rank in range(devices)]
