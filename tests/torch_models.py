@@ -15,7 +15,6 @@ from parcomp.importers.torch.tensors import to_numpy
 from parcomp.ir.function import Function
 from parcomp.ir.verifier import verify
 from parcomp.ir.weights import attached
-from parcomp.passes.training.autodiff import AutodiffPass
 
 
 class Call(nn.Module):
@@ -212,8 +211,7 @@ def assert_agrees(model, args=(), kwargs=None, *, gradients=True, tolerance=1e-4
     if "devices" in options:
         found = parcomp.parallelize(imported.module, **options).run(arrays)
     elif gradients:
-        step = imported.module.clone()
-        AutodiffPass(parcomp.Options(**options)).run(step)
+        step = parcomp.PassManager("autodiff", **options).run(imported.module).lowered
         found = interpret(step, arrays)
     else:
         found = interpret(imported.module, arrays)

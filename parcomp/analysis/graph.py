@@ -117,6 +117,9 @@ class Graph:
     def name(self, node: int) -> str:
         return self.arguments[node].name if node < self.first_op else self.op(node).label
 
+    def origin(self, node: int) -> str:
+        return self.arguments[node].name if node < self.first_op else self.op(node).origin
+
     def is_source(self, node: int) -> bool:
         return node >= self.first_op and not self.operands[node]
 

@@ -246,6 +246,11 @@ class Options:
 FIELDS = {option.name: option for option in dataclasses.fields(Options)}
 
 
+def default_of(name: str) -> Any:
+    """A dataclass field with the default of an option, for a pass that takes the option."""
+    return field(default_factory=lambda: FIELDS[name].metadata["default"])
+
+
 def given(options: Options) -> dict[str, Any]:
     """The options that were set on purpose, even if to their defaults."""
     return {name: getattr(options, name) for name in options.__dict__["_given"]}

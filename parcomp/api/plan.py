@@ -16,6 +16,7 @@ from parcomp.ir.function import Function
 from parcomp.ir.op import Signature, place_of
 from parcomp.passes.planning.strategies import Planned
 from parcomp.passes.training.decompose import expansion
+from parcomp.passes.training.expansion import step_name
 from parcomp.search.classic import costs as classic
 from parcomp.search.outcome import Alternative, Baseline
 from parcomp.sharding.layout import Axes
@@ -151,10 +152,10 @@ class Plan:
         graph = self._graph
         nodes = {graph.name(node): node for node in graph.computed}
         if op not in nodes:
-            steps = [name for name in nodes if name.startswith(f"{op}$")]
+            steps = [node for node in graph.computed if graph.origin(node) == op]
             if op in self._composites and steps:
                 # The step that reads the composite's first operand shows how that is split.
-                return self._outcome.alternatives(nodes[steps[0]])
+                return self._outcome.alternatives(steps[0])
             raise ParcompError(f"there is no op {op!r}; {suggest(op, nodes)}", graph.function.place)
         return self._outcome.alternatives(nodes[op])
 
@@ -185,7 +186,7 @@ def _boundary(name: str, composite: Signature, layouts: Mapping[str, Any]) -> tu
     template = expansion(composite)
     found: dict[int | None, Any] = {}
     for position, (_, operands) in enumerate(template.steps):
-        if step := operands and layouts.get(f"{name}${position}", layouts.get(name)):
+        if step := operands and layouts.get(step_name(name, position), layouts.get(name)):
             for slot, operand in enumerate(operands):
                 found.setdefault(operand, step[slot])
             found[len(template.inputs) + position] = step[RESULT]

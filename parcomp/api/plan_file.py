@@ -220,7 +220,7 @@ def place(graph: Graph, options: Options) -> None:
         with _blamed_on(path, f"{name!r}: "):
             if node >= graph.first_op:
                 # The steps of a pinned composite have taken over its placement.
-                named = name in options.pins or name.partition("$")[0] in options.pins
+                named = name in options.pins or graph.origin(node) in options.pins
                 if not (named and graph.placements[node]):
                     entry = document["strategies"][name], document["placements"].get(name)
                     graph.placements[node] = _op(graph, node, *entry)

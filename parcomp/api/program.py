@@ -49,7 +49,7 @@ class Program:
         lowered: ModuleOp,
         plan: Plan | None,
         reference: Callable[[], ModuleOp],
-        sharded: Graph | None,
+        sharded: Callable[[], Graph | None],
     ) -> None:
         self.lowered, self._plan = lowered, plan
         self._reference, self._sharded = reference, sharded
@@ -155,7 +155,7 @@ class Program:
 
     def _first_difference(self, arrays: Sequence[np.ndarray], engine: str) -> str:
         """Runs again, with the result of every op of the global program returned."""
-        graph, function = self._sharded, Function(self.lowered)
+        graph, function = self._sharded(), Function(self.lowered)
         if graph is None:
             return ""
         rewriter, nodes = Rewriter(function), {graph.name(node): node for node in graph.computed}

@@ -37,6 +37,8 @@ ATTRIBUTES = {
     "phase": "str",
     "group": "Dims",
     "reason": "str",
+    "scope": "str",
+    "origin": "str",
 }
 """What users and passes may write on any op, beside its own attributes."""
 
@@ -139,7 +141,7 @@ def _shared_literal(key: str, value: Any) -> LiteralAttr:
 
 
 def literal_attribute(key: str, value: Any) -> LiteralAttr:
-    return LiteralAttr(value) if key == "name" else _shared_literal(key, value)
+    return LiteralAttr(value) if key in ("name", "origin") else _shared_literal(key, value)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -225,6 +227,11 @@ class Op(Operation):
     def label(self) -> str:
         """The name by which pins and plans know the op."""
         return self.attribute("name", "")
+
+    @property
+    def origin(self) -> str:
+        """The name of the op or parameter in the user's program that this op is or came from."""
+        return self.attribute("origin") or self.label
 
     @property
     def phase(self) -> str:

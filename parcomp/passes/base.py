@@ -1,67 +1,74 @@
-"""What all passes share: how they get their options."""
+"""What all passes share: their options, their prerequisites, and whether they change results."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from parcomp.api import plan_file
-from parcomp.api.options import DEFAULT_PRESET, Options, given
-from parcomp.cost.cluster import Cluster
-from parcomp.errors import ParcompError
-from parcomp.ir.function import DEFAULT_DEVICES, Function
+from parcomp.api.options import FIELDS, Options, objectives_of
+from parcomp.ir.function import Function
 
-
-def resolve(function: Function, options: Options) -> Options:
-    """`options` over the module's own, with the devices, cost model and cluster settled."""
-    try:
-        stored = function.setting("parcomp.options", {})
-        if not isinstance(stored, dict):
-            raise ParcompError("parcomp.options must be a dictionary such as {beta = 400.0}")
-        inherited = given(Options(**stored))
-    except ParcompError as error:
-        raise ParcompError(error.message, error.place or function.place) from None
-    if options.cluster:
-        inherited.pop("devices", None)
-    if options.plan:
-        inherited |= plan_file.settings(options)
-    merged = Options(**inherited | given(options))
-    cluster, devices = merged.cluster, merged.devices
-    if cluster and devices not in (None, cluster.devices):
-        raise ParcompError(
-            f"the cluster {cluster.name} has {cluster.devices} devices, not {devices}; "
-            "leave out the device count, or change the cluster"
-        )
-    devices = cluster.devices if cluster else devices or function.setting("dist.devices")
-    devices = devices or DEFAULT_DEVICES
-    if function.is_local and devices != function.devices:
-        message = f"this program was lowered for {function.devices} devices, not {devices}"
-        raise ParcompError(f"{message}; start from the single-device one", function.place)
-    imported = function.setting("parcomp.source") is not None
-    model = merged.cost_model or ("time" if cluster or imported else "classic")
-    if model == "time" and not cluster:
-        cluster = Cluster.preset(DEFAULT_PRESET, devices)
-    return merged.replace(devices=devices, cost_model=model, cluster=cluster)
+_DERIVED: dict[str, Callable[[Options], Any]] = {
+    "objectives": objectives_of,
+    "train": lambda options: bool(objectives_of(options)),
+    "options": lambda options: options,
+}
+"""Fields that several options decide together."""
 
 
 @dataclass(frozen=True)
 class Pass(ModulePass):
-    """Any option can be given to any pass: `search-strategies{devices=8 beta=400}`."""
+    """A rewrite of a module's function. Its fields are its options.
 
-    options: Options = field(default_factory=Options)
+    In a pipeline, a field that is named like a field of `Options` takes that option's value.
+    What earlier passes decided, a pass reads from the IR.
+    """
+
+    @classmethod
+    def from_options(cls, options: Options) -> Self:
+        values = {}
+        for field in fields(cls):
+            if field.name in _DERIVED:
+                values[field.name] = _DERIVED[field.name](options)
+            elif field.name in FIELDS:
+                values[field.name] = getattr(options, field.name)
+        return cls(**values)
+
+    @property
+    def changes_meaning(self) -> bool:
+        """Whether the function then computes other results, so that the reference needs it too."""
+        return False
+
+    def prerequisites(self) -> Sequence[Pass]:
+        """The passes that a pipeline runs just before this one, each only if it `is_needed`."""
+        return ()
+
+    def is_needed(self, function: Function) -> bool:
+        """As a prerequisite: whether the function holds anything for this pass to do."""
+        return True
+
+    def transform(self, function: Function) -> None:
+        raise NotImplementedError
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        self.run(op)
+        self.transform(Function(op))
 
-    def run(self, module: ModuleOp) -> Any:
-        function = Function(module)
-        options = resolve(function, self.options)
-        function.set("dist.devices", options.devices)
-        return self.transform(function, options)
 
-    def transform(self, function: Function, options: Options) -> Any:
-        raise NotImplementedError
+def scheduled(step: Pass, module: ModuleOp) -> Iterator[Pass]:
+    """`step`, after the prerequisites that the module needs. Run each before taking the next."""
+    for prerequisite in step.prerequisites():
+        if prerequisite.is_needed(Function(module)):
+            yield from scheduled(prerequisite, module)
+    yield step
+
+
+def run_passes(steps: Sequence[Pass], module: ModuleOp) -> None:
+    """Runs passes and their prerequisites on a scratch module that nobody watches."""
+    for step in steps:
+        for each in scheduled(step, module):
+            each.transform(Function(module))

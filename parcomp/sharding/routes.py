@@ -11,8 +11,8 @@ from parcomp.sharding.layout import Axes, Layout, as_set, count
 from parcomp.sharding.reshard import plan_reshard
 from parcomp.sharding.spec import Dims
 
-Want = tuple[Layout, str]
-"""The layout that a use needs, and the phase in which it runs."""
+Want = tuple[Layout, str | None]
+"""The layout that a use needs, and its scope: the uses with which it may share a gathered copy."""
 
 _LOCAL = ("slice", "reshape", "resize", "keep_first")
 
@@ -73,10 +73,10 @@ def _price(shape: Dims, source: Layout, target: Layout) -> tuple[float, int]:
 
 
 @lru_cache(maxsize=1 << 16)
-def route(shape: Dims, source: Layout, wants: tuple[Want, ...], regather: bool) -> Route:
+def route(shape: Dims, source: Layout, wants: tuple[Want, ...], regather: bool = True) -> Route:
     """Each use takes the cheapest copy so far, and a pending reduction is done once.
 
-    With `regather`, a gathered copy serves only its own phase, so it is freed in between.
+    With `regather`, a gathered copy serves only its own scope, so it is freed in between.
     """
     settled = [layout for layout, _ in wants if not layout.partial]
     if not source.partial or not settled:
@@ -100,16 +100,16 @@ def _greedy(
         hops.append((0, hub))
     shards = count(copies[-1][0].axes)
     served = []
-    for layout, phase in wants:
+    for layout, scope in wants:
         usable = [
             i
             for i, (have, only) in enumerate(copies)
-            if only in (None, phase) and (layout.partial or not have.partial)
+            if only in (None, scope) and (layout.partial or not have.partial)
         ]
         start = min(usable, key=lambda i: _price(shape, copies[i][0], layout))
         if copies[start][0] != layout:
             hops.append((start, layout))
-            copies.append((layout, phase if regather and count(layout.axes) < shards else None))
+            copies.append((layout, scope if regather and count(layout.axes) < shards else None))
             start = len(hops)
         served.append(start)
     return Route(tuple(hops), tuple(served))

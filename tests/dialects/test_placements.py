@@ -7,10 +7,9 @@ import pytest
 
 from fuzz.differential import compare
 from fuzz.layouts import random_axes, random_digits
-from parcomp.api.options import Options
 from parcomp.engines.interpreter import evaluate
 from parcomp.ir.function import Function
-from parcomp.passes.pipelines import parse_pipeline
+from parcomp.passes.manager import PassManager
 from parcomp.sharding.layout import Axis, as_set, canonical
 from parcomp.sharding.rule import Placement
 from tests.op_examples import EXAMPLES, assert_close
@@ -47,9 +46,7 @@ def test_every_placement_gives_the_single_device_result(example):
         if rule.allows(placement, devices):
             lowered = example.module()
             Function(lowered).ops[0].placement = placement
-            passes = "shard,insert-collectives,verify-lowered"
-            for each in parse_pipeline(passes, Options(devices=devices)):
-                each.run(lowered)
+            lowered = PassManager("shard,insert-collectives", devices=devices).run(lowered).lowered
             outcome = compare(reference, lowered, arrays)
             assert not outcome.failed, f"{placement} on {devices} devices"
 

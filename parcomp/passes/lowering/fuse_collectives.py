@@ -7,8 +7,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from parcomp.analysis.liveness import memory_profile
-from parcomp.api.options import Options
-from parcomp.cost.prices import DEFAULT_BUCKET_BYTES
 from parcomp.dialects.dist import AllReduceOp, DistOp, ReduceScatterOp
 from parcomp.dialects.nn.base import inverse
 from parcomp.dialects.nn.slicing import sliced
@@ -16,7 +14,8 @@ from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
 from parcomp.ir.op import Op, literal_attribute
 from parcomp.ir.rewriting import Rewriter
-from parcomp.passes.base import Pass
+from parcomp.passes.lowering.base import LoweringPass
+from parcomp.passes.settings import Lowering
 from parcomp.sharding.layout import count
 
 _SHARED = -1
@@ -129,19 +128,23 @@ def _fused(function: Function, buckets: list[list[Op]]) -> Rewriter:
 
 
 @dataclass(frozen=True)
-class FuseCollectivesPass(Pass):
+class FuseCollectivesPass(LoweringPass):
     """Gives the gradients of a bucket one collective, right after the last of them.
 
     Buckets are the groups that `assign-buckets` gave, or else runs of `fusion_bytes`. Gradients
     that differ in devices or dtype travel apart. Buckets by size shrink to fit the memory limit.
+    Both sizes default to those in the module's `dist.lowering`.
     """
 
     name = "fuse-collectives"
 
-    def transform(self, function: Function, options: Options) -> None:
-        timed = options.cost_model == "time" and options.cluster
-        size = options.fusion_bytes or (DEFAULT_BUCKET_BYTES if timed else None)
-        limit = timed and (options.memory_limit or timed.memory)
+    fusion_bytes: int | None = None
+    memory_limit: int | None = None
+
+    def transform(self, function: Function) -> None:
+        lowering = Lowering.of(function)
+        size = self.fusion_bytes or lowering.bucket_bytes
+        limit = self.memory_limit or lowering.memory_limit
         reductions = gradient_reductions(function) if function.is_local else {}
         position = {op: i for i, op in enumerate(reductions)}
         grouped = any(argument.bucket for argument in function.arguments)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from parcomp.api.options import Options
 from parcomp.dialects.dist import ReshardOp
 from parcomp.dialects.nn.base import replaced
 from parcomp.dialects.nn.slicing import sliced
@@ -14,7 +13,7 @@ from parcomp.ir.builder import KINDS, Builder
 from parcomp.ir.function import Function
 from parcomp.ir.op import Op
 from parcomp.ir.rewriting import Rewriter
-from parcomp.passes.base import Pass
+from parcomp.passes.lowering.base import LoweringPass
 from parcomp.sharding.layout import Layout, nests
 from parcomp.sharding.reshard import ReshardStep, plan_reshard
 from parcomp.sharding.routes import route
@@ -48,11 +47,11 @@ def _emit(b: Builder, x: Value, step: ReshardStep, reason: str | None, pending: 
 class _Copies:
     """The layouts in which one value is held. Each is made when it is first wanted."""
 
-    def __init__(self, requests: list[Op], regather: bool) -> None:
+    def __init__(self, requests: list[Op]) -> None:
         attrs = requests[0].signature.attrs
         self.requests, self.whole, self.source = requests, attrs["whole"], attrs["source"]
-        wants = tuple((op.signature.attrs["target"], op.phase) for op in requests)
-        self.route = route(self.whole, self.source, wants, regather)
+        wants = tuple((op.signature.attrs["target"], op.attribute("scope")) for op in requests)
+        self.route = route(self.whole, self.source, wants)
         self.layouts: list[Layout] = [self.source, *(layout for _, layout in self.route.hops)]
         self.values: dict[int, Value] = {}
 
@@ -68,18 +67,18 @@ class _Copies:
 
 
 @dataclass(frozen=True)
-class InsertCollectivesPass(Pass):
+class InsertCollectivesPass(LoweringPass):
     """Replaces each `dist.reshard` by collectives, and serves all uses of a value together.
 
     A pending reduction is done once, right after its op, and as a reduce-scatter where it is
     wanted split. Any other copy is made at its first use, from the cheapest one that exists.
-    Under the time model a gathered copy serves one phase only, so a weight is freed after the
-    forward pass and gathered again for the backward pass.
+    A gathered copy that is made for a reshard with a `scope` serves only that scope, so a weight
+    can be freed after the forward pass and gathered again for the backward pass.
     """
 
     name = "insert-collectives"
 
-    def transform(self, function: Function, options: Options) -> None:
+    def transform(self, function: Function) -> None:
         if not function.is_local:
             raise ParcompError("this is a single-device program; run shard first", function.place)
         requests: dict[int, list[Op]] = {}
@@ -88,7 +87,7 @@ class InsertCollectivesPass(Pass):
                 same = requests.setdefault(id(op.inputs[0]), [])
                 same.append(op)
                 _check(op, same[0], function.devices)
-        held = {key: _Copies(ops, options.cost_model == "time") for key, ops in requests.items()}
+        held = {key: _Copies(ops) for key, ops in requests.items()}
         rewriter = Rewriter(function)
         for op in function.ops:
             if isinstance(op, ReshardOp):

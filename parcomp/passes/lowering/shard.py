@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from parcomp.analysis.graph import Graph
-from parcomp.api.options import Options
 from parcomp.dialects.nn.base import Site, TensorOp
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
 from parcomp.ir.function import Function
 from parcomp.ir.op import Signature, literal_attribute
 from parcomp.passes.base import Pass
+from parcomp.passes.lowering.base import LoweringPass
 from parcomp.passes.lowering.borders import masked, with_halo
-from parcomp.passes.training.decompose import decompose
+from parcomp.passes.settings import Lowering
+from parcomp.passes.training.decompose import DecomposePass
 from parcomp.sharding.layout import Layout, is_even, is_plain
 from parcomp.sharding.rule import RESULT
 from parcomp.sharding.spec import Spec
@@ -39,10 +41,10 @@ def _local_op(
 
 
 class _Sharder:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, regather: bool) -> None:
         arrivals = ((graph.spec(n), graph.layouts(n)[RESULT]) for n in range(graph.first_op))
         self.b = Builder(Spec(held.local_shape(s.shape), s.dtype) for s, held in arrivals)
-        self.graph = graph
+        self.graph, self.regather = graph, regather
         self.shards: dict[int, Value] = dict(enumerate(self.b.block.args))
         self.copies: dict[tuple[int, Layout, str], Value] = {}
         self.plain: dict[tuple[Signature, tuple[Layout, ...]], Signature] = {}
@@ -61,23 +63,28 @@ class _Sharder:
                 signature.rule.adopt(signature.rule.replicated, RESULT, layout, graph.devices)
             )
             shard = _local_op(self.b, signature, layouts, [])
-            return self._reshard(node, shard, layouts[RESULT], layout, user)
+            return self._reshard(node, shard, layouts[RESULT], layout, phase, user)
         held = graph.layouts(node)[RESULT]
         if held == layout:
             return self.shards[node]
         if (node, layout, phase) not in self.copies:
-            copy = self._reshard(node, self.shards[node], held, layout, user)
+            copy = self._reshard(node, self.shards[node], held, layout, phase, user)
             self.copies[node, layout, phase] = copy
         return self.copies[node, layout, phase]
 
-    def _reshard(self, node: int, shard: Value, source: Layout, target: Layout, user: str) -> Value:
+    def _reshard(
+        self, node: int, shard: Value, source: Layout, target: Layout, phase: str, user: str
+    ) -> Value:
         if source == target:
             return shard
         whole, reason = (
             self.graph.spec(node).shape,
             f"{self.graph.name(node) or 'a constant'} to {user}",
         )
-        return self.b.dist_reshard(shard, whole=whole, source=source, target=target, reason=reason)
+        scope = phase if self.regather else None
+        return self.b.dist_reshard(
+            shard, whole=whole, source=source, target=target, reason=reason, scope=scope
+        )
 
     def add(self, node: int) -> None:
         graph, b = self.graph, self.b
@@ -112,25 +119,28 @@ def _output_layout(graph: Graph, k: int, plain: bool) -> Layout:
 
 
 @dataclass(frozen=True)
-class ShardPass(Pass):
+class ShardPass(LoweringPass):
     """Gives each op the local shapes of its placement; one without a placement runs whole.
 
     A `dist.reshard` stands wherever a use needs another layout than its operand has. Padding is
     masked before a reduction, a window fetches its halo, and an op whose result is a pending
-    reduction is marked `pending`.
+    reduction is marked `pending`. If `dist.lowering` says `regather`, each reshard's `scope` is
+    its phase.
     """
 
     name = "shard"
 
-    def transform(self, function: Function, options: Options) -> Graph:
-        if decompose(function, training=False):
-            function = Function(function.module)
-        graph = Graph(function)
+    plain_boundaries: bool = False
+
+    def prerequisites(self) -> Sequence[Pass]:
+        return (DecomposePass(),)
+
+    def transform(self, function: Function) -> None:
+        graph, lowering = Graph(function), Lowering.of(function)
         graph.arrive_as_first_used()
-        sharder, needed = _Sharder(graph), graph.ancestors(graph.outputs)
-        layouts = [
-            _output_layout(graph, k, options.plain_boundaries) for k in range(len(graph.outputs))
-        ]
+        sharder, needed = _Sharder(graph, lowering.regather), graph.ancestors(graph.outputs)
+        plain = self.plain_boundaries or lowering.plain_boundaries
+        layouts = [_output_layout(graph, k, plain) for k in range(len(graph.outputs))]
         returned: dict[int, list[int]] = {}
         for k, node in enumerate(graph.outputs):
             returned.setdefault(node, []).append(k)
@@ -150,4 +160,3 @@ class ShardPass(Pass):
         ]
         function.replace(sharder.b, [outputs[k] for k in range(len(results))], arguments, results)
         function.set("dist.local", True)
-        return graph

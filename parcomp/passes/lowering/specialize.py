@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from parcomp.api.options import Options
 from parcomp.dialects.dist import DistOp, OffsetOp
 from parcomp.dialects.nn.slicing import sliced
 from parcomp.errors import ParcompError
@@ -20,8 +19,10 @@ class SpecializePass(Pass):
 
     name = "specialize-rank"
 
-    def transform(self, function: Function, options: Options) -> None:
-        rank, devices = options.rank or 0, function.devices
+    rank: int | None = None
+
+    def transform(self, function: Function) -> None:
+        rank, devices = self.rank or 0, function.devices
         if not function.is_local:
             raise ParcompError("this is a single-device program; run shard first", function.place)
         if rank >= devices:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from parcomp.api.options import Options
 from parcomp.dialects.dist import AllReduceOp, DistOp, ExchangeOp, ReduceScatterOp, ReshardOp
 from parcomp.dialects.nn.elementwise import SelectOp
 from parcomp.dialects.nn.slicing import ConcatOp, SliceOp
@@ -124,5 +123,5 @@ class VerifyLoweredPass(Pass):
 
     name = "verify-lowered"
 
-    def transform(self, function: Function, options: Options) -> None:
+    def transform(self, function: Function) -> None:
         verify_lowered(function)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from parcomp.analysis.graph import Graph
-from parcomp.api.options import Options
+from parcomp.api.options import Options, default_of
 from parcomp.ir.function import Function
 from parcomp.passes.base import Pass
 from parcomp.search.classic.buckets import assign_buckets
@@ -17,9 +17,19 @@ class AssignBucketsPass(Pass):
 
     name = "assign-buckets"
 
-    def transform(self, function: Function, options: Options) -> None:
+    fusion_bytes: int | None = default_of("fusion_bytes")
+    fusion_algorithm: int = default_of("fusion_algorithm")
+    fusion_times: int = default_of("fusion_times")
+    fusion_tail_percent: float = default_of("fusion_tail_percent")
+    fusion_tail_time: float = default_of("fusion_tail_time")
+    fusion_inherent_time: float = default_of("fusion_inherent_time")
+    fusion_bandwidth: float = default_of("fusion_bandwidth")
+    fusion_computation_time: float = default_of("fusion_computation_time")
+    fusion_distance: str = default_of("fusion_distance")
+
+    def transform(self, function: Function) -> None:
         graph = Graph(function)
         graph.arrive_as_first_used()
-        groups = assign_buckets(graph, options)
+        groups = assign_buckets(graph, Options(**asdict(self)))
         arguments = [replace(a, bucket=groups.get(n)) for n, a in enumerate(function.arguments)]
         function.annotate(arguments, function.results)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from parcomp.analysis.graph import Graph
-from parcomp.api.options import Options
 from parcomp.ir.function import Function
 from parcomp.passes.base import Pass
 from parcomp.sharding.layout import as_set
@@ -21,7 +20,7 @@ class DeferReductionsPass(Pass):
 
     name = "defer-reductions"
 
-    def transform(self, function: Function, options: Options) -> None:
+    def transform(self, function: Function) -> None:
         graph = Graph(function)
         outputs = set(graph.outputs)
         for node in graph.computed:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from parcomp.analysis.strategies import check_counts
-from parcomp.api.options import Options
+from parcomp.api.options import default_of
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import convert, quoted
 from parcomp.ir.function import Function
@@ -15,6 +16,19 @@ from parcomp.ir.op import require
 from parcomp.passes.base import Pass
 from parcomp.sharding.layout import Layout, grid
 from parcomp.sharding.spec import Spec
+
+_POSITIONAL = re.compile(r"arg(\d{1,9})")
+
+
+def split_pins(function: Function, pins: Mapping[str, Any]) -> tuple[dict, dict]:
+    """The pins on what the user wrote, and the rest, which name ops that passes make."""
+    if not pins:
+        return {}, {}
+    names = {argument.name for argument in function.arguments} | {op.origin for op in function.ops}
+    written = {
+        name: pin for name, pin in pins.items() if name in names or _POSITIONAL.fullmatch(name)
+    }
+    return written, {name: pin for name, pin in pins.items() if name not in written}
 
 
 def _arrival(counts: Any, spec: Spec, devices: int) -> Layout:
@@ -35,13 +49,16 @@ class ApplyPinsPass(Pass):
 
     name = "apply-pins"
 
-    def transform(self, function: Function, options: Options) -> None:
+    pins: Mapping[str, Any] = default_of("pins")
+    mode: str = default_of("mode")
+
+    def transform(self, function: Function) -> None:
         arguments, specs = list(function.arguments), function.input_specs
         numbers = {argument.name: n for n, argument in enumerate(arguments)}
         ops = {op.label: op for op in function.ops if op.inputs}
-        for name, counts in options.pins.items():
+        for name, counts in self.pins.items():
             nested = isinstance(counts, tuple) and any(isinstance(item, tuple) for item in counts)
-            positional = re.fullmatch(r"arg(\d{1,9})", name)
+            positional = _POSITIONAL.fullmatch(name)
             n = numbers.get(name, int(positional[1]) if positional else len(arguments))
             if name in ops and (nested or n >= len(arguments)):
                 try:
@@ -61,7 +78,7 @@ class ApplyPinsPass(Pass):
                 raise ParcompError(
                     f"no argument or op to pin is named {name!r}; {fix}", function.place
                 )
-        if options.mode == "data-parallel":
+        if self.mode == "data-parallel":
             for op in ops.values():
                 op.set_attribute("strategy", None)
                 op.placement = None

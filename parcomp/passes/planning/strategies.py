@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.liveness import memory_profile
@@ -15,10 +18,11 @@ from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.ir.rewriting import cloned
-from parcomp.passes.base import Pass
+from parcomp.passes.base import Pass, run_passes
 from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
 from parcomp.passes.lowering.shard import ShardPass
-from parcomp.passes.training.decompose import decompose
+from parcomp.passes.settings import Lowering
+from parcomp.passes.training.decompose import DecomposePass
 from parcomp.search.classic import costs as classic_costs
 from parcomp.search.classic import search as classic
 from parcomp.search.outcome import Outcome
@@ -33,6 +37,11 @@ class Planned(NamedTuple):
     graph: Graph
     outcome: Outcome
     options: Options
+
+
+def last_search(module: ModuleOp) -> Planned | None:
+    """The priced graph that a strategy pass left with the module, to spare a second pricing."""
+    return module.__dict__.get("_planned")
 
 
 def _warn_of_unsplittable(graph: Graph) -> None:
@@ -56,31 +65,35 @@ def _warn_of_unsplittable(graph: Graph) -> None:
         )
 
 
-def _peak(graph: Graph, options: Options) -> int:
+def _peak(graph: Graph) -> int:
     """The peak memory of the program that the placements so far would lower to."""
     graph.store()
     module = cloned(graph.function.module)
-    for lowering in (ShardPass, InsertCollectivesPass):
-        lowering(options).run(module)
+    run_passes([ShardPass(), InsertCollectivesPass()], module)
     return int(memory_profile(Function(module)).max())
 
 
+@dataclass(frozen=True)
 class StrategyPass(Pass):
+    options: Options
+    """Resolved for the module. They choose the cost model and tune its search."""
+
     searches: ClassVar[bool] = False
+
+    def prerequisites(self) -> Sequence[Pass]:
+        return (DecomposePass(),) if self.options.cost_model == "time" else ()
 
     def place(self, graph: Graph, options: Options) -> None:
         """Decides what this pass decides before the cost model has its say."""
 
-    def transform(self, function: Function, options: Options) -> Planned:
+    def transform(self, function: Function) -> None:
+        options = self.options
+        Lowering.implied_by(options).store(function)
+        graph = Graph(function)
+        self.place(graph, options)
         if options.cost_model == "time":
-            if decompose(function, training=False):
-                function = Function(function.module)
-            graph = Graph(function)
-            self.place(graph, options)
-            outcome = timed.search(graph, options, self.searches, lambda: _peak(graph, options))
+            outcome = timed.search(graph, options, self.searches, lambda: _peak(graph))
         else:
-            graph = Graph(function)
-            self.place(graph, options)
             outcome = classic.search(graph, options, self.searches)
         _warn_of_unsplittable(graph)
         graph.store()
@@ -88,7 +101,7 @@ class StrategyPass(Pass):
         if options.cost_model == "time" and options.cluster:
             summary["cluster"] = options.cluster.name
         function.set("dist.plan", summary | {"optimal": outcome.optimal})
-        return Planned(graph, outcome, options)
+        function.module.__dict__["_planned"] = Planned(graph, outcome, options)
 
 
 @dataclass(frozen=True)
@@ -176,7 +189,7 @@ class ElementwiseFollowPass(Pass):
 
     name = "elementwise-follow"
 
-    def transform(self, function: Function, options: Options) -> None:
+    def transform(self, function: Function) -> None:
         for op in function.ops:
             if isinstance(op, Elementwise) and len(op.inputs) == 1:
                 op.set_attribute("follows", True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from parcomp.api.options import Options, objectives_of
+from parcomp.api.options import Objective
 from parcomp.dialects.nn.base import widened
-from parcomp.dialects.optimizers import Optimizer
+from parcomp.dialects.optimizers import SGD, Optimizer
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
@@ -57,12 +57,15 @@ class _UpdateBuilder:
         self.results: list[Result] = []
         self.b = function.reopen()
 
-    def emit(self, template: Template, inputs: Sequence[Value], name: str, like: int | None) -> Any:
+    def emit(
+        self, template: Template, inputs: Sequence[Value], origin: str, task: str, like: int | None
+    ) -> Any:
         """All that is not a scalar lies as the parameter `like` does."""
         held = Layout(()) if like is None else self.arguments[like].layout
         layouts: Any = [held if spec.shape else Layout(()) for spec in template.inputs]
         boundary = (layouts, ()) if self.placed else None
-        return expand(self.b, template, inputs, name, "update", boundary, self.function.devices)
+        name, devices = f"{origin}${task}", self.function.devices
+        return expand(self.b, template, inputs, name, origin, "update", boundary, devices)
 
     def state(self, name: str, spec: Spec, like: int | None) -> tuple[int, Value]:
         if any(argument.name == name for argument in self.function.arguments):
@@ -92,7 +95,7 @@ class _UpdateBuilder:
             slots = dict(self.state(f"{name}.{slot}", wide, node) for slot in optimizer.slots)
             inputs = [self.function.inputs[node], grad, *slots.values(), *shared]
             template = _update(optimizer, tuple(map(spec_of, inputs)))
-            for pair in zip((node, *slots), self.emit(template, inputs, f"{name}$update", node)):
+            for pair in zip((node, *slots), self.emit(template, inputs, name, "update", node)):
                 self.updates(*pair)
 
     def _corrections(self, optimizer: Optimizer, dtype: str, prefix: str) -> list[Value]:
@@ -101,7 +104,7 @@ class _UpdateBuilder:
             return step, *optimizer.corrections(b, b.to(step, dtype))
 
         node, done = self.state(f"{prefix}.step", Spec((), "i32"), None)
-        step, *rest = self.emit(trace([spec_of(done)], build), [done], f"{prefix}$step", None)
+        step, *rest = self.emit(trace([spec_of(done)], build), [done], prefix, "step", None)
         self.updates(node, step)
         return rest
 
@@ -113,10 +116,10 @@ class _UpdateBuilder:
 
         squares = []
         for node, grad in grads.items():
-            name = f"{self.arguments[node].name}$norm"
-            squares += self.emit(_squares(spec_of(grad), dtype), [grad], name, node)
+            name = self.arguments[node].name
+            squares += self.emit(_squares(spec_of(grad), dtype), [grad], name, "norm", node)
         template = trace(list(map(spec_of, squares)), build)
-        return self.emit(template, squares, f"{prefix}$clip", None)[0]
+        return self.emit(template, squares, prefix, "clip", None)[0]
 
 
 @dataclass(frozen=True)
@@ -128,8 +131,14 @@ class ApplyOptimizerPass(Pass):
 
     name = "apply-optimizer"
 
-    def transform(self, function: Function, options: Options) -> None:
-        objectives = objectives_of(options) or objectives_of(options.replace(train=True))
+    objectives: tuple[Objective, ...] = ()
+
+    @property
+    def changes_meaning(self) -> bool:
+        return True
+
+    def transform(self, function: Function) -> None:
+        objectives = self.objectives or (Objective(optimizer=SGD()),)
         wrts = [targets(function, objective) for objective in objectives]
         returned = list(zip(function.outputs, function.results))
         first = len(returned) - sum(map(len, wrts))

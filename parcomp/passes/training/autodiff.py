@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from parcomp.analysis.graph import Graph
-from parcomp.api.options import Objective, Options, objectives_of
+from parcomp.api.options import Objective
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import Value, quoted
 from parcomp.ir.builder import Builder
@@ -16,7 +16,7 @@ from parcomp.ir.function import Argument, Function, Result
 from parcomp.ir.op import Signature
 from parcomp.ir.template import Template, trace
 from parcomp.passes.base import Pass
-from parcomp.passes.training.decompose import decompose
+from parcomp.passes.training.decompose import DecomposePass
 from parcomp.passes.training.expansion import expand
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.rule import RESULT
@@ -81,17 +81,25 @@ class _Backward:
                 self.active[node] = any([self.active[x] for x in graph.operands[node]])
 
     def _emit(
-        self, template: Template, inputs: Sequence[Value], name: str, *boundary: Sequence[Layout]
+        self,
+        template: Template,
+        inputs: Sequence[Value],
+        name: str,
+        origin: str,
+        *boundary: Sequence[Layout],
     ) -> list[Value | None]:
         layouts: Any = boundary if self.placed else None
-        return expand(self.b, template, inputs, name, "backward", layouts, self.graph.devices)
+        return expand(
+            self.b, template, inputs, name, origin, "backward", layouts, self.graph.devices
+        )
 
     def add(self, node: int, grad: Value) -> None:
         if node in self.grads:
             self.sums[node] = self.sums.get(node, 0) + 1
             name = f"{self.graph.name(node)}{self.suffix}.sum{self.sums[node]}"
             held, terms = self.graph.layouts(node)[RESULT].without_partial, [self.grads[node], grad]
-            (total,) = self._emit(_sum(self.graph.spec(node)), terms, name, [held, held], [held])
+            template, origin = _sum(self.graph.spec(node)), self.graph.origin(node)
+            (total,) = self._emit(template, terms, name, origin, [held, held], [held])
             assert total is not None
             grad = total
         self.grads[node] = grad
@@ -112,7 +120,7 @@ class _Backward:
             inputs = [self.grads.pop(node), op.result, *op.inputs]
             held = [result.without_partial, result.without_partial, *needed]
             self.b.location = op.location
-            grads = self._emit(template, inputs, op.label + self.suffix, held, needed)
+            grads = self._emit(template, inputs, op.label + self.suffix, op.origin, held, needed)
             for operand, grad in zip(operands, grads):
                 if grad is not None:
                     self.add(operand, grad)
@@ -143,17 +151,25 @@ class AutodiffPass(Pass):
 
     name = "autodiff"
 
-    def transform(self, function: Function, options: Options) -> None:
-        if decompose(function, training=True):
-            function = Function(function.module)
-        objectives = objectives_of(options) or (Objective(),)
+    objectives: tuple[Objective, ...] = ()
+    gradients_mean: bool = False
+
+    @property
+    def changes_meaning(self) -> bool:
+        return True
+
+    def prerequisites(self) -> Sequence[Pass]:
+        return (DecomposePass(train=True),)
+
+    def transform(self, function: Function) -> None:
+        objectives = self.objectives or (Objective(),)
         graph, wrts = Graph(function), [targets(function, o) for o in objectives]
         for objective in objectives:
             if objective.loss is not None:
                 _check_loss(graph, objective.loss)
         outputs, results = list(function.outputs), list(function.results)
         arguments, b = list(function.arguments), function.reopen()
-        scale = 1 / graph.devices if options.gradients_mean else 1.0
+        scale = 1 / graph.devices if self.gradients_mean else 1.0
         for position, (objective, wrt) in enumerate(zip(objectives, wrts)):
             backward = _Backward(graph, b, wrt, f"$grad{position or ''}")
             if objective.loss is None:
@@ -179,6 +195,6 @@ def _seed_from_arguments(backward: _Backward, scale: float, position: int) -> li
             seed: Any = backward.b.input(spec)
             if scale != 1:
                 scaled = trace([spec], lambda b, x: [b.mul(x, scale)])
-                (seed,) = backward._emit(scaled, [seed], f"{name}$mean", [held], [held])
+                (seed,) = backward._emit(scaled, [seed], f"{name}$mean", name, [held], [held])
             backward.add(node, seed)
     return arguments

@@ -7,7 +7,6 @@ from functools import lru_cache
 from typing import Any
 
 from parcomp.analysis.graph import Graph
-from parcomp.api.options import Options, objectives_of
 from parcomp.dialects.nn.base import Composite
 from parcomp.ir.attributes import Value
 from parcomp.ir.builder import Builder
@@ -63,7 +62,7 @@ def decompose(function: Function, training: bool) -> bool:
         inputs = [*operands, *(latest.get(nodes[slot], operands[slot]) for slot in slots)]
         template = expansion(op.signature, slots)
         result, *updates = expand(
-            rewriter.b, template, inputs, op.label, op.phase, boundary, graph.devices
+            rewriter.b, template, inputs, op.label, op.origin, op.phase, boundary, graph.devices
         )
         assert result is not None
         rewriter.define(op, result)
@@ -85,5 +84,14 @@ class DecomposePass(Pass):
 
     name = "decompose"
 
-    def transform(self, function: Function, options: Options) -> None:
-        decompose(function, bool(objectives_of(options)))
+    train: bool = False
+
+    @property
+    def changes_meaning(self) -> bool:
+        return self.train
+
+    def is_needed(self, function: Function) -> bool:
+        return any(isinstance(op, Composite) for op in function.ops)
+
+    def transform(self, function: Function) -> None:
+        decompose(function, self.train)

@@ -1,0 +1,107 @@
+"""Settling the options for a module, and recording in it what the lowering passes need."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, fields
+
+from parcomp.api import plan_file
+from parcomp.api.options import DEFAULT_PRESET, Options, given
+from parcomp.cost.cluster import Cluster
+from parcomp.cost.prices import DEFAULT_BUCKET_BYTES
+from parcomp.dialects.dist import ReshardOp
+from parcomp.errors import ParcompError, suggest
+from parcomp.ir.function import DEFAULT_DEVICES, Function
+
+LOWERING = "dist.lowering"
+
+
+def resolve(function: Function, options: Options) -> Options:
+    """`options` over the module's own, with the devices, cost model and cluster settled."""
+    try:
+        stored = function.setting("parcomp.options", {})
+        if not isinstance(stored, dict):
+            raise ParcompError("parcomp.options must be a dictionary such as {beta = 400.0}")
+        inherited = given(Options(**stored))
+    except ParcompError as error:
+        raise ParcompError(error.message, error.place or function.place) from None
+    if options.cluster:
+        inherited.pop("devices", None)
+    if options.plan:
+        inherited |= plan_file.settings(options)
+    merged = Options(**inherited | given(options))
+    cluster, devices = merged.cluster, merged.devices
+    if cluster and devices not in (None, cluster.devices):
+        raise ParcompError(
+            f"the cluster {cluster.name} has {cluster.devices} devices, not {devices}; "
+            "leave out the device count, or change the cluster"
+        )
+    devices = cluster.devices if cluster else devices or function.setting("dist.devices")
+    devices = devices or DEFAULT_DEVICES
+    if function.is_local and devices != function.devices:
+        message = f"this program was lowered for {function.devices} devices, not {devices}"
+        raise ParcompError(f"{message}; start from the single-device one", function.place)
+    imported = function.setting("parcomp.source") is not None
+    model = merged.cost_model or ("time" if cluster or imported else "classic")
+    if model == "time" and not cluster:
+        cluster = Cluster.preset(DEFAULT_PRESET, devices)
+    return merged.replace(devices=devices, cost_model=model, cluster=cluster)
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """What a plan assumes of its lowering: the module attribute `dist.lowering`."""
+
+    regather: bool = False
+    """Whether a gathered copy is freed after its phase, and gathered again for the next."""
+    plain_boundaries: bool = False
+    """Whether the shards of results must be even and contiguous."""
+    bucket_bytes: int | None = None
+    """The size up to which the reductions of gradients are merged."""
+    memory_limit: int | None = None
+    """The peak memory that merging them must not exceed."""
+
+    @staticmethod
+    def implied_by(options: Options) -> Lowering:
+        if options.cost_model == "time" and options.cluster:
+            return Lowering(
+                regather=True,
+                plain_boundaries=options.plain_boundaries,
+                bucket_bytes=options.fusion_bytes or DEFAULT_BUCKET_BYTES,
+                memory_limit=options.memory_limit or int(options.cluster.memory),
+            )
+        return Lowering(False, options.plain_boundaries, options.fusion_bytes, options.memory_limit)
+
+    @staticmethod
+    def of(function: Function) -> Lowering:
+        stored = function.setting(LOWERING, {})
+        if not isinstance(stored, dict):
+            message = f"{LOWERING} must be a dictionary such as {{regather = true}}"
+            raise ParcompError(message, function.place)
+        defaults = {field.name: field.default for field in fields(Lowering)}
+        for key, value in stored.items():
+            if key not in defaults:
+                message = f"{LOWERING} has no key {key!r}; {suggest(key, defaults)}"
+                raise ParcompError(message, function.place)
+            if defaults[key] is None:
+                valid, wanted = type(value) is int and value > 0, "a number of bytes"
+            else:
+                valid, wanted = type(value) is bool, "true or false"
+            if not valid:
+                raise ParcompError(f"{key} in {LOWERING} must be {wanted}", function.place)
+        return Lowering(**stored)
+
+    def store(self, function: Function) -> None:
+        function.set(LOWERING, {key: value for key, value in asdict(self).items() if value})
+
+
+def record_lowering(function: Function, options: Options) -> None:
+    """Lets the options decide the lowering of a module that no strategy pass has seen."""
+    if LOWERING in function.module.attributes:
+        return
+    lowering = Lowering.implied_by(options)
+    if lowering != Lowering():
+        lowering.store(function)
+    if lowering.regather:
+        for op in function.ops:
+            if isinstance(op, ReshardOp) and op.attribute("scope") is None:
+                op.set_attribute("scope", op.phase)
