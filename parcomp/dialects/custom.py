@@ -13,12 +13,24 @@ import numpy as np
 from parcomp.dialects.nn.base import Composite, Gradients, TensorOp
 from parcomp.ir.attributes import Value, convert, spec_of
 from parcomp.ir.builder import KINDS, Builder, register
-from parcomp.ir.op import ATTRIBUTES, require
+from parcomp.ir.op import require
 from parcomp.sharding.rule import Factor, Rule
 from parcomp.sharding.spec import DType, Spec, dtype_of
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
-_RESERVED_ATTRIBUTES = (*ATTRIBUTES, "shape", "dtype")
+_RESERVED_ATTRIBUTES = [
+    "name",
+    "strategy",
+    "placement",
+    "pending",
+    "follows",
+    "phase",
+    "group",
+    "reason",
+    "shape",
+    "dtype",
+]
+"""Fixed, as programs rely on it. An op's own attribute hides any other of `ATTRIBUTES`."""
 
 
 class CustomOp(TensorOp):

@@ -13,7 +13,15 @@ from xdsl.ir import Attribute, Block
 
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import Value, convert, spec_of, tensor_type
-from parcomp.ir.op import ATTRIBUTES, Op, Signature, literal_attribute, place_of, signature_of
+from parcomp.ir.op import (
+    ATTRIBUTES,
+    Op,
+    Signature,
+    declaration,
+    literal_attribute,
+    place_of,
+    signature_of,
+)
 from parcomp.sharding.spec import BOOL, Dims, DType, Spec
 
 KINDS: dict[str, type[Op]] = {}
@@ -85,6 +93,8 @@ class Builder:
         try:
             attributes = dict(self.attributes)
             for key in [key for key in attrs if key in ATTRIBUTES]:
+                if key in declaration(kind).attrs:
+                    continue
                 if (value := attrs.pop(key)) is not None:
                     attributes[key] = literal_attribute(key, convert(key, ATTRIBUTES[key], value))
             signature = signature_of(kind, tuple(map(spec_of, values)), attrs)

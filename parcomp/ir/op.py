@@ -297,7 +297,7 @@ class Op(Operation):
         attributes = {}
         while (key := parser.parse_optional_identifier()) is not None:
             require(key not in attrs and key not in attributes, f"{cls.name}: {key} is given twice")
-            if key in ATTRIBUTES:
+            if key in ATTRIBUTES and key not in declaration(cls).attrs:
                 attributes[key] = literal_attribute(
                     key, _checked_attribute(key, parse_literal(parser))
                 )

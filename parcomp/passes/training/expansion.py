@@ -45,7 +45,8 @@ def expand(
             attributes["phase"] = literal_attribute("phase", phase)
         if placements:
             attributes["placement"] = literal_attribute("placement", placements[position].factors)
-        attributes["origin"] = came_from
+        if "origin" not in signature.attrs:  # A user's op may have an attribute of that name.
+            attributes["origin"] = came_from
         return b.emit(signature, operands, attributes)
 
     return template.replay(inputs, emit)
