@@ -18,7 +18,7 @@ from parcomp.sharding.layout import Axis, Layout, fits
 from parcomp.sharding.shards import cut
 from parcomp.sharding.spec import DTYPES, Spec, dtype_of, numpy_dtype
 
-SAMPLE = Path(__file__).parent / "samples" / "checkpoint-v1"
+SAMPLE = Path(__file__).parent / "formats" / "v1" / "checkpoint"
 ROWS = Layout(((Axis(4, 1),), ()))
 TABLE = np.arange(30, dtype=np.float32).reshape(5, 6)
 
@@ -109,13 +109,6 @@ def test_a_killed_save_leaves_the_last_checkpoint_whole(tmp_path, renames):
     checkpoint.save(tmp_path, {"w": sharded(TABLE + 1, Layout.whole(2), [0])})
     np.testing.assert_array_equal(Checkpoint(tmp_path).read("w"), TABLE + 1)
     assert sorted(path.name for path in tmp_path.glob("save-*")) == ["save-2"]
-
-
-def test_version_1_stays_readable():
-    source = Checkpoint(SAMPLE)
-    assert source.metadata == {"step": 7}
-    np.testing.assert_array_equal(source.read("w"), TABLE)
-    assert source.read("count") == 7
 
 
 @pytest.mark.parametrize(

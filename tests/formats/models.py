@@ -89,3 +89,32 @@ def torch_model():
 
     torch.manual_seed(0)
     return Encoder(), torch.randn(BATCH, LENGTH, WIDTH)
+
+
+def adam_step():
+    """An Adam step with dropout, its first state, and a batch. The state has four dtypes."""
+    import jax
+    import jax.numpy as jnp
+
+    def loss(params, key, x):
+        hidden = jnp.tanh(x @ params["up"]) * jax.random.bernoulli(key, 0.75, (len(x), 8))
+        return jnp.mean((hidden @ params["down"] - x) ** 2)
+
+    def step(state, x):
+        key, used = jax.random.split(state["key"])
+        grads = jax.grad(loss)(state["params"], used, x)
+        mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, state["mean"], grads)
+        square = jax.tree.map(lambda s, g: 0.99 * s + 0.01 * g * g, state["square"], grads)
+        params = jax.tree.map(
+            lambda p, m, s: p - 0.01 * m / (jnp.sqrt(s) + 1e-3), state["params"], mean, square
+        )
+        counters = {"key": key, "count": state["count"] + 1}
+        narrow = jnp.round(4 * params["up"]).astype(jnp.bfloat16)
+        return {"params": params, "mean": mean, "square": square, "narrow": narrow} | counters
+
+    rng = np.random.default_rng(0)
+    up, down, x = (rng.standard_normal(shape, np.float32) for shape in [(4, 8), (8, 4), (6, 4)])
+    params = {"up": up, "down": down}
+    zeros = jax.tree.map(np.zeros_like, params)
+    state = {"params": params, "mean": zeros, "square": zeros, "narrow": up.astype(jnp.bfloat16)}
+    return step, state | {"key": jax.random.key(3), "count": np.int32(0)}, x

@@ -17,7 +17,7 @@ from parcomp.torch import load, parallelize, save  # noqa: E402
 from tests.torch.models import Language, Perceptron, batch, made, train  # noqa: E402
 from tests.torch.ranks import call, on_ranks  # noqa: E402
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "torch-checkpoint-v1"
+SAMPLE = Path(__file__).parents[1] / "formats" / "v1" / "torch-checkpoint"
 MEGATRON = {"0.weight": (2, 1), "3.weight": (1, 2)}
 
 
@@ -110,13 +110,19 @@ def killed_while_saving(folder):
         save(folder, model, metadata={"step": 99})
 
 
-@on_ranks(2)
-def test_the_sample_of_version_1_loads(folder=SAMPLE):
+def resume_from_version_1(folder):
+    """The sample holds the first step of this run, which plain PyTorch repeats."""
+    plain = made(Perceptron)
+    plain_optimizer = adam(plain)
+    train(plain, plain_optimizer, Perceptron, [0])
     model = parallelize(made(Perceptron, seed=1), batch(Perceptron), pins=MEGATRON)
-    optimizer = adam(model)
+    optimizer = adam(model, 5.0)
     assert load(folder, model, optimizer) == {"step": 1}
-    assert float(model.full_state_dict()["0.weight"].sum()) == pytest.approx(-1.731194141820)
-    assert all(state["step"] == 1 for state in optimizer.state.values()) and optimizer.state
+    assert_close(model.full_state_dict(), dict(plain.state_dict()), rtol=0, atol=1e-12)
+    # Each element of the moments, and each group's settings, shapes the next steps.
+    train(plain, plain_optimizer, Perceptron, [1, 2])
+    train(model, optimizer, Perceptron, [1, 2])
+    assert_close(model.full_state_dict(), dict(plain.state_dict()), rtol=0, atol=1e-12)
 
 
 def test_a_save_that_is_killed_leaves_the_last_checkpoint_whole(tmp_path):
@@ -124,7 +130,7 @@ def test_a_save_that_is_killed_leaves_the_last_checkpoint_whole(tmp_path):
     with pytest.raises(ParcompError, match="rank 0 died of SIGKILL"):
         call(2, killed_while_saving, folder)
     assert len(list(folder.glob("shards-*"))) == 2
-    test_the_sample_of_version_1_loads(folder=folder)
+    call(2, resume_from_version_1, folder)
 
 
 @on_ranks(2)
