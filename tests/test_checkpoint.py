@@ -108,7 +108,7 @@ def test_a_killed_save_leaves_the_last_checkpoint_whole(tmp_path, renames):
     np.testing.assert_array_equal(Checkpoint(tmp_path).read("w"), TABLE)
     checkpoint.save(tmp_path, {"w": sharded(TABLE + 1, Layout.whole(2), [0])})
     np.testing.assert_array_equal(Checkpoint(tmp_path).read("w"), TABLE + 1)
-    assert sorted(path.name for path in tmp_path.glob("save-*")) == ["save-2"]
+    assert len(list(tmp_path.glob("save-*"))) == 1
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
 from parcomp import checkpoint
+from parcomp.checkpoint.saving import PendingSave
 from parcomp.errors import ParcompError
 from parcomp.jax.leaves import as_raw, like_typed, spec_of_leaf
 from parcomp.jax.meshes import layout_of
+from parcomp.jax.processes import on_all
 from parcomp.sharding.layout import Layout, coordinate
 from parcomp.support.files import StrPath
 
@@ -47,15 +48,30 @@ def _sharded(name: str, leaf: Any, devices: list[Any]) -> checkpoint.Sharded:
     return checkpoint.Sharded(spec, Layout.whole(spec.ndim), {0: leaf} if first else {})
 
 
-def save(folder: StrPath, tree: Any, metadata: Mapping[str, Any] | None = None) -> None:
-    """Replaces the checkpoint in `folder`. Every process calls this and writes its own shards."""
+def _tensors(tree: Any) -> dict[str, checkpoint.Sharded]:
     leaves = {
         name: as_raw(leaf if hasattr(leaf, "dtype") else jax.numpy.asarray(leaf))
         for name, leaf in _named(tree).items()
     }
     devices = next(filter(None, map(_ranks, leaves.values())), jax.devices())
-    tensors = {name: _sharded(name, leaf, devices) for name, leaf in leaves.items()}
-    checkpoint.save(folder, tensors, metadata, lambda: multihost_utils.sync_global_devices("save"))
+    return {name: _sharded(name, leaf, devices) for name, leaf in leaves.items()}
+
+
+def save(folder: StrPath, tree: Any, metadata: Mapping[str, Any] | None = None) -> None:
+    """Replaces the checkpoint in `folder`. Every process calls this and writes its own shards.
+
+    If it fails in any process, all raise, and the last checkpoint stays whole.
+    """
+    place = str(folder)
+    # This also waits until an earlier save is discarded, so that all see the same folder.
+    tensors = on_all(lambda: _tensors(tree), place)
+    pending = on_all(lambda: PendingSave(folder), place)
+    try:
+        on_all(lambda: pending.write(tensors, metadata), place)
+        on_all(pending.publish, place)
+    except Exception:
+        pending.discard()
+        raise
 
 
 def _restored(source: checkpoint.Checkpoint, name: str, like: Any, sharding: Any) -> jax.Array:

@@ -1,9 +1,11 @@
-"""Under `jax.distributed`, makes sure that all processes run one program."""
+"""Under `jax.distributed`, makes sure that all processes run one program, and fail together."""
 
 from __future__ import annotations
 
 import hashlib
 import zlib
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +16,8 @@ from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.ir.parser import parse
 from parcomp.ir.printer import to_text
+
+T = TypeVar("T")
 
 
 def _dissenters(module: ModuleOp) -> list[int]:
@@ -43,7 +47,34 @@ def shared_plan(lowered: ModuleOp) -> ModuleOp:
     """Process 0's program: a search that a time limit ends may end elsewhere on each host."""
     if jax.process_count() == 1 or not _dissenters(lowered):
         return lowered
-    packed = np.frombuffer(zlib.compress(to_text(lowered).encode()), np.uint8)
-    size = multihost_utils.broadcast_one_to_all(np.int32(packed.size))
-    first = multihost_utils.broadcast_one_to_all(np.resize(packed, int(size)))
-    return parse(zlib.decompress(first.astype(np.uint8).tobytes()).decode())
+    return parse(_broadcast(to_text(lowered), source=0))
+
+
+def _broadcast(text: str, source: int) -> str:
+    is_source = jax.process_index() == source
+    packed = np.frombuffer(zlib.compress(text.encode(errors="backslashreplace")), np.uint8)
+    size = multihost_utils.broadcast_one_to_all(np.int32(packed.size), is_source)
+    received = multihost_utils.broadcast_one_to_all(np.resize(packed, int(size)), is_source)
+    return zlib.decompress(received.astype(np.uint8).tobytes()).decode()
+
+
+def _first_failure(failure: str) -> str:
+    """Waits for all processes. An empty text stands for success."""
+    failed = np.flatnonzero(multihost_utils.process_allgather(np.int32(bool(failure))))
+    if not failed.size:
+        return ""
+    return f"{_broadcast(failure, int(failed[0]))} (in process {failed[0]})"
+
+
+def on_all(work: Callable[[], T], place: str) -> T:
+    """Each process's own result, once all have theirs. If it fails in any, all raise."""
+    if jax.process_count() == 1:
+        return work()
+    try:
+        result = work()
+    except Exception as error:
+        _first_failure(error.message if isinstance(error, ParcompError) else repr(error))
+        raise
+    if failure := _first_failure(""):
+        raise ParcompError(failure, place)
+    return result

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
+import re
 import stat
 import sys
 import uuid
@@ -18,14 +19,20 @@ StrPath = str | os.PathLike[str]
 
 MAX_FILE_BYTES = 2 << 30
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+DRAFT_NAME = re.compile(r"\.[0-9a-f]{32}\.part")
+"""Of the file that `atomic_writer` leaves behind if it is killed."""
+
+# `Path` turns `gs://bucket` into `gs:/bucket`. A single letter is a drive, not a scheme.
+_URL = re.compile(r"\s*([a-z][a-z0-9+.:-]+):/", re.IGNORECASE)
+
+
+def local_path(path: StrPath) -> Path:
+    """Refuses a URL, which `Path` would take for a folder of this host."""
+    text = os.fspath(path)
+    if url := _URL.match(text):
+        cause = f"this is a {url[1]}:// URL, and parcomp reads and writes only files"
+        raise ParcompError(f"{cause}; give a path, such as one where the storage is mounted", text)
+    return Path(text)
 
 
 def read_bytes(path: StrPath, limit: int = MAX_FILE_BYTES) -> bytes:
@@ -48,10 +55,9 @@ def read_bytes(path: StrPath, limit: int = MAX_FILE_BYTES) -> bytes:
 
 
 def decode_text(data: bytes, place: str) -> str:
-    """Text with plain line ends, from UTF-8 or from anything that has a byte-order mark."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    """Text with plain line ends, from UTF-8, UTF-16 or UTF-32."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ParcompError("this is not text; save it as UTF-8", f"{place}:{line}") from None

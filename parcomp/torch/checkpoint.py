@@ -22,12 +22,11 @@ from parcomp.engines.torch.runtime.mesh import piece_shape
 from parcomp.errors import ParcompError, suggest
 from parcomp.importers.torch.tensors import dtype_from_torch
 from parcomp.sharding.spec import Spec
-from parcomp.support.files import StrPath
+from parcomp.support.files import StrPath, local_path
 from parcomp.torch.module import ParallelModule
 from parcomp.torch.together import on_all
 
 FORMAT_VERSION = 1
-INDEX = ".metadata"
 _OWN = "parcomp"
 
 
@@ -37,7 +36,7 @@ def save(
     optimizer: Optimizer | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
-    """Replaces the checkpoint in `folder`, which all ranks share. A kill leaves the old one whole.
+    """Replaces the checkpoint in `folder`, which all ranks share. A failure keeps the old one.
 
     `metadata` is what `load` gives back: numbers, strings and tensors, such as the step and a
     scheduler's state dict. Rank 0's is kept.
@@ -60,7 +59,7 @@ def save(
             _own_entry(state[_OWN], folder)
         return state
 
-    storage.write(Path(folder), on_all(gathered))
+    storage.write(*on_all(lambda: (local_path(folder), gathered())))
 
 
 def load(
@@ -71,9 +70,16 @@ def load(
     `path` is a torch.distributed.checkpoint folder, or safetensors of the original model: a file,
     an index, or their folder.
     """
-    read = _load_folder if (Path(path) / INDEX).is_file() else _load_safetensors
+    from parcomp.torch.storage import INDEX
+
+    def read() -> dict[str, Any]:
+        source = local_path(path)
+        if (source / INDEX).is_file():
+            return _load_folder(source, model, optimizer)
+        return _load_safetensors(source, model, optimizer)
+
     with torch.no_grad():
-        return on_all(lambda: read(Path(path), model, optimizer))
+        return on_all(read)
 
 
 def _piece(model: ParallelModule, name: str, x: Any) -> Any:
@@ -130,13 +136,13 @@ def _stored_names(
     for name, tensor in tensors.items():
         if name in model._splits:
             aliases.setdefault(id(tensor), []).append(name)
-    found = {}
+    by_stored_name = {}
     for names in aliases.values():
         if (name := next((name for name in names if name in stored), "")) not in stored:
             message = f"there is no tensor {names[0]!r}; {suggest(names[0], stored)}"
             raise ParcompError(message, str(place))
-        found[name] = tensors[name]
-    return found
+        by_stored_name[name] = tensors[name]
+    return by_stored_name
 
 
 def _load_safetensors(path: Path, model: ParallelModule, optimizer: Optimizer | None) -> Any:
@@ -164,9 +170,11 @@ def _load_folder(path: Path, model: ParallelModule, optimizer: Optimizer | None)
     stored = {key.removeprefix(prefix): entry for key, entry in reader.entries.items()}
     targets = {}
     for name, tensor in _stored_names(model, stored, path).items():
-        shape, found = model._splits[name].shape, getattr(stored[name], "size", ())
-        if found != shape:
-            message = f"{name} has the shape {list(found)}, but the model needs {list(shape)}"
+        shape, stored_shape = model._splits[name].shape, getattr(stored[name], "size", ())
+        if stored_shape != shape:
+            message = (
+                f"{name} has the shape {list(stored_shape)}, but the model needs {list(shape)}"
+            )
             raise ParcompError(f"{message}; use the model's checkpoint", str(path))
         targets[prefix + name] = _piece(model, name, tensor.detach())
     restored = _read_optimizer(reader, model, optimizer) if optimizer else {}

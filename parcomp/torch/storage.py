@@ -9,11 +9,10 @@ from __future__ import annotations
 import itertools
 import pickle
 import re
-import shutil
 import uuid
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,10 +28,12 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from parcomp.errors import ParcompError
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import Dims
-from parcomp.support.files import atomic_writer
-from parcomp.torch.together import on_first
+from parcomp.support import save_folders
+from parcomp.torch.together import on_all, on_first
 
-_SHARDS = re.compile(r"shards-[0-9a-f]{12}")
+INDEX = ".metadata"
+_DATA_PATH = re.compile(rb"(shards-[0-9a-f]{12})/__\d+_\d+\.distcp")
+_OUR_FILES = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?")
 
 
 def _runs(indices: np.ndarray) -> list[tuple[int, slice]]:
@@ -104,33 +105,59 @@ def _reported(verb: str, fix: str, folder: Path) -> Iterator[None]:
 
 def write(folder: Path, state: dict[str, Any]) -> None:
     reported = _reported("write", "choose a folder that all ranks can write to", folder)
-    shards = on_first(reported(lambda: _new_subfolder(folder)))
-    reported(dcp.save)(state, checkpoint_id=folder / shards, planner=_SavePlanner())
-    on_first(reported(lambda: _publish(folder, shards)))
+    subfolder = folder / on_first(reported(lambda: _new_subfolder(folder)))
+    try:
+        # A rank that has a disk of its own leaves a subfolder there, for a later save to remove.
+        on_all(reported(lambda: save_folders.create(subfolder)))
+        reported(dcp.save)(state, checkpoint_id=subfolder, planner=_SavePlanner())
+        on_first(reported(lambda: _publish(subfolder)))
+    except ParcompError:
+        if dist.get_rank() == 0:
+            _discard(subfolder)
+        raise
+
+
+def _published_subfolders(folder: Path) -> set[Path]:
+    """The index is searched, not unpickled, so that saving never runs code from the disk."""
+    if not (folder / INDEX).is_file():
+        return set()
+    return {folder / name.decode() for name in _DATA_PATH.findall((folder / INDEX).read_bytes())}
 
 
 def _new_subfolder(folder: Path) -> str:
-    (folder / (name := f"shards-{uuid.uuid4().hex[:12]}")).mkdir(parents=True)
-    return name
+    subfolder = folder / f"shards-{uuid.uuid4().hex[:12]}"
+    save_folders.create(subfolder)
+    # Aborted saves go first, so that the disk needs room for only two checkpoints.
+    save_folders.remove_others(folder, {subfolder, *_published_subfolders(folder)}, _OUR_FILES)
+    return subfolder.name
 
 
-def _publish(folder: Path, shards: str) -> None:
-    index = dcp.FileSystemReader(folder / shards).read_metadata()
+def _publish(subfolder: Path) -> None:
+    folder = subfolder.parent
+    index = dcp.FileSystemReader(subfolder).read_metadata()
     index.storage_meta = None
     index.storage_data = {
-        key: replace(place, relative_path=f"{shards}/{place.relative_path}")
+        key: replace(place, relative_path=f"{subfolder.name}/{place.relative_path}")
         for key, place in index.storage_data.items()
     }
-    for path in {place.relative_path for place in index.storage_data.values()}:
-        if not (folder / path).is_file():
-            message = f"rank 0 cannot see {path}; save to a folder that all hosts share"
+    ends: dict[str, int] = {}
+    for place in index.storage_data.values():
+        ends[place.relative_path] = max(
+            ends.get(place.relative_path, 0), place.offset + place.length
+        )
+    for path, end in ends.items():
+        if not (folder / path).is_file() or (folder / path).stat().st_size < end:
+            message = f"rank 0 cannot see all of {path}; save to a folder that all hosts share"
             raise ParcompError(message, str(folder))
-    with atomic_writer(folder / ".metadata") as file:
-        pickle.dump(index, file)
-    (folder / shards / ".metadata").unlink()
-    for old in folder.iterdir():
-        if _SHARDS.fullmatch(old.name) and old.name != shards:
-            shutil.rmtree(old, ignore_errors=True)
+    (subfolder / INDEX).unlink()
+    old = _published_subfolders(folder)
+    save_folders.publish(folder / INDEX, pickle.dumps(index), subfolder, old, _OUR_FILES)
+
+
+def _discard(subfolder: Path) -> None:
+    with suppress(OSError):
+        if subfolder not in _published_subfolders(subfolder.parent):
+            save_folders.remove(subfolder, _OUR_FILES)
 
 
 class Reader:

@@ -27,6 +27,20 @@ def arguments():
     return {"up": up, "down": down}, x
 
 
+def refuse_bad_saves(folder, index):
+    """A fault of either process reaches both."""
+    rows = jax.NamedSharding(jax.make_mesh((4,), ("x",)), jax.sharding.PartitionSpec("x"))
+    params = {"up": jax.make_array_from_callback((4,), rows, np.ones(4, np.float32).__getitem__)}
+    for culprit in range(2):
+        at_fault = index == culprit
+        with pytest.raises(ParcompError, match="gs:// URL"):
+            parcomp.jax.save("gs://bucket/run" if at_fault else folder, params)
+        with pytest.raises(ParcompError, match="plain JSON"):
+            parcomp.jax.save(folder, params, {"step": print if at_fault else 1})
+        with pytest.raises(ParcompError, match=r"is missing.*all hosts share"):
+            parcomp.jax.save(f"{folder}/own-disk" if at_fault else folder, params)
+
+
 def main(port, index, folder):
     address, index = f"127.0.0.1:{port}", int(index)
     jax.config.update("jax_platforms", "cpu")
@@ -45,6 +59,7 @@ def main(port, index, folder):
         params, loss = step(params, x)
     assert not params["up"].is_fully_addressable
     parcomp.jax.save(folder, params)
+    refuse_bad_saves(folder, index)
     params, loss = step(parcomp.jax.restore(folder, params), x)
     print(float(loss))
     with pytest.raises(ParcompError, match="process 1 traced another program"):

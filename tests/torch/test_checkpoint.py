@@ -131,6 +131,28 @@ def test_a_save_that_is_killed_leaves_the_last_checkpoint_whole(tmp_path):
         call(2, killed_while_saving, folder)
     assert len(list(folder.glob("shards-*"))) == 2
     call(2, resume_from_version_1, folder)
+    call(2, session, folder, Perceptron, (), 2, {})
+    assert len(list(folder.glob("shards-*"))) == 1
+
+
+@on_ranks(2)
+def test_a_save_harms_neither_the_last_checkpoint_nor_the_users_folders(tmp_path):
+    run = tmp_path / "run"
+    theirs = run / "shards-000000001000"
+    if dist.get_rank() == 0:
+        shutil.copytree(SAMPLE, run)
+        shutil.copytree(next(run.glob("shards-*")), theirs)
+    model = parallelize(made(Perceptron), batch(Perceptron), pins=MEGATRON)
+    for other, message in [(tmp_path / "own disk", "hosts share"), ("gs://b/run", "gs:// URL")]:
+        for culprit in range(2):
+            with pytest.raises(ParcompError, match=message):
+                save(other if dist.get_rank() == culprit else run, model)
+    with pytest.raises(ParcompError, match="s3:// URL"):
+        load("s3://bucket/run", model)
+    resume_from_version_1(run)
+    save(run, model, metadata={"step": 2})
+    assert load(run, model) == {"step": 2}
+    assert len(list(run.iterdir())) == 3 and len(list(theirs.iterdir())) == 2
 
 
 @on_ranks(2)
