@@ -141,8 +141,8 @@ def _listed_devices(devices: Any, jit_options: dict[str, Any]) -> list[Any] | No
     if devices is None:
         meshes = (getattr(x, "mesh", None) for x in jax.tree.leaves(jit_options))
         devices = next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
-    found = np.ravel(devices.devices if isinstance(devices, Mesh) else devices).tolist()
-    return found if all(isinstance(device, jax.Device) for device in found) else None
+    listed = np.ravel(devices.devices if isinstance(devices, Mesh) else devices).tolist()
+    return listed if all(isinstance(device, jax.Device) for device in listed) else None
 
 
 def _tracing_settings() -> tuple[Any, ...]:

@@ -43,7 +43,7 @@ class Layer:
 
     def parameters(self) -> dict[str, Parameter]:
         """By attribute path, buffers included. A shared one goes by its first path."""
-        return {path: found for path, found in walk(self) if isinstance(found, Parameter)}
+        return {path: member for path, member in walk(self) if isinstance(member, Parameter)}
 
     def _members(self) -> Any:
         return vars(self)

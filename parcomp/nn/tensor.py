@@ -45,8 +45,8 @@ def _value(recording: Recording, x: Any, beside: DType) -> Value | float:
     if isinstance(x, int | float | np.number | np.bool_):
         return x.item() if isinstance(x, np.generic) else x
     if not isinstance(x, np.ndarray):
-        found = type(x).__name__
-        raise user_error(f"an operand is a {found}; use a tensor, a NumPy array or a number")
+        type_name = type(x).__name__
+        raise user_error(f"an operand is a {type_name}; use a tensor, a NumPy array or a number")
     dtype = dtype_named(x.dtype)
     # NumPy's default widths say nothing of what the user wants.
     if (dtype == "f64" and beside in FLOATS) or (dtype == "i64" and beside not in FLOATS):

@@ -53,7 +53,7 @@ def record(model: Callable[..., Any], inputs: Sequence[Any], training: bool) -> 
     names = _input_names(model, inputs)
     seen: set[int] = set()
     roots = [*zip(names, inputs), *_roots(model, set())]
-    paths = {id(found): path for name, root in roots for path, found in walk(root, name, seen)}
+    paths = {id(member): path for name, root in roots for path, member in walk(root, name, seen)}
     recording = Recording(paths, training)
     with recording.active():
         returned = model(*(_traced(recording, name, x) for name, x in zip(names, inputs)))
@@ -133,9 +133,9 @@ def leaves(returned: Any) -> Iterator[Operand]:
         for item in returned.values() if isinstance(returned, Mapping) else returned:
             yield from leaves(item)
     else:
-        found = "None" if returned is None else f"a {type(returned).__name__}"
+        description = "None" if returned is None else f"a {type(returned).__name__}"
         fix = "return a tensor, or tuples, lists or dicts of them"
-        raise user_error(f"the traced function returns {found}; {fix}")
+        raise user_error(f"the traced function returns {description}; {fix}")
 
 
 def refilled(returned: Any, arrays: Iterator[np.ndarray]) -> Any:

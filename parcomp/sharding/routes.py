@@ -46,12 +46,12 @@ def traffic(kind: str, attrs: dict[str, Any], before: Dims, after: Dims) -> Traf
 
 @lru_cache(maxsize=1 << 17)
 def reshard_traffic(shape: Dims, source: Layout, target: Layout) -> tuple[Traffic, ...]:
-    found, before = [], source.local_shape(shape)
+    transfers, before = [], source.local_shape(shape)
     for kind, attrs, after in plan_reshard(shape, source, target):
         if kind not in _LOCAL:
-            found.append(traffic(kind, attrs, before, after))
+            transfers.append(traffic(kind, attrs, before, after))
         before = after
-    return tuple(found)
+    return tuple(transfers)
 
 
 class Route(NamedTuple):

@@ -106,8 +106,8 @@ class Rule:
         view: bool = False,
     ) -> None:
         tensors = [*operands, result]
-        found = (part for dims in tensors for dim in dims for part in _parts(dim))
-        self.factors = tuple(dict.fromkeys([*order, *(f for f in found if isinstance(f, Factor))]))
+        parts = (part for dims in tensors for dim in dims for part in _parts(dim))
+        self.factors = tuple(dict.fromkeys([*order, *(f for f in parts if isinstance(f, Factor))]))
         self.reduce, self.linear, self.flops, self.view = reduce, linear, flops, view
         self.halos = {
             (slot, d): dim

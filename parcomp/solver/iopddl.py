@@ -154,8 +154,8 @@ def _explain(error: msgspec.ValidationError, within: str = "") -> str:
 def _syntax_error(cause: str, data: bytes, place: str) -> ParcompError:
     if "truncated" in cause:
         offset, message = len(data), "the JSON ends too early; fetch or write the file again"
-    elif found := re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", cause):
-        offset, message = int(found[2]), f"this is not JSON ({found[1]}); fix it here"
+    elif malformed := re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", cause):
+        offset, message = int(malformed[2]), f"this is not JSON ({malformed[1]}); fix it here"
     else:
         return ParcompError(f"this is not JSON in UTF-8; {_MEND}", place)
     line, column = data.count(b"\n", 0, offset) + 1, offset - data.rfind(b"\n", 0, offset)

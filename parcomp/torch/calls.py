@@ -52,10 +52,10 @@ class Call(NamedTuple):
             wanted = f"{len(args)} by position and {list(kwargs)} by name"
             return ParcompError(f"the inputs are not arranged as the example's {wanted}; {fix}")
         paths, _ = pytree.tree_flatten_with_path(self.example(1))
-        path, found, wanted = next(
-            (path, found, wanted)
-            for (path, _), found, wanted in zip(paths, other.leaves, self.leaves)
-            if found != wanted
+        path, given, wanted = next(
+            (path, given, wanted)
+            for (path, _), given, wanted in zip(paths, other.leaves, self.leaves)
+            if given != wanted
         )
         name = pytree.keystr(path[1:])
-        return ParcompError(f"input {name} is {found!r}, but the plan is for {wanted!r}; {fix}")
+        return ParcompError(f"input {name} is {given!r}, but the plan is for {wanted!r}; {fix}")

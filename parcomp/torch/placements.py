@@ -39,7 +39,7 @@ def _on_mesh(layout: Layout, shape: Dims, mesh: Axes) -> tuple[Any, ...] | None:
     from torch.distributed.tensor import Replicate, Shard
     from torch.distributed.tensor.placement_types import _StridedShard
 
-    found: dict[Axis, Any] = {}
+    by_axis: dict[Axis, Any] = {}
     for dim, (size, axes) in enumerate(zip(shape, layout.dims)):
         digits = [
             digit
@@ -53,8 +53,8 @@ def _on_mesh(layout: Layout, shape: Dims, mesh: Axes) -> tuple[Any, ...] | None:
             return None
         for i, digit in cutting:
             uncut = math.prod(above.size for above in digits[:i] if above.stride < digit.stride)
-            found[digit] = _StridedShard(dim, split_factor=uncut) if uncut > 1 else Shard(dim)
-    return tuple(found.get(digit, Replicate()) for digit in mesh)
+            by_axis[digit] = _StridedShard(dim, split_factor=uncut) if uncut > 1 else Shard(dim)
+    return tuple(by_axis.get(digit, Replicate()) for digit in mesh)
 
 
 @functools.cache

@@ -59,8 +59,8 @@ def parallelize(
     loaded = {id(shards[name]) for name in model.state_dict() if weights and name in shards}
     pending = {name for name, piece in shards.items() if id(piece) not in loaded}
     values = _first_values(module, pending, init)
-    while found := on_all(lambda: next(values, None)):
-        for name, whole in found.items():
+    while filled := on_all(lambda: next(values, None)):
+        for name, whole in filled.items():
             if id(shards[name]) not in loaded:
                 loaded.add(id(shards[name]))
                 whole = whole.detach().to(device, copy=True, memory_format=torch.contiguous_format)

@@ -127,5 +127,7 @@ class _Node(torch.autograd.Function):
         ctx.maybe_clear_saved_tensors()
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.pullbacks.clear()
-        found = ctx.step.backward(saved, cotangents)
-        return None, *(found[i].to(at) if i in found else None for i, at in enumerate(ctx.devices))
+        gradients = ctx.step.backward(saved, cotangents)
+        return None, *(
+            gradients[i].to(at) if i in gradients else None for i, at in enumerate(ctx.devices)
+        )

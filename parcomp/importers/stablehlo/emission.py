@@ -36,8 +36,8 @@ def _absorb(view: Node, source: Node, uses: Counter[Node]) -> None:
     if view.kind == "broadcast" and (merged := _stretched_source(view, source)):
         view.signature, view.operands = merged, ()
         uses[source] -= 1
-    elif uses[source] == 1 and (found := _with_view(view, source)):
-        view.kind, view.signature, view.operands = "merged", *found
+    elif uses[source] == 1 and (rewritten := _with_view(view, source)):
+        view.kind, view.signature, view.operands = "merged", *rewritten
         view.place = source.place
         uses[source] = 0
 

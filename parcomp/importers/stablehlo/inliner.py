@@ -72,8 +72,8 @@ class Inliner:
         self._mapped, self._depth = mapped, self._depth + 1
         try:
             for statement in region.statements:
-                found = statement.location and self.source.locations.place(statement.location)
-                self._caller = found or outer[1]
+                place = statement.location and self.source.locations.place(statement.location)
+                self._caller = place or outer[1]
                 self.g.place = self._caller or (self.source.name, statement.line, 1)
                 values.update(zip(statement.results, self._statement(statement, values)))
         finally:
@@ -140,8 +140,8 @@ class Inliner:
         elif op.operands is not None and op.operands != tuple([x.spec for x in operands]):
             listed = ", ".join(str(x.spec) for x in operands)
             raise ParcompError(f"its operands are ({listed}); fix its type")
-        found = lowering(self.g, op, *operands) if lowering else self._own[op.name](op, *operands)
-        results = [found] if isinstance(found, Node) else found
+        lowered = lowering(self.g, op, *operands) if lowering else self._own[op.name](op, *operands)
+        results = [lowered] if isinstance(lowered, Node) else lowered
         if self._mapped:
             return results
         if op.results != tuple([x.spec for x in results]):

@@ -96,15 +96,15 @@ class Scanner:
 
     def take(self, token: str) -> bool:
         self.peek()
-        if found := self.text.startswith(token, self.at):
+        if is_next := self.text.startswith(token, self.at):
             self.at += len(token)
-        return found
+        return is_next
 
     def expected(self, what: str) -> ParcompError:
         if not self.peek():
             return CutShort(f"the line ends where {what} should follow; complete it")
-        found = self.text[self.at : self.at + 24]
-        return ParcompError(f"expected {what}, not {found!r}; give the text as JAX prints it")
+        upcoming = self.text[self.at : self.at + 24]
+        return ParcompError(f"expected {what}, not {upcoming!r}; give the text as JAX prints it")
 
     def expect(self, token: str) -> None:
         if not self.take(token):

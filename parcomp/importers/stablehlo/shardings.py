@@ -43,9 +43,9 @@ class Shardings:
 
     def shardy(self, text: str, specs: list[Spec]) -> list[Layout | None]:
         """One sharding for each spec. None leaves a tensor to the planner."""
-        found = _SHARDING.findall(text)
-        require(len(found) == len(specs), f"cannot read the sharding <{text[:80]}>; fix it")
-        return [self._shardy(spec, *groups) for spec, groups in zip(specs, found)]
+        shardings = _SHARDING.findall(text)
+        require(len(shardings) == len(specs), f"cannot read the sharding <{text[:80]}>; fix it")
+        return [self._shardy(spec, *groups) for spec, groups in zip(specs, shardings)]
 
     def _shardy(self, spec: Spec, name: str, mesh: str, text: str) -> Layout | None:
         if name:

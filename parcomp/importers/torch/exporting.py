@@ -57,7 +57,7 @@ def first_line(error: Exception) -> str:
 def _trace_error(error: Exception, place: str | None) -> ParcompError:
     frames = traceback.extract_tb(error.__traceback__)
     in_model = itertools.dropwhile(lambda frame: frame.name != "forward", frames)
-    found = frame_location([(frame.filename, frame.lineno or 1) for frame in in_model])
+    location = frame_location([(frame.filename, frame.lineno or 1) for frame in in_model])
     if isinstance(error, GuardOnDataDependentSymNode):
         cause = "its control flow or a shape depends on the values of a tensor"
         fix = "use torch.where or a mask instead, or try model.eval()"
@@ -65,7 +65,7 @@ def _trace_error(error: Exception, place: str | None) -> ParcompError:
         cause = first_line(error)
         fix = "check that the model runs on the example inputs"
     return ParcompError(
-        f"torch.export cannot trace the model ({cause}); {fix}", place or place_of(found)
+        f"torch.export cannot trace the model ({cause}); {fix}", place or place_of(location)
     )
 
 

@@ -115,7 +115,9 @@ class _Inliner:
             else:
                 values[node] = self._copy(node, values, grad)
         outputs: Any = map_arg(module.graph.output_node().args[0], values.get)
-        return list(outputs) if isinstance(outputs, tuple | list) else [outputs] * bool(outputs)
+        if isinstance(outputs, tuple | list):
+            return list(outputs)
+        return [outputs] if outputs else []
 
     def _region(self, node: Node, args: Any, grad: bool, autocast: bool) -> list[Any]:
         if node.target is _GRAD_REGION:

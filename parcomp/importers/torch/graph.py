@@ -107,9 +107,9 @@ def _conformed(b: AtenBuilder, value: Any, example: Any) -> Any:
         return Complex(_conformed(b, value.real, example), _conformed(b, value.imag, example))
     if not isinstance(value, Value):
         return value
-    (shape, dtype), found = tensor_spec(example), spec_of(value).shape
-    same = [size for size in shape if size != 1] == [size for size in found if size != 1]
-    require(same, f"this form gives the shape {list(shape)}, not {list(found)}")
+    (shape, dtype), built_shape = tensor_spec(example), spec_of(value).shape
+    same = [size for size in shape if size != 1] == [size for size in built_shape if size != 1]
+    require(same, f"this form gives the shape {list(shape)}, not {list(built_shape)}")
     return b.to(b.shaped(value, shape), dtype)
 
 

@@ -144,11 +144,11 @@ def _gather(g: Algebra, op: Form, table: Node, indices: Node) -> Node:
                 table = g.cut(table, d, int(first), int(first) + sizes[d])
     perm, ours = access.order()
     if access.starts:
-        found = g.op("gather", table, *access.indices(), **access.attrs)
+        slices = g.op("gather", table, *access.indices(), **access.attrs)
     else:
         dims = access.batch | {d: len(access.points) + i for i, d in enumerate(access.rest)}
-        found = g.broadcast(table, [dims[d] for d in range(table.ndim)], ours)
-    return g.transpose(g.reshape(found, tuple(shape[p] for p in perm)), inverse(perm))
+        slices = g.broadcast(table, [dims[d] for d in range(table.ndim)], ours)
+    return g.transpose(g.reshape(slices, tuple(shape[p] for p in perm)), inverse(perm))
 
 
 def _written_in_place(

@@ -76,12 +76,12 @@ def _arg_extreme(
     if not (x.shape[dim] and is_iota(g, index, dim) and splat(inits[1]) == 0):
         return None
     a, i, b, j = scalars(g, xs * 2)
-    found = reducer(a, i, b, j)
+    combined = reducer(a, i, b, j)
     for how, test in (("max", "gt"), ("min", "lt")):
         wins = g.bit_or(g.compare(a, test, b), g.compare(a, "ne", a))
         first = g.bit_or(wins, g.bit_and(g.compare(a, "eq", b), g.compare(i, "lt", j)))
         neutral = splat(inits[0]) == identity(how, x.dtype)
-        if neutral and found == [g.select(wins, a, b), g.select(first, i, j)]:
+        if neutral and combined == [g.select(wins, a, b), g.select(first, i, j)]:
             key = x if how == "max" else g.neg(x) if x.dtype in FLOATS else g.bit_not(x)
             where = g.op("argmax", key, dim=dim, dtype="i64" if index.dtype == "i64" else "i32")
             return [g.reduce(x, how, (dim,)), g.cast(where, index.dtype)]
@@ -107,8 +107,8 @@ def _reduce(g: Algebra, op: Form, *operands: Node) -> list[Node]:
         return [g.expand(init, op.spec.shape) for init in inits]
     if len(xs) == 1 and (how := reduction_of(g, reducer, xs[0].dtype)):
         return [g.map(COMBINERS[how], g.reduce(xs[0], how, dims), inits[0])]
-    if (len(xs), len(dims)) == (2, 1) and (found := _arg_extreme(g, reducer, xs, inits, *dims)):
-        return found
+    if (len(xs), len(dims)) == (2, 1) and (extreme := _arg_extreme(g, reducer, xs, inits, *dims)):
+        return extreme
     for dim in sorted(dims, reverse=True):
         xs = _halved(g, reducer, xs, dim)
     return applied(g, reducer, inits, [g.reshape(x, op.spec.shape) for x in xs])

@@ -31,7 +31,8 @@ def lowers(*names: str, elementwise: bool = False) -> Callable[[L], L]:
         for name in names:
             full = name if "." in name else f"stablehlo.{name}"
             LOWERINGS[full] = lowering
-            ELEMENTWISE.update([full] * elementwise)
+            if elementwise:
+                ELEMENTWISE.add(full)
         return lowering
 
     return add

@@ -118,6 +118,6 @@ def _constant_value(value: Value) -> np.ndarray | None:
             pending.append(missing[0])
             continue
         with np.errstate(all="ignore"):
-            found = type(op).evaluate(*map(arrays.get, op.inputs), **op.signature.attrs)
-            arrays[pending.pop()] = np.asarray(found, numpy_dtype(op.signature.spec.dtype))
+            evaluated = type(op).evaluate(*map(arrays.get, op.inputs), **op.signature.attrs)
+            arrays[pending.pop()] = np.asarray(evaluated, numpy_dtype(op.signature.spec.dtype))
     return arrays[value]

@@ -66,8 +66,8 @@ def one_hot(b: AtenBuilder, x: Value, classes: int) -> Value:
 
 @aten("index_select")
 def index_select(b: AtenBuilder, x: Value, dim: int, index: Value) -> Value:
-    found = b.gather(at_least_1d(b, x), at_least_1d(b, index), dims=(axis(x, dim),))
-    return b.moved(found, 0, axis(x, dim))
+    gathered = b.gather(at_least_1d(b, x), at_least_1d(b, index), dims=(axis(x, dim),))
+    return b.moved(gathered, 0, axis(x, dim))
 
 
 def _cropped(b: AtenBuilder, x: Value, shape: Dims) -> Value:

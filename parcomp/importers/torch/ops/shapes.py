@@ -246,8 +246,8 @@ def triu(b: AtenBuilder, x: Value, diagonal: int) -> Value:
 def diagonal(b: AtenBuilder, x: Value, offset: int, first: int, second: int) -> Value:
     steps = b.positions(b.out.shape[-1:], 0)
     indices = b.add(steps, max(-offset, 0)), b.add(steps, max(offset, 0))
-    found = b.gather(x, *indices, dims=(axis(x, first), axis(x, second)))
-    return b.moved(found, 0, b.out.ndim - 1)
+    gathered = b.gather(x, *indices, dims=(axis(x, first), axis(x, second)))
+    return b.moved(gathered, 0, b.out.ndim - 1)
 
 
 @aten("unfold unfold_copy")
