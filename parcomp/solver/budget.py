@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
 
-from parcomp.solver.record import T, Task
+from parcomp.solver.incumbent import T, Task
 
 DEFAULT_WORK = 3_000_000_000
-_MAX_LANES = 16
+_MAX_WORKERS = 16
 _SLICE_WORK = 1e8
 
 
@@ -23,9 +23,9 @@ class Spent(Exception):
 class Budget:
     def __init__(self, seconds: float | None, work: int | None) -> None:
         self.deadline = math.inf if seconds is None else time.monotonic() + seconds
-        self.work: float = (
-            work if work is not None else DEFAULT_WORK if seconds is None else math.inf
-        )
+        if work is None and seconds is None:
+            work = DEFAULT_WORK
+        self.work: float = math.inf if work is None else work
         self._stopping = False
 
     @property
@@ -33,14 +33,14 @@ class Budget:
         """Roughly the work that one core can still do."""
         return max(0, min(self.work, 1e9 * (self.deadline - time.monotonic())))
 
-    def lanes(self) -> tuple[int, float]:
+    def workers(self) -> tuple[int, float]:
         """How many tasks to run side by side, and the work that each can expect to do."""
         if self.left < 2 * _SLICE_WORK:
             return 1, self.left
         if self.work < math.inf:  # The result must not depend on the machine.
             return 2, self.left / 2
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(max(cores or 1, 2), _MAX_LANES), self.left
+        return min(max(cores or 1, 2), _MAX_WORKERS), self.left
 
     def check_clock(self) -> None:
         if time.monotonic() >= self.deadline:

@@ -7,9 +7,9 @@ import numpy as np
 from parcomp._native.frontier import Frontier
 from parcomp._native.prices import Prices
 from parcomp._native.region import Region
-from parcomp.solver.mixture import Mixture
+from parcomp.solver.incumbent import CHUNK, ONE, UNBOUNDED, Incumbent, Task
+from parcomp.solver.master_problem import MasterProblem
 from parcomp.solver.problem import Choices, Floats, Mask
-from parcomp.solver.record import CHUNK, ONE, UNBOUNDED, Record, Task
 
 MAX_TABLE = 2.0**26
 MAX_ENTRIES = 3e7  # Of 16 bytes each.
@@ -40,25 +40,25 @@ def eliminate(region: Region, plan: Choices, lowest_choices: bool = False) -> Ta
     return cost
 
 
-def prove_whole(record: Record, work: float) -> Task[None]:
+def prove_whole(incumbent: Incumbent, work: float) -> Task[None]:
     """Tries to close the gap, if the whole graph can be eliminated often within that work."""
-    proof = _Proof(record)
-    each = min(work / 5, 3e7) if record.memory.checkpoints else work
+    proof = _Proof(incumbent)
+    each = min(work / 5, 3e7) if incumbent.memory.checkpoints else work
     if (yield from proof.select(None, UNBOUNDED * ONE, each)):
         yield from proof.run()
 
 
 def prove_core(
-    record: Record, bound: int, regrets: Floats, plan: Choices, work: float
+    incumbent: Incumbent, bound: int, regrets: Floats, plan: Choices, work: float
 ) -> Task[None]:
     """The same, after dropping the choices of most regret until the rest is narrow enough.
 
     A plan must cost at least `bound`, in fixed point, plus the regret of any of its choices.
     Those of `plan` always stay.
     """
-    proof = _Proof(record)
-    present = record.graph.node_start[:-1] + plan
-    regret = record.needless_regret(bound)
+    proof = _Proof(incumbent)
+    present = incumbent.graph.node_start[:-1] + plan
+    regret = incumbent.needless_regret(bound)
     for _ in range(6):
         allowed = regrets < regret
         allowed[present] = True
@@ -75,28 +75,31 @@ class _Proof:
     search the plans that lie within the remaining gap of it.
     """
 
-    def __init__(self, record: Record) -> None:
-        self.record = record
-        self.prices = Prices(record.graph, record.memory)
-        self.region = Region(record.graph, self.prices)
-        self.plan = np.zeros(record.graph.nodes, np.int32)
+    def __init__(self, incumbent: Incumbent) -> None:
+        self.incumbent = incumbent
+        self.prices = Prices(incumbent.graph, incumbent.memory)
+        self.region = Region(incumbent.graph, self.prices)
+        self.plan = np.zeros(incumbent.graph.nodes, np.int32)
         self.ceiling = 0
 
     def select(self, allowed: Mask | None, ceiling: int, work: float) -> Task[bool]:
         """Plans with a choice that is not allowed must cost at least `ceiling`, in fixed point."""
         self.ceiling = ceiling
         self.region.select(None if allowed is None else allowed.view(np.uint8))
-        narrow = plan_order(self.region, self.record.graph.nodes, work)
+        narrow = plan_order(self.region, self.incumbent.graph.nodes, work)
         yield self.region.take_work()
         return narrow
 
     def run(self) -> Task[None]:
-        record = self.record
-        mixture = Mixture(self.prices)
-        lagrangian = yield from self._price(mixture)
-        window, beam = max(min(record.cost * ONE - lagrangian, abs(lagrangian) >> 8) >> 6, ONE), 16
-        while not record.closed and beam <= MAX_BEAM:
-            gap = (record.cost - 1) * ONE - lagrangian
+        incumbent = self.incumbent
+        master = MasterProblem(self.prices)
+        lagrangian = yield from self._price(master)
+        window, beam = (
+            max(min(incumbent.cost * ONE - lagrangian, abs(lagrangian) >> 8) >> 6, ONE),
+            16,
+        )
+        while not incumbent.closed and beam <= MAX_BEAM:
+            gap = (incumbent.cost - 1) * ONE - lagrangian
             if gap < 0:
                 return
             regret = min(window, gap)
@@ -109,13 +112,16 @@ class _Proof:
                     return
             plan, proven, overflow = self.plan.copy(), lagrangian + regret + 1, None
             if frontier.finish(plan):
-                proven, overflow = min(proven, record.graph.cost(plan) * ONE), record.offer(plan)
+                proven, overflow = (
+                    min(proven, incumbent.graph.cost(plan) * ONE),
+                    incumbent.offer(plan),
+                )
             if frontier.complete:
-                record.raise_bound(min(proven, self.ceiling))
+                incumbent.raise_bound(min(proven, self.ceiling))
             if overflow is not None:
                 self.prices.watch(overflow)
-                mixture.add(plan, record.graph.cost(plan))
-                lagrangian = yield from self._price(mixture)
+                master.add(plan, incumbent.graph.cost(plan))
+                lagrangian = yield from self._price(master)
             elif not frontier.complete:
                 window, beam = 2 * window, 4 * beam
             elif regret < gap:
@@ -123,25 +129,25 @@ class _Proof:
             else:
                 return
 
-    def _price(self, mixture: Mixture) -> Task[int]:
+    def _price(self, master: MasterProblem) -> Task[int]:
         """Cutting planes on the Lagrangian bound. Leaves the region eliminated at its prices."""
-        record, expected = self.record, np.inf
-        if record.plan is not None:
-            mixture.add(record.plan, record.cost)
+        incumbent, expected = self.incumbent, np.inf
+        if incumbent.plan is not None:
+            master.add(incumbent.plan, incumbent.cost)
         prices = np.zeros(len(self.prices))
         if len(prices):
-            prices, expected = mixture.best_prices()
+            prices, expected = master.best_prices()
         while True:
             self.prices.set(prices)
             lagrangian = yield from eliminate(self.region, self.plan)
-            record.raise_bound(min(lagrangian, self.ceiling))
-            overflow = record.offer(self.plan)
-            is_new = mixture.add(self.plan, record.graph.cost(self.plan))
+            incumbent.raise_bound(min(lagrangian, self.ceiling))
+            overflow = incumbent.offer(self.plan)
+            is_new = master.add(self.plan, incumbent.graph.cost(self.plan))
             settled = not is_new or lagrangian / ONE >= expected * (1 - 1e-9)
             # A time is worth watching only if it overflows once the others have their prices.
             if (settled or not len(prices)) and (
                 overflow is None or self.prices.watch(overflow) is None
             ):
                 return lagrangian
-            prices, expected = mixture.best_prices()
-            yield 3e5 + 40 * record.graph.nodes
+            prices, expected = master.best_prices()
+            yield 3e5 + 40 * incumbent.graph.nodes

@@ -18,7 +18,7 @@ from parcomp.solver.problem import Ints, Problem
 from parcomp.support.files import MAX_FILE_BYTES, StrPath, atomic_writer, decode_text, read_bytes
 
 _Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-_MEND = "see the instance format in docs/solver.md"
+_SEE_FORMAT = "see the instance format in docs/solver.md"
 
 
 class _Nodes(msgspec.Struct):
@@ -59,7 +59,7 @@ def read_problem(path: StrPath) -> Problem:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise _syntax_error(str(error), data, place) from None
     except RecursionError:
-        raise ParcompError(f"the JSON is nested too deeply; {_MEND}", place) from None
+        raise ParcompError(f"the JSON is nested too deeply; {_SEE_FORMAT}", place) from None
 
 
 def write_problem(problem: Problem, path: StrPath, name: str) -> None:
@@ -147,7 +147,11 @@ def _distinct_tables(texts: list[msgspec.Raw]) -> tuple[Ints, Ints, Ints]:
 def _explain(error: msgspec.ValidationError, within: str = "") -> str:
     cause, _, where = str(error).partition(" - at `$")
     where = (within + where.rstrip("`")).lstrip(".") or "the top level"
-    fix = "use a whole number from 0 to 2**63 - 1" if cause.startswith("Expected `int") else _MEND
+    fix = (
+        "use a whole number from 0 to 2**63 - 1"
+        if cause.startswith("Expected `int")
+        else _SEE_FORMAT
+    )
     return f"{where}: {cause[0].lower()}{cause[1:]}; {fix}"
 
 
@@ -157,7 +161,7 @@ def _syntax_error(cause: str, data: bytes, place: str) -> ParcompError:
     elif malformed := re.fullmatch(r"JSON is malformed: (.*) \(byte (\d+)\)", cause):
         offset, message = int(malformed[2]), f"this is not JSON ({malformed[1]}); fix it here"
     else:
-        return ParcompError(f"this is not JSON in UTF-8; {_MEND}", place)
+        return ParcompError(f"this is not JSON in UTF-8; {_SEE_FORMAT}", place)
     line, column = data.count(b"\n", 0, offset) + 1, offset - data.rfind(b"\n", 0, offset)
     return ParcompError(message, f"{place}:{line}:{column}")
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from parcomp._native.graph import Graph
 from parcomp.errors import ParcompError
+from parcomp.solver.kernels import PairwiseGraph
 
 FORBIDDEN = 10**18
 """The cost of a choice, or a pair of them, that a plan takes only as a last resort."""
@@ -169,8 +169,8 @@ class Interrupted(KeyboardInterrupt):
         self.solution = solution
 
 
-def graph_of(problem: Problem) -> Graph:
-    return Graph(
+def graph_of(problem: Problem) -> PairwiseGraph:
+    return PairwiseGraph(
         problem.node_start,
         problem.node_costs,
         problem.edges,

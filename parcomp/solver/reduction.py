@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from parcomp._native.contraction import Contraction
-from parcomp._native.graph import Graph
 from parcomp._native.memory import Memory
 from parcomp._native.pruning import prune
+from parcomp.solver.incumbent import Task
+from parcomp.solver.kernels import PairwiseGraph
 from parcomp.solver.problem import Choices, Ints
-from parcomp.solver.record import Task
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Round:
 class Reduction:
     """A problem in which a plan below FORBIDDEN costs what its expansion costs in the original."""
 
-    graph: Graph
+    graph: PairwiseGraph
     memory: Memory
     rounds: tuple[Round, ...] = ()
 
@@ -57,7 +57,7 @@ class Reduction:
         return plan
 
 
-def reduce(graph: Graph, memory: Memory, work: float) -> Task[Reduction | None]:
+def reduce(graph: PairwiseGraph, memory: Memory, work: float) -> Task[Reduction | None]:
     """Prunes and contracts while that pays. None proves that every plan costs FORBIDDEN or more."""
     rounds = []
     while graph.nodes and (needed := _round_work(graph)) <= work:
@@ -75,5 +75,5 @@ def reduce(graph: Graph, memory: Memory, work: float) -> Task[Reduction | None]:
     return Reduction(graph, memory, tuple(rounds))
 
 
-def _round_work(graph: Graph) -> float:
+def _round_work(graph: PairwiseGraph) -> float:
     return 400 * (graph.nodes + graph.edges) + 30 * graph.entries

@@ -9,13 +9,13 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import ArrayLike
 
-from parcomp._native.graph import Graph
 from parcomp._native.memory import Memory
 from parcomp._native.region import Region
 from parcomp.errors import ParcompError
 from parcomp.solver.budget import Budget, Spent
 from parcomp.solver.exact import eliminate, plan_order
-from parcomp.solver.lane import run_lane
+from parcomp.solver.incumbent import ONE, UNBOUNDED, Incumbent
+from parcomp.solver.kernels import PairwiseGraph
 from parcomp.solver.problem import (
     FORBIDDEN,
     Choices,
@@ -27,8 +27,8 @@ from parcomp.solver.problem import (
     graph_of,
     highest_usage,
 )
-from parcomp.solver.record import ONE, UNBOUNDED, Record
 from parcomp.solver.reduction import Reduction, reduce
+from parcomp.solver.worker import run_worker
 
 
 def solve(
@@ -77,7 +77,7 @@ class _Search:
         self.progress = progress
         self.graph = graph_of(problem)
         self.starts: list[Choices] = []
-        self.record: Record | None = None
+        self.incumbent: Incumbent | None = None
         self.narrow = False
         self.reported = (-1, -1)
 
@@ -90,22 +90,22 @@ class _Search:
             bound, peak = self.graph.cost(plan), self.problem.peak(plan)
             if limit is None or peak <= limit:
                 return Solution(plan, bound, bound, peak)
-        record = self.open_record()
-        record.bound = bound
-        if not self.is_settled(record):
+        incumbent = self.open_incumbent()
+        incumbent.bound = bound
+        if not self.is_settled(incumbent):
             self.report()
             # A few sweeps, or a few dozen to find prices, are the least that gives a decent plan.
-            least = 5000 if record.memory.checkpoints else 400
+            least = 5000 if incumbent.memory.checkpoints else 400
             self.budget.work = max(self.budget.work, least * (self.graph.nodes + self.graph.edges))
             reduction = self.budget.finish(
-                reduce(record.graph, record.memory, self.budget.left / 4)
+                reduce(incumbent.graph, incumbent.memory, self.budget.left / 4)
             )
             if reduction is None:
-                record.raise_bound(FORBIDDEN * ONE)
+                incumbent.raise_bound(FORBIDDEN * ONE)
             else:
                 self.search(reduction)
-        if not self.is_settled(record) and record.bound >= FORBIDDEN:
-            self.search(Reduction(record.graph, record.memory))
+        if not self.is_settled(incumbent) and incumbent.bound >= FORBIDDEN:
+            self.search(Reduction(incumbent.graph, incumbent.memory))
         return self.solution()
 
     def ignore_limit(self) -> Choices | None:
@@ -119,65 +119,69 @@ class _Search:
         self.budget.finish(eliminate(region, plan, lowest_choices=True))
         return plan
 
-    def open_record(self) -> Record:
+    def open_incumbent(self) -> Incumbent:
         """Starts from the leanest plan, which fits if any does."""
-        if self.record is None:
-            record = Record(self.graph, _memory_of(self.problem, self.graph))
+        if self.incumbent is None:
+            incumbent = Incumbent(self.graph, _memory_of(self.problem, self.graph))
             for plan in (*self.starts, _leanest(self.problem)):
-                record.offer(plan)
-            self.record = record
-        return self.record
+                incumbent.offer(plan)
+            self.incumbent = incumbent
+        return self.incumbent
 
     def search(self, reduction: Reduction) -> None:
-        record = self.open_record()
+        incumbent = self.open_incumbent()
         # A reduced problem says nothing about plans that cost FORBIDDEN or more.
         ceiling = FORBIDDEN if reduction.rounds else UNBOUNDED
-        shared = Record(reduction.graph, reduction.memory, bound=record.bound)
-        assert record.plan is not None
-        shared.offer(reduction.project(record.plan))
-        count, horizon = self.budget.lanes()
-        records = [replace(shared) for _ in range(count)]
+        shared = Incumbent(reduction.graph, reduction.memory, bound=incumbent.bound)
+        assert incumbent.plan is not None
+        shared.offer(reduction.project(incumbent.plan))
+        count, horizon = self.budget.workers()
+        incumbents = [replace(shared) for _ in range(count)]
 
-        def is_over(known: Record) -> bool:
+        def is_over(known: Incumbent) -> bool:
             return self.is_settled(known) or known.bound >= ceiling
 
         def meet(resting: list[int]) -> bool:
             before = shared.plan
             for index in resting:
-                shared.learn(records[index])
+                shared.learn(incumbents[index])
             for index in resting:
-                records[index].learn(shared)
+                incumbents[index].learn(shared)
             if shared.plan is not None and (shared.plan is not before or not resting):
-                record.offer(reduction.expand(shared.plan))
-            record.bound = max(record.bound, min(shared.bound, ceiling))
+                incumbent.offer(reduction.expand(shared.plan))
+            incumbent.bound = max(incumbent.bound, min(shared.bound, ceiling))
             self.report()
-            return is_over(shared) or self.is_settled(record)
+            return is_over(shared) or self.is_settled(incumbent)
 
         if not meet([]):
             may_be_narrow = self.narrow or bool(reduction.rounds)
-            lanes = [
-                run_lane(known, index, self.seed, horizon, may_be_narrow)
-                for index, known in enumerate(records)
+            workers = [
+                run_worker(known, index, self.seed, horizon, may_be_narrow)
+                for index, known in enumerate(incumbents)
             ]
-            self.budget.share(lanes, lambda index: is_over(records[index]), meet)
+            self.budget.share(workers, lambda index: is_over(incumbents[index]), meet)
 
-    def is_settled(self, record: Record) -> bool:
+    def is_settled(self, incumbent: Incumbent) -> bool:
         gap = min(self.gap, 1)
-        return record.plan is not None and record.cost - record.bound <= gap * record.cost
+        return (
+            incumbent.plan is not None and incumbent.cost - incumbent.bound <= gap * incumbent.cost
+        )
 
     def solution(self) -> Solution:
-        record = self.open_record()
-        assert record.plan is not None
-        return Solution(record.plan, record.cost, record.bound, self.problem.peak(record.plan))
+        incumbent = self.open_incumbent()
+        assert incumbent.plan is not None
+        return Solution(
+            incumbent.plan, incumbent.cost, incumbent.bound, self.problem.peak(incumbent.plan)
+        )
 
     def report(self) -> None:
-        record = self.open_record()
-        if self.progress and self.reported != (record.cost, record.bound):
-            self.reported = record.cost, record.bound
+        incumbent = self.open_incumbent()
+        if self.progress and self.reported != (incumbent.cost, incumbent.bound):
+            self.reported = incumbent.cost, incumbent.bound
             self.progress(self.solution())
 
 
-def _memory_of(problem: Problem, graph: Graph) -> Memory:
+def _memory_of(problem: Problem, graph: PairwiseGraph) -> Memory:
     if problem.usage_limit is None or problem.usages is None:
         return Memory.unlimited(graph)
     intervals = problem.intervals

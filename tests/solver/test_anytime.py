@@ -9,9 +9,9 @@ from hypothesis import given, settings
 
 from parcomp._native.memory import Memory
 from parcomp._native.prices import Prices
-from parcomp._native.walk import Walk
 from parcomp.errors import ParcompError
 from parcomp.solver import Interrupted, exact, search, solve
+from parcomp.solver.kernels import NeighborhoodSearch
 from parcomp.solver.problem import graph_of
 from tests.solver.reference import Case, cases, random_case
 
@@ -135,12 +135,12 @@ def test_walk_improves_a_plan_where_memory_has_no_price():
     problem = random_case(0, 30, 4, 40).problem()
     graph = graph_of(problem)
     memory = Memory.unlimited(graph)
-    walk = Walk(graph, memory, Prices(graph, memory), 0)
-    walk.rank(np.zeros(graph.choices))
-    walk.restart(np.zeros(graph.nodes, np.int32))
-    walk.steer(np.zeros(0), np.inf, False)
-    walk.wander(1e7, 60, 4, 1e4, 0)
-    assert walk.cost == problem.cost(walk.plan) == solve(problem).cost
+    neighborhoods = NeighborhoodSearch(graph, memory, Prices(graph, memory), 0)
+    neighborhoods.rank(np.zeros(graph.choices))
+    neighborhoods.restart(np.zeros(graph.nodes, np.int32))
+    neighborhoods.steer(np.zeros(0), np.inf, False)
+    neighborhoods.wander(1e7, 60, 4, 1e4, 0)
+    assert neighborhoods.cost == problem.cost(neighborhoods.plan) == solve(problem).cost
 
 
 def test_endless_limits_are_accepted():

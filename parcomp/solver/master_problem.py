@@ -8,7 +8,7 @@ from parcomp._native.prices import Prices
 from parcomp.solver.problem import Choices, Floats
 
 
-class Mixture:
+class MasterProblem:
     """Finds the cheapest weighted mean of its plans that fits on average, by the simplex method.
 
     Its dual values are the prices at which these plans give the highest Lagrangian bound. Any
@@ -49,6 +49,7 @@ class Mixture:
 
 def _dual_values(columns: Floats, costs: Floats) -> Floats:
     """Of `min costs @ x` with `columns @ x = (0, ..., 0, 1)`; the first columns are feasible."""
+    # SciPy's linprog would add 0.4 s of imports, and takes over ten times as long on these sizes.
     basis = np.arange(len(columns))
     inverse = np.eye(len(columns))
     inverse[:-1, -1] = -columns[:-1, basis[-1]]

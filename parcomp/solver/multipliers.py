@@ -10,7 +10,7 @@ from parcomp.solver.problem import Floats
 MAX_WATCHED = 400
 
 
-class Steering:
+class MultiplierUpdate:
     """Each price moves by a factor that grows while it keeps its direction (as in Rprop)."""
 
     def __init__(self, watched: Prices) -> None:
@@ -36,7 +36,7 @@ class Steering:
             self._steps = np.insert(self._steps, position, 0.4)
         return position
 
-    def adopt(self, other: Steering) -> None:
+    def adopt(self, other: MultiplierUpdate) -> None:
         """Starts from the times and prices found on another graph with the same checkpoints."""
         for time in other.watched.checkpoints:
             self.watched.watch(time)

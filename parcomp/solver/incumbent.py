@@ -6,8 +6,8 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from parcomp._native.graph import Graph
 from parcomp._native.memory import Memory
+from parcomp.solver.kernels import PairwiseGraph
 from parcomp.solver.problem import Choices
 
 T = TypeVar("T")
@@ -26,10 +26,10 @@ UNBOUNDED = 1 << 94
 
 
 @dataclass
-class Record:
+class Incumbent:
     """`plan` fits and costs `cost`; no plan that fits costs less than `bound`."""
 
-    graph: Graph
+    graph: PairwiseGraph
     memory: Memory
     plan: Choices | None = None
     cost: int = UNBOUNDED
@@ -53,7 +53,7 @@ class Record:
         """Above a bound in fixed point, this regret or more rules out beating the plan."""
         return (self.cost * ONE - bound) / ONE * (1 + 1e-15)
 
-    def learn(self, other: Record) -> None:
+    def learn(self, other: Incumbent) -> None:
         if other.cost < self.cost:
             self.plan, self.cost = other.plan, other.cost
         self.bound = max(self.bound, other.bound)
