@@ -14,12 +14,13 @@ from typing import Any
 import parcomp
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.strategies import divisors
-from parcomp.cost.prices import Timing
-from parcomp.cost.step import Step
+from parcomp.cost.prices import Prices
+from parcomp.cost.step import StepCostModel
 from parcomp.ir.function import Function
 from parcomp.search.timed import recipes
-from parcomp.search.timed.cost_graph import Network
-from parcomp.search.timed.mesh import COPY, mesh_of
+from parcomp.search.timed.choices import all_replicated
+from parcomp.search.timed.cost_graph import CostGraph
+from parcomp.search.timed.mesh import mesh_of
 from parcomp.solver import solve
 
 CLUSTERS = ("a100:1x4", "v100:2x2", "a100:2x3", "v100:2x4", "h100:1x8")
@@ -46,18 +47,19 @@ def _primes(number: int) -> list[int]:
 
 def exact_seconds(program: parcomp.Program) -> float:
     cluster, graph = program.plan.cluster, Graph(Function(program.reference))
-    step = Step(graph, Timing(cluster), graph.placements)
-    variables, best = Network(step, False), []
+    model = StepCostModel(graph, Prices(cluster), graph.placements)
+    cost_graph, best = CostGraph(model, plain_boundaries=False), []
     for sizes in set(itertools.permutations(_primes(cluster.devices))):
         mesh = mesh_of(*sizes)
-        blank = [(COPY,) * len(mesh)] * len(variables.kinds)
-        menus = variables.menus(mesh, blank, dict.fromkeys(range(len(mesh)), recipes.busy), False)
-        # Background traffic is either hidden or not, and each case is a linear problem.
-        for weight in (1 - cluster.overlap, 1):
-            solution = solve(variables.problem(menus, weight, None, None), work=10**11)
+        blank = [all_replicated(mesh)] * len(cost_graph)
+        open_axes = dict.fromkeys(range(len(mesh)), recipes.split_contractions)
+        candidates = cost_graph.candidates(mesh, blank, open_axes, keep_current=False)
+        # Overlappable communication is either hidden or not, and each case is a linear problem.
+        for exposed_fraction in (1 - cluster.overlap, 1):
+            solution = solve(cost_graph.problem(candidates, exposed_fraction), work=10**11)
             assert solution.optimal, "the graph is too wide for an exact search"
-            placements = [menu.placements[i] for menu, i in zip(menus, solution.choices)]
-            best.append(step.estimate(placements[: len(step.kinds)]).seconds)
+            placements = [own.placements[i] for own, i in zip(candidates, solution.choices)]
+            best.append(model.estimate(placements[: len(model.infos)]).time.seconds)
     return min(best)
 
 

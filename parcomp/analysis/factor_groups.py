@@ -1,170 +1,179 @@
-"""Which factors of different ops are the same index, and where reshapes and slices cut them.
+"""Which factors of different ops move together, and where reshapes and slices cut them.
 
-Rules join dims and factors into classes. A class that some op sees as several parts, as a
-reshape sees `[heads * width]`, is cut there in all ops. The shards are *atoms*: splitting one
-atom everywhere needs no communication but for reductions.
+An op that reads a dim ties one of its factors to the factor that wrote the dim. The factors tied
+so across the program are a *factor group*. Where one op sees a group as several parts, as a
+reshape sees `[heads * width]`, the group is cut there in all ops, into *sub-factors*.
+
+The sub-factors that count the same thing, such as the heads of `[heads * width]` and of
+`[heads, width]`, share an *index*. Splitting one index in all ops needs no communication but for
+the reductions over it.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections import defaultdict
 from typing import NamedTuple
 
 from parcomp.analysis.graph import Graph
-from parcomp.sharding.rule import RESULT
-from parcomp.sharding.spec import Dims
+from parcomp.sharding.rule import RESULT, Part
+from parcomp.support.union_find import UnionFind
+
+Group = int
+"""The number of a factor group."""
+Index = int
+"""The number of an index."""
+
+_WINDOW = 0
+"""The `start` of a nesting whose two groups are the two sides of a sliding window."""
 
 
-class Atom(NamedTuple):
-    """The digits of a factor between two products of its leading digits."""
+class Span(NamedTuple):
+    """A sub-factor of a group: its digits between two products of its leading digits.
+
+    A group of 12 heads of width 64 has the spans 1 to 12 and 12 to 768.
+    """
 
     start: int
     end: int
-    kind: str
-    """`batch`; `weight` if only weights bring it in; otherwise `other`, such as a sequence."""
-    reach: int
-    """How many factors share it. This tells apart indices of one size, alike in every layer."""
+    index_id: Index
 
 
-FactorAtoms = tuple[tuple[Atom, ...], ...]
+class _Nesting(NamedTuple):
+    """`inner` is a part of `outer`, below leading digits whose product is `start`."""
+
+    outer: int
+    start: int
+    inner: int
 
 
-class _Sets(dict):
-    """Union-find."""
-
-    def root(self, item: Hashable) -> Hashable:
-        while (parent := self.get(item, item)) != item:
-            self[item] = self.get(parent, parent)
-            item = self[item]
-        return item
-
-    def join(self, a: Hashable, b: Hashable) -> None:
-        a, b = self.root(a), self.root(b)
-        if a != b:
-            self[a] = b
-
-
-class _Classes:
-    """Classes of factors, and for each dim of several parts, which class lies where in it."""
+class _Ties:
+    """One item for each factor of each node, joined wherever an op reads a dim whole."""
 
     def __init__(self, graph: Graph) -> None:
-        self.parents: list[int] = []
+        self.items = UnionFind()
         self.sizes: list[int] = []
-        self.first: list[int] = []
-        parts: set[tuple[int, int, int]] = set()
-        dims: list[list[int]] = []
+        self.nestings: set[_Nesting] = set()
+        self.first_items: list[int] = []
+        """For each node, the item of its first factor. Those of its other factors follow."""
+        value_dims: list[list[int]] = []
         for node, signature in enumerate(graph.signatures):
-            rule, base = signature.rule, len(self.parents)
-            self.first.append(base)
-            self.sizes += [factor.size for factor in rule.factors]
-            self.parents += range(base, len(self.sizes))
+            rule = signature.rule
+            first = self._add([factor.size for factor in rule.factors])
+            self.first_items.append(first)
             for slot, operand in enumerate(graph.operands[node]):
+                # Each use of a source makes its own shard, so a source ties nothing together.
                 if not graph.is_source(operand):
-                    for dim, given in zip(rule.slots[slot], dims[operand]):
-                        self._relate(given, dim, base, parts)
-            dims.append([])
-            for dim, size in zip(rule.slots[RESULT], signature.spec.shape):
-                if len(dim) == 1 and dim[0][1] >= 0:
-                    dims[-1].append(base + dim[0][1])
-                else:
-                    dims[-1].append(len(self.parents))
-                    self.parents.append(len(self.parents))
-                    self.sizes.append(size)
-                    self._relate(dims[-1][-1], dim, base, parts)
-        self.roots = [self._root(item) for item in range(len(self.parents))]
-        self.parts = sorted({(self.roots[a], at, self.roots[b]) for a, at, b in parts})
+                    for item, parts in zip(value_dims[operand], rule.slots[slot]):
+                        self._tie(item, parts, first)
+            dims = zip(rule.slots[RESULT], signature.spec.shape)
+            value_dims.append([self._dim_item(parts, size, first) for parts, size in dims])
 
-    def _root(self, item: int) -> int:
-        parents = self.parents
-        while parents[item] != item:
-            parents[item] = parents[parents[item]]
-            item = parents[item]
+    def _add(self, sizes: list[int]) -> int:
+        self.sizes += sizes
+        return self.items.add(len(sizes))
+
+    def _dim_item(self, parts: tuple[Part, ...], size: int, first: int) -> int:
+        """The item of a result dim: that of its factor, or a new one if it is not one factor."""
+        if len(parts) == 1:
+            _, factor = parts[0]
+            if factor >= 0:
+                return first + factor
+        item = self._add([size])
+        self._tie(item, parts, first)
         return item
 
-    def _relate(self, whole: int, dim: tuple, base: int, parts: set[tuple[int, int, int]]) -> None:
-        at = 1
-        for size, factor in dim:
-            if factor >= 0 and len(dim) == 1 and size == self.sizes[base + factor]:
-                self.parents[self._root(base + factor)] = self._root(whole)
-            elif factor >= 0:
-                # A window's two sides differ in size, and are still the same index.
-                parts.add((whole, at if len(dim) > 1 else 0, base + factor))
-            at *= size
+    def _tie(self, dim_item: int, parts: tuple[Part, ...], first: int) -> None:
+        """Ties a dim to the factors that make it up, in the node whose items begin at `first`."""
+        start = 1
+        for size, factor in parts:
+            if factor >= 0:
+                item = first + factor
+                if len(parts) > 1:
+                    self.nestings.add(_Nesting(dim_item, start, item))
+                elif size == self.sizes[item]:
+                    self.items.join(item, dim_item)
+                else:
+                    self.nestings.add(_Nesting(dim_item, _WINDOW, item))
+            start *= size
 
-    def cuts(self) -> dict[int, list[int]]:
-        """For each class, the leading products at which it is cut. Cuts that clash are dropped."""
-        cuts: dict[int, set[int]] = defaultdict(set)
 
-        def add(item: int, cut: int) -> bool:
-            fresh = cut not in cuts[item] and 1 < cut < self.sizes[item]
-            if fresh and all(
-                max(cut, c) % min(cut, c) == 0 for c in (*cuts[item], self.sizes[item])
-            ):
-                cuts[item].add(cut)
-                return True
+def _cuts(nestings: list[_Nesting], sizes: list[int]) -> dict[Group, set[int]]:
+    """For each group, the products of leading digits at which it is cut.
+
+    A cut passes between a group and its parts until nothing changes. One that does not nest with
+    the earlier cuts of its group, as 3 does not with 2, is dropped.
+    """
+    cuts: dict[Group, set[int]] = defaultdict(set)
+
+    def add(group: Group, cut: int) -> bool:
+        if cut in cuts[group] or not 1 < cut < sizes[group]:
             return False
+        if any(max(cut, other) % min(cut, other) for other in (*cuts[group], sizes[group])):
+            return False
+        cuts[group].add(cut)
+        return True
 
-        changed = True
-        while changed:
-            changed = False
-            for whole, at, part in self.parts:
-                if at:
-                    for cut in (1, self.sizes[part], *sorted(cuts[part])):
-                        changed |= add(whole, at * cut)
-                    for cut in sorted(cuts[whole]):
-                        changed |= cut % at == 0 and add(part, cut // at)
-        return {item: sorted(found) for item, found in cuts.items()}
+    changed = True
+    while changed:
+        changed = False
+        for outer, start, inner in nestings:
+            if start == _WINDOW:
+                continue
+            for cut in (1, sizes[inner], *sorted(cuts[inner])):
+                changed |= add(outer, start * cut)
+            for cut in sorted(cuts[outer]):
+                if cut % start == 0:
+                    changed |= add(inner, cut // start)
+    return cuts
 
 
-class Atoms:
-    """`of[node]` gives the atoms of each factor. `data` lists the arguments that hold the batch."""
+class FactorGroups:
+    """`of_node[node]` holds the group of each factor. An argument has one factor for each dim."""
 
     def __init__(self, graph: Graph) -> None:
-        self._classes = classes = _Classes(graph)
-        self._cuts, self._same = classes.cuts(), _Sets()
-        for whole, at, part in classes.parts:
-            for start, _ in self._spans(part) if at else [(1, 1)]:
-                self._same.join((part, start), (whole, max(at, 1) * start))
-        factors = [
-            tuple(classes.roots[first : first + len(signature.rule.factors)])
-            for first, signature in zip(classes.first, graph.signatures)
+        ties = _Ties(graph)
+        roots = [ties.items.root(item) for item in range(len(ties.items))]
+        self.of_node: list[tuple[Group, ...]] = [
+            tuple(roots[first : first + len(signature.rule.factors)])
+            for first, signature in zip(ties.first_items, graph.signatures)
         ]
-        members = {own: set(self._ids(own)) for own in set(factors)}
-        batch = self._batch(graph, factors, members)
-        self.data = [n for n in range(graph.first_op) if batch in members[factors[n]]]
-        weights = set().union(*(members[own] for own in factors[: graph.first_op]))
-        weights -= set().union(*(members[factors[n]] for n in self.data))
-        reach: Counter[Hashable] = Counter()
-        for own, times in Counter(factors).items():
-            reach.update(dict.fromkeys(members[own], times))
+        nestings = sorted(
+            {_Nesting(roots[outer], start, roots[inner]) for outer, start, inner in ties.nestings}
+        )
+        self._sizes = ties.sizes
+        self._cuts = _cuts(nestings, ties.sizes)
+        self._spans: dict[Group, tuple[Span, ...]] = {}
+        self._indices = UnionFind()
+        self._index_items: dict[tuple[Group, int], int] = defaultdict(self._indices.add)
+        for nesting in nestings:
+            self._share_indices(nesting)
 
-        def atoms(item: int) -> Iterator[Atom]:
-            for start, end in self._spans(item):
-                key = self._same.root((item, start))
-                kind = "batch" if key == batch else "weight" if key in weights else "other"
-                yield Atom(start, end, kind, reach[key])
+    def _share_indices(self, nesting: _Nesting) -> None:
+        outer, offset, inner = nesting
+        items = self._index_items
+        if offset == _WINDOW:
+            # The two sides of a window differ in size, and still count the same thing.
+            self._indices.join(items[inner, 1], items[outer, 1])
+            return
+        for start, _ in self._bounds(inner):
+            self._indices.join(items[inner, start], items[outer, offset * start])
 
-        shared = {own: tuple(tuple(atoms(item)) for item in own) for own in members}
-        self.of: list[FactorAtoms] = [shared[own] for own in factors]
+    def _bounds(self, group: Group) -> list[tuple[int, int]]:
+        size = self._sizes[group]
+        if size <= 1:
+            return []
+        return list(itertools.pairwise((1, *sorted(self._cuts.get(group, ())), size)))
 
-    def _spans(self, item: int) -> Iterator[tuple[int, int]]:
-        size = self._classes.sizes[item]
-        return itertools.pairwise((1, *self._cuts.get(item, ()), size) if size > 1 else ())
+    def spans(self, group: Group) -> tuple[Span, ...]:
+        """The sub-factors of a group, major first. A group of size 1 has none."""
+        if group not in self._spans:
+            self._spans[group] = tuple(
+                Span(start, end, self._indices.root(self._index_items[group, start]))
+                for start, end in self._bounds(group)
+            )
+        return self._spans[group]
 
-    def _ids(self, items: Dims) -> Iterator[Hashable]:
-        return (self._same.root((item, start)) for item in items for start, _ in self._spans(item))
-
-    def _batch(self, graph: Graph, factors: list[Dims], members: dict[Dims, set]) -> Hashable:
-        """Among the leading dims of the data, the one that runs through the most work."""
-        work: Counter[Hashable] = Counter()
-        for (own, signature), times in Counter(zip(factors, graph.signatures)).items():
-            work.update(dict.fromkeys(members[own], times * (signature.rule.flops or 1)))
-        leading = [
-            (argument.role == "batch", work[key], node, key)
-            for node, argument in enumerate(graph.arguments)
-            if argument.role in ("data", "batch")
-            for key in itertools.islice(self._ids(factors[node][:1]), 1)
-        ]
-        return max(leading, key=lambda entry: entry[:3])[3] if leading else None
+    def indices(self, groups: tuple[Group, ...]) -> set[Index]:
+        """All indices that run through these groups."""
+        return {span.index_id for group in groups for span in self.spans(group)}

@@ -1,4 +1,8 @@
-"""Finding the nodes that play one part in repeated layers."""
+"""Finding the nodes that play one part in repeated layers.
+
+This is colour refinement, as in the Weisfeiler-Lehman test: each node starts with a hash of its
+label, and each round mixes in the hashes of its neighbours.
+"""
 
 from __future__ import annotations
 
@@ -7,32 +11,43 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 _RADIUS = 6
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+"""How many edges away two nodes must look alike. Further tells more ops of one layer apart, but
+also sets more layers at each end of a stack apart from the rest."""
+
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+"""2**64 over the golden ratio. It is odd, so multiplying by it loses no bits."""
+
+_LABEL_SALT, _SLOT_SALT = np.uint64(1), np.uint64(3)
+"""Zero hashes to zero, so label 0 and the slots -1 and 0 are moved away from it."""
 
 
-def numbered(keys: Sequence[Hashable]) -> np.ndarray:
+def _numbered(keys: Sequence[Hashable]) -> np.ndarray:
     """Equal numbers for equal keys, rising by first appearance."""
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
 
 
-def _mixed(values: np.ndarray) -> np.ndarray:
+def _hashed(values: np.ndarray) -> np.ndarray:
     for shift in (31, 29):
-        values = (values ^ (values >> np.uint64(shift))) * _ODD
+        values = (values ^ (values >> np.uint64(shift))) * _MULTIPLIER
     return values ^ (values >> np.uint64(32))
 
 
-def repeats(kinds: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Equal numbers for nodes of one kind whose surroundings look alike.
+def group_repeated_nodes(
+    labels: Sequence[Hashable], edges: Sequence[tuple[int, int, int]]
+) -> np.ndarray:
+    """A group number for each node, rising by first appearance.
 
-    `edges` has rows of producer, user and slot. A wrong tie can cost speed, never correctness.
+    An edge is a producer, a user and the user's slot. The nodes of a group have equal labels, and
+    surroundings that look alike. So a hash collision can make a plan slower, but never illegal.
     """
-    colours = _mixed(kinds.astype(np.uint64) + np.uint64(1))
-    producers, users, slots = edges.T
-    salts = _mixed(slots.astype(np.uint64) + np.uint64(3))
+    label_numbers = _numbered(labels)
+    producers, users, slots = np.array(edges, np.int64).reshape(-1, 3).T
+    slot_hashes = _hashed(slots.astype(np.uint64) + _SLOT_SALT)
+    colours = _hashed(label_numbers.astype(np.uint64) + _LABEL_SALT)
     for _ in range(_RADIUS):
-        seen = colours * _ODD
-        np.add.at(seen, users, _mixed(colours[producers] + salts))
-        np.add.at(seen, producers, _mixed(colours[users] - salts))
-        colours = _mixed(seen)
-    return numbered(list(zip(kinds.tolist(), colours.tolist())))
+        mixed = colours * _MULTIPLIER
+        np.add.at(mixed, users, _hashed(colours[producers] + slot_hashes))
+        np.add.at(mixed, producers, _hashed(colours[users] - slot_hashes))
+        colours = _hashed(mixed)
+    return _numbered(list(zip(label_numbers.tolist(), colours.tolist())))

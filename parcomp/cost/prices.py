@@ -1,4 +1,7 @@
-"""The time model's prices for one op and one collective. docs/clusters.md states the model."""
+"""The time model's prices for one op, one collective and one reshard, on one device.
+
+docs/clusters.md states the model.
+"""
 
 from __future__ import annotations
 
@@ -21,122 +24,159 @@ _REDUCTIONS = ("all_reduce", "reduce_scatter")
 _RINGS = (*_REDUCTIONS, "all_gather")
 _COPYING_STEPS = ("resize", "keep_first", "exchange")
 
+_COPY_PASSES = 2
+"""A reshard step that copies reads each byte and writes it."""
+_TOKEN_PASSES = 0.05
+"""What any other step is charged. If a slice were free, the search would add some for no gain."""
+_LEAST_BUCKET_SHARE = 1 / 256
+"""Even a tiny gradient pays this part of its bucket's latency, so that none travels for free."""
+_HALO_BUFFERS = 2
+"""An operand that is extended by halos is held twice more: while it is joined, and when cut."""
+
 
 class Price(NamedTuple):
     compute: float = 0.0
-    traffic: float = 0.0
+    """Seconds of local work."""
+    communication: float = 0.0
     """Seconds in collectives, before any overlap."""
-    sent: float = 0.0
-    scratch: int = 0
-    """Bytes held for a moment, beside the operands and the result."""
-    shared: float = 0.0
-    """The latency that it was spared by travelling in a bucket."""
+    bytes_sent: float = 0.0
+    scratch_bytes: int = 0
+    """Held for a moment, beside the operands and the result."""
+    saved_latency: float = 0.0
+    """The seconds that it was spared by travelling in a bucket."""
 
 
-class Timing:
+class CollectiveTime(NamedTuple):
+    latency: float
+    transfer: float
+
+    @property
+    def seconds(self) -> float:
+        return self.latency + self.transfer
+
+
+def _laps(collective: Traffic) -> int:
+    """An all-reduce goes round its ring twice: once to reduce, and once to gather."""
+    return 2 if collective.kind == "all_reduce" else 1
+
+
+def _share_on_link(collective: Traffic, fan_out: float, below: float) -> float:
+    """The part of the tensor that one device sends over one level of links.
+
+    The level joins `fan_out` sets, each with `below` devices of the collective. A ring's devices
+    within one set share the crossing to the next, each on its own link. Other collectives send
+    each part straight to its device.
+    """
+    if collective.kind in _RINGS:
+        ring_size = collective.group_size if below == 1 else fan_out
+        return _laps(collective) * (1 - 1 / ring_size) / below
+    if collective.kind == "all_to_all":
+        return below * (fan_out - 1) / collective.group_size
+    return 1
+
+
+class Prices:
     """Memoised prices on one cluster."""
 
     def __init__(self, cluster: Cluster, bucket_bytes: int | None = None) -> None:
-        self.cluster, self.bucket_bytes = cluster, bucket_bytes or DEFAULT_BUCKET_BYTES
-        self.shard = cache(shard_bytes)
-        for method in ("_levels", "reshard", "op"):
-            setattr(self, method, cache(getattr(self, method)))
+        self.cluster = cluster
+        self.bucket_bytes = bucket_bytes or DEFAULT_BUCKET_BYTES
+        self.shard_bytes = cache(shard_bytes)
+        self.op = cache(self._op)
+        self.reshard = cache(self._reshard)
+        self._fan_outs = cache(self._count_fan_outs)
 
-    def _levels(self, axes: Axes) -> list[float]:
-        """For each level of links, how many of the groups below it a collective joins."""
-        members, span, fans = set(group(0, axes)), 1, []
+    def _count_fan_outs(self, axes: Axes) -> list[float]:
+        """For each level of links, how many sets of the level below a collective joins."""
+        ranks, span, fan_outs = group(0, axes), 1, []
         for link in self.cluster.links:
-            below = len({rank // span for rank in members})
+            sets_below = len({rank // span for rank in ranks})
             span *= link.size
-            fans.append(below / len({rank // span for rank in members}))
-        return fans
+            fan_outs.append(sets_below / len({rank // span for rank in ranks}))
+        return fan_outs
 
-    def collective(self, moved: Traffic, width: int) -> tuple[float, float]:
-        """The seconds of latency and of transfer.
-
-        A ring's devices within one node share the crossing to the next, each on its own link, and
-        the levels run at once. Other collectives send each part straight to its device.
-        """
-        size, laps = moved.elements * width, 2 if moved.kind == "all_reduce" else 1
-        latency, transfer, inside = self.cluster.launch, 0.0, 1.0
-        for link, fan in zip(self.cluster.links, self._levels(moved.axes)):
-            if fan > 1:
-                if moved.kind in _RINGS:
-                    share = laps * (1 - 1 / (moved.group_size if inside == 1 else fan)) / inside
-                elif moved.kind == "all_to_all":
-                    share = inside * (fan - 1) / moved.group_size
-                else:
-                    share = 1
-                hops = 1 if moved.kind == "permute" else laps * (fan - 1)
+    def collective(self, collective: Traffic, itemsize: int) -> CollectiveTime:
+        """Latencies add up over the levels of links. Of their transfers, the slowest counts."""
+        size = collective.elements * itemsize
+        latency, transfer, below = self.cluster.launch, 0.0, 1.0
+        for link, fan_out in zip(self.cluster.links, self._fan_outs(collective.axes)):
+            if fan_out > 1:
+                hops = 1 if collective.kind == "permute" else _laps(collective) * (fan_out - 1)
                 latency += hops * link.latency
+                share = _share_on_link(collective, fan_out, below)
                 transfer = max(transfer, share * size / link.bandwidth)
-                inside *= fan
-        return latency, transfer
+                below *= fan_out
+        return CollectiveTime(latency, transfer)
 
-    def reshard(self, spec: Spec, source: Layout, target: Layout, bucketed: bool) -> Price:
+    def _reshard(self, spec: Spec, source: Layout, target: Layout, bucketed: bool) -> Price:
         """A `bucketed` reduction shares its latency with the other gradients of its bucket."""
         if source == target:
             return Price()
-        width, seconds, sent, shared = ITEMSIZE[spec.dtype], 0.0, 0.0, 0.0
-        for moved in reshard_traffic(spec.shape, source, target):
-            latency, transfer = self.collective(moved, width)
-            if bucketed and moved.kind in _REDUCTIONS:
-                own = latency * min(1, max(moved.elements * width / self.bucket_bytes, 1 / 256))
-                latency, shared = own, shared + latency - own
-            seconds += latency + transfer
-            sent += moved.sent * width
+        itemsize = ITEMSIZE[spec.dtype]
+        communication = bytes_sent = saved_latency = 0.0
+        for collective in reshard_traffic(spec.shape, source, target):
+            latency, transfer = self.collective(collective, itemsize)
+            paid_latency = latency
+            if bucketed and collective.kind in _REDUCTIONS:
+                bucket_share = collective.elements * itemsize / self.bucket_bytes
+                paid_latency *= min(1, max(bucket_share, _LEAST_BUCKET_SHARE))
+                saved_latency = saved_latency + latency - paid_latency
+            communication += paid_latency + transfer
+            bytes_sent += collective.sent * itemsize
         steps = plan_reshard(spec.shape, source, target)
-        sizes = [math.prod(step.shape) * width for step in steps]
-        # Even a slice is not free, or the search would scatter them for no gain.
-        copied = sum(n * (2 if s.kind in _COPYING_STEPS else 0.05) for s, n in zip(steps, sizes))
-        scratch = max(sizes[:-1], default=0)
-        return Price(copied / self.cluster.memory_bandwidth, seconds, sent, scratch, shared)
+        sizes = [math.prod(step.shape) * itemsize for step in steps]
+        passes = [_COPY_PASSES if s.kind in _COPYING_STEPS else _TOKEN_PASSES for s in steps]
+        compute = sum(size * n for size, n in zip(sizes, passes)) / self.cluster.memory_bandwidth
+        scratch_bytes = max(sizes[:-1], default=0)
+        return Price(compute, communication, bytes_sent, scratch_bytes, saved_latency)
 
-    def op(self, signature: Signature, placement: Placement, touches: tuple[bool, ...]) -> Price:
-        """The roofline, and the halos. `touches` says which operands and result are in memory."""
+    def _op(
+        self, signature: Signature, placement: Placement, materialized: tuple[bool, ...]
+    ) -> Price:
+        """The roofline, and the borders. `materialized` says which slots go through memory."""
         rule, cluster = signature.rule, self.cluster
         layouts = rule.layouts(placement)
-        shards = list(map(self.shard, (*signature.operands, signature.spec), layouts))
-        if not rule.reduced:
-            # An op such as a slice reads no more than it writes.
-            elements = shards[RESULT] // ITEMSIZE[signature.spec.dtype]
-            shards[:RESULT] = [
-                min(n, elements * ITEMSIZE[x.dtype]) for n, x in zip(shards, signature.operands)
-            ]
-        moved = sum(shard for shard, touched in zip(shards, touches) if touched)
-        seconds = moved / cluster.memory_bandwidth
+        accessed = zip(self._accessed_bytes(signature, layouts), materialized)
+        seconds = sum(size for size, in_memory in accessed if in_memory) / cluster.memory_bandwidth
         if rule.flops:
-            seconds = max(
-                seconds,
-                rule.flops * rule.share(placement) / cluster.rate(signature.operands[0].dtype),
-            )
+            rate = cluster.rate(signature.operands[0].dtype)
+            seconds = max(seconds, rule.flops * rule.share(placement) / rate)
         borders = [
             self._borders(signature, slot, layouts[slot]) for slot in range(len(signature.operands))
         ]
-        return Price(*map(sum, zip(Price(seconds), *borders)))
+        return Price(*map(sum, zip(Price(compute=seconds), *borders)))
+
+    def _accessed_bytes(self, signature: Signature, layouts: tuple[Layout, ...]) -> list[int]:
+        """The bytes that an op reads of each operand, and last those that it writes."""
+        read = list(map(self.shard_bytes, signature.operands, layouts))
+        written = self.shard_bytes(signature.spec, layouts[RESULT])
+        if not signature.rule.reduced:
+            # An op such as a slice reads no more elements than it writes.
+            elements = written // ITEMSIZE[signature.spec.dtype]
+            operands = zip(read, signature.operands)
+            read = [min(size, elements * ITEMSIZE[spec.dtype]) for size, spec in operands]
+        return [*read, written]
 
     def _borders(self, signature: Signature, slot: int, layout: Layout) -> Price:
-        """What it takes to fetch an operand's halos and to mask its padding."""
+        """What it takes to fetch an operand's halos, and to mask its padding before a reduction."""
         rule, spec = signature.rule, signature.operands[slot]
-        shape, width = list(layout.local_shape(spec.shape)), ITEMSIZE[spec.dtype]
-        seconds, sent, copies = 0.0, 0.0, 0
-        for d, axes in enumerate(layout.dims):
-            if axes and (slot, d) in rule.halos:
-                _, _, length, before, after = reach(rule.halos[slot, d], axes)
-                for rows in (*before[: count(axes) - 1], *after[: count(axes) - 1]):
-                    moved = Traffic(
-                        "permute", axes, math.prod(shape) // shape[d] * rows, count(axes)
-                    )
-                    seconds += sum(self.collective(moved, width))
-                    sent += moved.sent * width
-                shape[d], copies = length, 2
-            elif not is_even(spec.shape[d], axes):
-                copies = max(copies, any(f in rule.reduced for _, f in rule.slots[slot][d]))
-        size = math.prod(shape) * width
-        return Price(
-            min(copies, 1) * size / self.cluster.memory_bandwidth, seconds, sent, copies * size
-        )
-
-    def exposed(self, compute: float, background: float) -> float:
-        """The part of the gradient and weight traffic that computation does not hide."""
-        return background - min(self.cluster.overlap * background, compute)
+        shape, itemsize = list(layout.local_shape(spec.shape)), ITEMSIZE[spec.dtype]
+        communication, bytes_sent, buffers = 0.0, 0.0, 0
+        for dim, axes in enumerate(layout.dims):
+            if axes and (slot, dim) in rule.halos:
+                _, _, length, before, after = reach(rule.halos[slot, dim], axes)
+                neighbours, row_elements = count(axes) - 1, math.prod(shape) // shape[dim]
+                for rows in (*before[:neighbours], *after[:neighbours]):
+                    halo = Traffic("permute", axes, row_elements * rows, count(axes))
+                    communication += self.collective(halo, itemsize).seconds
+                    bytes_sent += halo.sent * itemsize
+                shape[dim], buffers = length, _HALO_BUFFERS
+            elif not is_even(spec.shape[dim], axes):
+                is_masked = any(factor in rule.reduced for _, factor in rule.slots[slot][dim])
+                if is_masked:
+                    buffers = max(buffers, 1)
+        if not buffers:
+            return Price()
+        size = math.prod(shape) * itemsize
+        compute = size / self.cluster.memory_bandwidth
+        return Price(compute, communication, bytes_sent, scratch_bytes=buffers * size)

@@ -10,7 +10,7 @@ from importlib.resources import files
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.liveness import memory_profile
 from parcomp.api.plan import Collective, Plan
-from parcomp.cost.prices import Timing
+from parcomp.cost.prices import Prices
 from parcomp.errors import printable
 from parcomp.ir.op import PHASES, place_of
 from parcomp.report.folding import runs
@@ -176,7 +176,7 @@ def _model(graph: Graph) -> str:
 
 
 def _collectives(plan: Plan) -> str:
-    timing = plan.cluster and Timing(plan.cluster)
+    timing = plan.cluster and Prices(plan.cluster)
     families: dict[Hashable, list[Collective]] = {}
     for c in plan.collectives:
         families.setdefault((c.kind, c.bytes, c.axes, c.phase), []).append(c)

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from parcomp import Cluster, ParcompError
 from parcomp.cost.cluster import PRESETS
-from parcomp.cost.prices import Timing
+from parcomp.cost.prices import Prices
 from parcomp.sharding.layout import Axis
 from parcomp.sharding.routes import Traffic
 
@@ -13,7 +13,7 @@ KINDS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute", 
 
 
 def seconds(kind, size, axis):
-    return sum(Timing(H100).collective(Traffic(kind, (axis,), size, axis.size), 1))
+    return sum(Prices(H100).collective(Traffic(kind, (axis,), size, axis.size), 1))
 
 
 def test_tiny_all_reduce_in_a_node_takes_fifteen_microseconds():

@@ -12,8 +12,8 @@ from benchmarks.networks import Transformer, WideResNet
 from parcomp import Argument, Cluster, ParcompError, Spec
 from parcomp.analysis.graph import Graph
 from parcomp.cost.cluster import Link
-from parcomp.cost.prices import Timing
-from parcomp.cost.step import Step
+from parcomp.cost.prices import Prices
+from parcomp.cost.step import StepCostModel
 from parcomp.engines.simulator import Simulator
 from parcomp.ir.function import Function
 from parcomp.sharding.layout import Axis, is_strided
@@ -69,10 +69,10 @@ def test_model_counts_the_bytes_of_the_lowered_program(network, seed):
     placed = parcomp.PassManager(f"{training}random-strategies", cluster=cluster, random_plan=seed)
     module = placed.run(network.build(6)).lowered
     graph = Graph(Function(module))
-    whole = Step(graph, Timing(cluster), graph.placements)
-    estimate = whole.estimate([k.fixed or k.signature.rule.replicated for k in whole.kinds])
+    whole = StepCostModel(graph, Prices(cluster), graph.placements)
+    estimate = whole.estimate([k.fixed or k.signature.rule.replicated for k in whole.infos])
     lowering = parcomp.PassManager("search-strategies,shard,insert-collectives", cluster=cluster)
-    assert lowering.run(module).plan.bytes_sent == pytest.approx(estimate.bytes_sent, abs=1)
+    assert lowering.run(module).plan.bytes_sent == pytest.approx(estimate.time.bytes_sent, abs=1)
 
 
 def test_data_parallelism_reduces_each_weight_once():
@@ -142,7 +142,7 @@ def test_repeated_layers_are_planned_once():
         module = Transformer(layers, 64, 4, 256, 51, 8, gated=True).build(8)
         trained = parcomp.PassManager("autodiff,apply-optimizer", optimizer="adam").run(module)
         graph = Graph(Function(trained.lowered))
-        return len(Step(graph, Timing(slow(8)), graph.placements).kinds)
+        return len(StepCostModel(graph, Prices(slow(8)), graph.placements).infos)
 
     assert classes(12) == classes(16)
 
@@ -212,6 +212,6 @@ def test_ctrl_c_gives_the_best_plan_so_far(monkeypatch):
     def interrupted(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("parcomp.search.timed.descent.Descent.replan", interrupted)
+    monkeypatch.setattr("parcomp.search.timed.descent.CoordinateDescent.replan", interrupted)
     plan = parcomp.parallelize(GPT.build(4), cluster=slow(4), train=True).plan
     assert plan.cost == min(baseline.step_seconds for baseline in plan.baselines.values())

@@ -1,4 +1,4 @@
-"""Plans on a mesh: building one from recipes, and improving it axis by axis."""
+"""Plans on one mesh: building one from recipes, and improving it one axis at a time."""
 
 from __future__ import annotations
 
@@ -6,141 +6,210 @@ import dataclasses
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from parcomp.cost.step import Estimate
-from parcomp.search.timed import mesh as meshes
-from parcomp.search.timed.cost_graph import Menu, Network
-from parcomp.search.timed.mesh import COPY, Choices, Mesh
+from parcomp.cost.step_time import exposed_fraction
+from parcomp.search.timed.axis_candidates import AxisCandidates
+from parcomp.search.timed.choices import AxisChoices, all_replicated, on_finer_mesh
+from parcomp.search.timed.cost_graph import CostGraph
+from parcomp.search.timed.mesh import Mesh
 from parcomp.search.timed.recipes import Recipe
 from parcomp.sharding.rule import Placement
 from parcomp.solver import Infeasible, Problem, solve
 
-_WORK = 30_000_000
-"""The solver's budget for one problem, in units of about a nanosecond."""
-_GAP = 1e-6
-_GAIN = 1e-5
-"""A smaller improvement than this does not count."""
+_SOLVER_WORK = 30_000_000
+"""The budget for one problem, in units of about a nanosecond. Unlike a time limit, it gives the
+same plan on every machine."""
+_SOLVER_GAP = 1e-6
+"""The solver may stop this close to its bound, which is well below `_LEAST_GAIN`."""
+_LEAST_GAIN = 1e-5
+"""A smaller relative improvement does not count, so that near ties do not prolong the search."""
+_PROPOSALS = 3
+"""How often the solver may try the same axes, each time with prices corrected by its last try."""
+_SLACK_DIVISOR = 8
+"""An axis that cannot make a plan fit frees all but an eighth of what it could. The last bytes
+cost the most time, and another axis may free them for less."""
+_OUTERMOST = 0
 
 
-class Draft(NamedTuple):
+class CandidatePlan(NamedTuple):
+    """A plan that the search considers. It has choices and a placement for each variable."""
+
     mesh: Mesh
-    choices: Sequence[Choices]
+    choices: Sequence[AxisChoices]
     placements: Sequence[Placement]
     estimate: Estimate
 
-
-class Descent:
-    """Every draft is judged by its true estimate; the solver's linear costs only propose."""
-
-    def __init__(self, network: Network, limit: int, deadline: float = math.inf) -> None:
-        self.network, self.step = network, network.step
-        self.limit, self.deadline = limit, deadline
-        self.hidden = 1 - self.step.timing.cluster.overlap
-        self._peaks: dict[int, np.ndarray] = {}
+    @property
+    def seconds(self) -> float:
+        return self.estimate.time.seconds
 
     @property
-    def late(self) -> bool:
+    def peak_bytes(self) -> int:
+        return self.estimate.peak.bytes
+
+    def on_mesh(self, finer: Mesh) -> CandidatePlan:
+        """The same plan, on a mesh that has all the borders of its own and more."""
+        moved = {own: on_finer_mesh(own, self.mesh, finer) for own in set(self.choices)}
+        return self._replace(mesh=finer, choices=[moved[own] for own in self.choices])
+
+
+class CoordinateDescent:
+    """The coordinates are the mesh axes: the solver replans one while the others are held."""
+
+    def __init__(
+        self, cost_graph: CostGraph, memory_limit: int, deadline: float = math.inf
+    ) -> None:
+        """`deadline` is a time on the clock of `time.monotonic`."""
+        self.cost_graph, self.model = cost_graph, cost_graph.model
+        self.memory_limit, self.deadline = memory_limit, deadline
+        self._overlap = self.model.prices.cluster.overlap
+        self._live_at_peaks: dict[int, np.ndarray] = {}
+        """For each time at which some plan has peaked, the live counts then."""
+
+    @property
+    def out_of_time(self) -> bool:
         return time.monotonic() > self.deadline
 
-    def rank(self, draft: Draft) -> tuple[int, float]:
+    def excess_bytes(self, plan: CandidatePlan) -> int:
+        return max(plan.peak_bytes - self.memory_limit, 0)
+
+    def fits(self, plan: CandidatePlan) -> bool:
+        return plan.peak_bytes <= self.memory_limit
+
+    def sort_key(self, plan: CandidatePlan) -> tuple[int, float]:
         """Fitting comes first, and speed second."""
-        return max(draft.estimate.peak - self.limit, 0), draft.estimate.seconds
+        return self.excess_bytes(plan), plan.seconds
 
-    def better(self, new: Draft, old: Draft) -> bool:
-        (over, seconds), (old_over, old_seconds) = self.rank(new), self.rank(old)
-        return over < old_over * (1 - _GAIN) or (
-            over <= old_over and seconds < old_seconds * (1 - _GAIN)
-        )
+    def _improves(self, new: CandidatePlan, old: CandidatePlan) -> bool:
+        new_excess, old_excess = self.excess_bytes(new), self.excess_bytes(old)
+        if new_excess < old_excess * (1 - _LEAST_GAIN):
+            return True
+        return new_excess <= old_excess and new.seconds < old.seconds * (1 - _LEAST_GAIN)
 
-    def _draft(self, mesh: Mesh, menus: Sequence[Menu], picked: Sequence[int]) -> Draft:
-        choices = [menu.choices[i] for menu, i in zip(menus, picked)]
-        placements = [menu.placements[i] for menu, i in zip(menus, picked)]
-        return Draft(
-            mesh, choices, placements, self.step.estimate(placements[: len(self.step.kinds)])
-        )
+    def _plan(
+        self, mesh: Mesh, candidates: Sequence[AxisCandidates], picks: Sequence[int]
+    ) -> CandidatePlan:
+        choices = [own.choices[pick] for own, pick in zip(candidates, picks)]
+        placements = [own.placements[pick] for own, pick in zip(candidates, picks)]
+        estimate = self.model.estimate(placements[: len(self.model.infos)])
+        return CandidatePlan(mesh, choices, placements, estimate)
 
-    def follow(self, mesh: Mesh, recipes: Sequence[Recipe], base: Draft | None = None) -> Draft:
-        """One recipe for each axis, innermost first, whatever the memory.
+    def follow_recipes(self, mesh: Mesh, recipes: Sequence[Recipe]) -> CandidatePlan:
+        """The fastest plan in which each axis keeps to its recipe, whatever memory it takes.
 
-        With `base`, only the outermost axis is planned anew.
+        The axes are planned one after another, from the innermost.
         """
-        network = self.network
-        choices = base.choices if base else [(COPY,) * len(mesh)] * len(network.kinds)
-        axes = range(min(len(mesh), 1)) if base else range(len(mesh))
-        if not base and len(mesh) > 1:
-            # The inner axes are planned with the batch already split over the outer one.
-            menus = network.menus(mesh, choices, {0: recipes[0]}, keep=False)
-            choices = [
-                menu.choices[0] if len(menu.choices) == 1 else (COPY,) * len(mesh) for menu in menus
-            ]
-        for ruled in [{axis: recipes[axis]} for axis in reversed(axes)] or [{}]:
-            menus = network.menus(mesh, choices, ruled, keep=False)
-            picked = solve(network.problem(menus, self.hidden, None, None), work=_WORK, gap=_GAP)
-            choices = [menu.choices[i] for menu, i in zip(menus, picked.choices.tolist())]
-        return self._draft(mesh, menus, picked.choices.tolist())
+        choices = [all_replicated(mesh)] * len(self.cost_graph)
+        outermost = {_OUTERMOST: recipes[0]} if mesh else {}
+        if len(mesh) > 1:
+            # The inner axes must see the batch already split over the outer one, so whatever the
+            # outer recipe forces is filled in first.
+            outer = self.cost_graph.candidates(mesh, choices, outermost, keep_current=False)
+            choices = [own.choices[0] if len(own) == 1 else all_replicated(mesh) for own in outer]
+        for axis in range(len(mesh) - 1, _OUTERMOST, -1):
+            candidates, picks = self._fastest(mesh, choices, {axis: recipes[axis]})
+            choices = [own.choices[pick] for own, pick in zip(candidates, picks)]
+        return self._plan(mesh, *self._fastest(mesh, choices, outermost))
 
-    def on(self, draft: Draft, finer: Mesh) -> Draft:
-        """The same plan on a mesh with more borders."""
-        rows = {row: meshes.refined(row, draft.mesh, finer) for row in set(draft.choices)}
-        return draft._replace(mesh=finer, choices=[rows[row] for row in draft.choices])
+    def with_outer_recipe(self, plan: CandidatePlan, recipe: Recipe) -> CandidatePlan:
+        """`plan` with its outermost axis planned anew, whatever memory it takes."""
+        return self._plan(plan.mesh, *self._fastest(plan.mesh, plan.choices, {_OUTERMOST: recipe}))
 
-    def problem(
-        self, draft: Draft, menus: Sequence[Menu], weight: float
-    ) -> tuple[Problem, list[int]]:
-        """Memory is weighed at the peaks seen so far, and gets the room that the draft leaves."""
-        self._peaks.setdefault(draft.estimate.peak_time, self.step.alive(draft.estimate.peak_time))
-        alive = np.mean([self._peaks[draft.estimate.peak_time], *self._peaks.values()], axis=0)
-        start = [menu.placements.index(p) for menu, p in zip(menus, draft.placements)]
-        problem = self.network.problem(menus, weight, alive, None)
-        room = problem.peak(start) + self.limit - draft.estimate.peak
-        return dataclasses.replace(problem, usage_limit=max(room, 0)), start
+    def _fastest(
+        self, mesh: Mesh, choices: Sequence[AxisChoices], open_axes: Mapping[int, Recipe]
+    ) -> tuple[list[AxisCandidates], list[int]]:
+        """The candidates and the solver's picks, if there is computation enough to overlap with."""
+        candidates = self.cost_graph.candidates(mesh, choices, open_axes, keep_current=False)
+        problem = self.cost_graph.problem(candidates, exposed_fraction=1 - self._overlap)
+        return candidates, _solve(problem)
 
-    def _proposal(self, draft: Draft, menus: Sequence[Menu], weight: float) -> Draft:
-        problem, start = self.problem(draft, menus, weight)
-        try:
-            solution = solve(problem, work=_WORK, gap=_GAP, start=start)
-        except Infeasible as error:
-            # This axis cannot free enough alone, so it frees nearly all that it can.
-            room = error.least_usage + (problem.peak(start) - error.least_usage) // 8
-            solution = solve(dataclasses.replace(problem, usage_limit=room), work=_WORK, gap=_GAP)
-        picked = solution.choices.tolist()
-        return draft if picked == start else self._draft(draft.mesh, menus, picked)
+    def descend(
+        self, plan: CandidatePlan, recipe: Recipe, axes_at_once: int = 1, sweeps: int = 2
+    ) -> CandidatePlan:
+        """Replans each set of `axes_at_once` axes in turn, from the innermost.
 
-    def replan(self, draft: Draft, axes: Sequence[int], recipe: Recipe) -> Draft:
-        """The best of the draft and of what the solver proposes for `axes`."""
-        menus = self.network.menus(
-            draft.mesh, draft.choices, dict.fromkeys(axes, recipe), keep=True
-        )
-        best = trial = draft
-        for _ in range(3):
-            weight = self.weight(trial)
-            previous, trial = trial, self._proposal(trial, menus, weight)
-            best = trial if self.better(trial, best) else best
-            # A proposal that overflows, or that changes what can hide, was priced wrongly.
-            if trial is previous or not (self.rank(trial)[0] or self.weight(trial) != weight):
-                break
-        return best
-
-    def weight(self, draft: Draft) -> float:
-        """What a further second of background traffic would add to the step."""
-        _, compute, background, *_ = draft.estimate
-        return self.hidden if (1 - self.hidden) * background <= compute else 1.0
-
-    def descend(self, draft: Draft, recipe: Recipe, together: int = 1, rounds: int = 2) -> Draft:
-        """Replans each set of `together` axes in turn, until none gains, time is up or Ctrl-C."""
-        sets = list(itertools.combinations(range(len(draft.mesh)), min(together, len(draft.mesh))))
-        idle = 0
-        for axes in sets[::-1] * rounds:
-            if idle >= len(sets) or self.late:
+        It ends after `sweeps` over all sets, or once no set gains. A deadline or Ctrl-C ends it
+        too, and the best plan so far is returned.
+        """
+        axes = range(len(plan.mesh))
+        axis_sets = list(itertools.combinations(axes, min(axes_at_once, len(axes))))
+        exhausted = 0  # How many sets in a row have nothing more to give.
+        for axis_set in axis_sets[::-1] * sweeps:
+            if exhausted >= len(axis_sets) or self.out_of_time:
                 break
             try:
-                previous, draft = draft, self.replan(draft, axes, recipe)
+                replanned = self.replan(plan, axis_set, recipe)
             except KeyboardInterrupt:
                 self.deadline = -math.inf
                 break
-            idle = idle + 1 if draft is previous else 0 if self.rank(draft)[0] else 1
-        return draft
+            if replanned is plan:
+                exhausted += 1
+            elif self.fits(replanned):
+                exhausted = 1
+            else:
+                exhausted = 0
+            plan = replanned
+        return plan
+
+    def replan(self, plan: CandidatePlan, axes: Sequence[int], recipe: Recipe) -> CandidatePlan:
+        """The best of `plan` and of what the solver proposes for `axes`."""
+        candidates = self.candidates_around(plan, axes, recipe)
+        best = latest = plan
+        for _ in range(_PROPOSALS):
+            proposal = self._propose(latest, candidates)
+            if self._improves(proposal, best):
+                best = proposal
+            if proposal is latest:
+                break
+            same_overlap = self._exposed_fraction(proposal) == self._exposed_fraction(latest)
+            if self.fits(proposal) and same_overlap:
+                # What the solver assumed of memory and of overlap came true.
+                break
+            latest = proposal
+        return best
+
+    def candidates_around(
+        self, plan: CandidatePlan, axes: Sequence[int], recipe: Recipe
+    ) -> list[AxisCandidates]:
+        """The placements of `plan`, and those that differ from them only on `axes`."""
+        open_axes = dict.fromkeys(axes, recipe)
+        return self.cost_graph.candidates(plan.mesh, plan.choices, open_axes, keep_current=True)
+
+    def problem_around(
+        self, plan: CandidatePlan, candidates: Sequence[AxisCandidates]
+    ) -> tuple[Problem, list[int]]:
+        """The solver's problem with overlap and memory as they are near `plan`, and its picks.
+
+        Memory is counted at one moment, a blend of the peaks seen so far in which the latest counts
+        twice. The solver may add to it as much as `plan` leaves free.
+        """
+        peak = plan.estimate.peak
+        if peak.time not in self._live_at_peaks:
+            self._live_at_peaks[peak.time] = self.model.memory.live_counts(peak.time)
+        blend = np.mean([self._live_at_peaks[peak.time], *self._live_at_peaks.values()], axis=0)
+        problem = self.cost_graph.problem(candidates, self._exposed_fraction(plan), blend)
+        picks = [own.placements.index(p) for own, p in zip(candidates, plan.placements)]
+        usage_limit = problem.peak(picks) + self.memory_limit - peak.bytes
+        return dataclasses.replace(problem, usage_limit=max(usage_limit, 0)), picks
+
+    def _propose(self, plan: CandidatePlan, candidates: Sequence[AxisCandidates]) -> CandidatePlan:
+        """The solver's answer, which is `plan` itself if it changes nothing."""
+        problem, start = self.problem_around(plan, candidates)
+        try:
+            picks = _solve(problem, start)
+        except Infeasible as error:
+            slack = (problem.peak(start) - error.least_usage) // _SLACK_DIVISOR
+            picks = _solve(dataclasses.replace(problem, usage_limit=error.least_usage + slack))
+        return plan if picks == start else self._plan(plan.mesh, candidates, picks)
+
+    def _exposed_fraction(self, plan: CandidatePlan) -> float:
+        return exposed_fraction(plan.estimate.time, self._overlap)
+
+
+def _solve(problem: Problem, start: list[int] | None = None) -> list[int]:
+    return solve(problem, work=_SOLVER_WORK, gap=_SOLVER_GAP, start=start).choices.tolist()

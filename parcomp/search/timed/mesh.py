@@ -1,102 +1,46 @@
-"""Meshes, and the placements that one choice for each mesh axis makes."""
+"""Meshes: ways to cut the device rank into digits, which are the mesh axes.
+
+A *border* is the stride at which one axis ends and the next begins. The 2x4 mesh of 8 devices has
+the borders 1, 4 and 8.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable
-from functools import lru_cache
-from typing import NamedTuple
 
-from parcomp.analysis.factor_groups import FactorAtoms
-from parcomp.sharding.layout import Axes, Axis, as_set, canonical, count
-from parcomp.sharding.rule import Placement, Rule
+from parcomp.sharding.layout import Axes, Axis
 
 Mesh = Axes
-"""The digits of the rank, outermost first."""
-
-
-class Choice(NamedTuple):
-    """What one mesh axis does in one op: split an atom of a factor, or all of the factor."""
-
-    factor: int
-    start: int = 0
-    end: int = 0
-    kind: str = ""
-
-
-COPY, PEND = Choice(-1), Choice(-2)
-Choices = tuple[Choice, ...]
+"""The digits of the rank, outermost first. One device has no axes."""
 
 
 def mesh_of(*sizes: int) -> Mesh:
-    return cut_at(math.prod(sizes), itertools.accumulate(reversed(sizes), int.__mul__))
+    """The mesh with axes of these sizes, outermost first. Axes of size 1 are left out."""
+    return mesh_with_borders(math.prod(sizes), itertools.accumulate(reversed(sizes), operator.mul))
 
 
-def cut_at(devices: int, strides: Iterable[int]) -> Mesh:
-    """A mesh with a border at each stride that nests with those before it."""
-    bounds = {1, devices}
-    for stride in strides:
-        if stride < devices and all(max(stride, b) % min(stride, b) == 0 for b in bounds):
-            bounds.add(stride)
-    return tuple(Axis(high // low, low) for low, high in itertools.pairwise(sorted(bounds)))[::-1]
+def mesh_with_borders(devices: int, borders: Iterable[int]) -> Mesh:
+    """A border that does not nest with those before it, as 3 does not with 2, is dropped."""
+    kept = {1, devices}
+    for border in borders:
+        if border < devices and all(max(border, b) % min(border, b) == 0 for b in kept):
+            kept.add(border)
+    axes = [Axis(high // low, low) for low, high in itertools.pairwise(sorted(kept))]
+    return tuple(reversed(axes))
 
 
-def borders(axes: Iterable[Axis]) -> list[int]:
-    return [end for size, stride in axes if stride for end in (stride, size * stride)]
+def borders_of(axes: Iterable[Axis]) -> list[int]:
+    return [border for size, stride in axes if stride for border in (stride, size * stride)]
 
 
-def refined(choices: Choices, mesh: Mesh, finer: Mesh) -> Choices:
-    """The same placement on a mesh with more borders."""
-    return tuple(
-        next(c for c, old in zip(choices, mesh) if old.stride <= new.stride) for new in finer
-    )
-
-
-@lru_cache(maxsize=1 << 12)
-def options(atoms: FactorAtoms) -> Choices:
-    found = []
-    for factor, own in enumerate(atoms):
-        found += [Choice(factor, atom.start, atom.end, atom.kind) for atom in own]
-        if len(own) > 1:
-            found.append(Choice(factor, 1, own[-1].end, own[0].kind))
-    return tuple(found)
-
-
-def _factor_axes(size: int, taken: list[tuple[Choice, Axis]]) -> Axes | None:
-    digits: list[Axis] = []
-    taken = sorted(taken, key=lambda pair: pair[0].start)
-    for start, pairs in itertools.groupby(taken, key=lambda pair: pair[0].start):
-        choices, axes = zip(*pairs)
-        above, end = math.prod(digit.size for digit in digits), max(c.end for c in choices)
-        if start % above:
-            return None
-        digits += (Axis(start // above, 0), *axes)
-        if end // start % count(axes):
-            # Only a leading atom that is split alone can be padded. Only a batch may leave
-            # devices empty, as a recipe asks.
-            fitting = count(axes) <= end or all(c.kind == "batch" for c in choices)
-            alone = start == 1 and len(axes) == len(taken)
-            return canonical(size, (*digits, Axis(size // end, 0))) if alone and fitting else None
-    return canonical(size, digits)
-
-
-@lru_cache(maxsize=1 << 18)
-def placement_of(rule: Rule, mesh: Mesh, choices: Choices) -> Placement | None:
-    """None if the op cannot be placed so."""
-    factors = []
-    for f, factor in enumerate(rule.factors):
-        taken = [(choice, axis) for choice, axis in zip(choices, mesh) if choice.factor == f]
-        factors.append(_factor_axes(factor.size, taken) if taken else ())
-    if None in factors:
-        return None
-    pending = as_set(axis for choice, axis in zip(choices, mesh) if choice == PEND)
-    placement = Placement(tuple(factors), pending)  # type: ignore[arg-type]
-    return placement if rule.allows(placement, count(mesh)) else None
-
-
-def leaves_devices_empty(rule: Rule, placement: Placement) -> bool:
-    def shards(size: int, axes: Axes) -> int:
-        return size // axes[-1].size if axes and not axes[-1].stride else size
-
-    return any(count(a) > shards(f.size, a) for f, a in zip(rule.factors, placement.factors) if a)
+def subdivided(mesh: Mesh, borders: Iterable[int], max_axes: int) -> Mesh:
+    """`mesh` with each of these borders in turn, unless it would get more than `max_axes`."""
+    devices = math.prod(axis.size for axis in mesh)
+    for border in borders:
+        finer = mesh_with_borders(devices, [*borders_of(mesh), border])
+        if len(finer) <= max_axes:
+            mesh = finer
+    return mesh

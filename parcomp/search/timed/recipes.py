@@ -6,63 +6,70 @@ weight is reduced once, a fused QKV weight splits by heads, and an odd vocabular
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from parcomp.cost.step import Kind
-from parcomp.search.timed.mesh import COPY, PEND, Choice, Choices
+from parcomp.analysis.sub_factors import IndexKind
+from parcomp.cost.node_info import NodeInfo, Role
+from parcomp.search.timed.choices import Choice
 
-Recipe = Callable[[Kind, Choices], Choices]
-"""From a node's legal choices to those that the recipe allows. If none is left, all are."""
+Choices = Sequence[Choice]
 
-
-def _splitting(legal: Choices, kind: str | None = None) -> Choices:
-    return tuple(c for c in legal if c.factor >= 0 and kind in (None, c.kind))
-
-
-def _unsplit(legal: Choices) -> Choices:
-    return tuple(choice for choice in legal if choice in (COPY, PEND))
+Recipe = Callable[[NodeInfo, Choices], Choices]
+"""From a node's legal choices to those that the recipe allows. Returning none allows them all."""
 
 
-def _batch(legal: Choices) -> tuple[Choice, ...]:
-    return _splitting(legal, "batch")[:1]
+def _any_split(legal: Choices) -> Choices:
+    return [choice for choice in legal if choice.splits]
 
 
-def free(kind: Kind, legal: Choices) -> Choices:
+def _no_split(legal: Choices) -> Choices:
+    return [choice for choice in legal if not choice.splits]
+
+
+def _batch_split(legal: Choices) -> Choices:
+    """The split of the batch sub-factor, if the node has one."""
+    return [choice for choice in legal if choice.kind == IndexKind.BATCH][:1]
+
+
+def anything(node: NodeInfo, legal: Choices) -> Choices:
     return legal
 
 
-def busy(kind: Kind, legal: Choices) -> Choices:
+def split_contractions(node: NodeInfo, legal: Choices) -> Choices:
     """Anything but repeating a contraction on several devices."""
-    return _splitting(legal) if kind.signature.rule.flops else legal
+    return _any_split(legal) if node.signature.rule.flops else legal
 
 
-def by_batch(kind: Kind, legal: Choices) -> Choices:
+def split_batch(node: NodeInfo, legal: Choices) -> Choices:
     """The batch is split, and weights lie wherever that suits best."""
-    return _batch(legal)
+    return _batch_split(legal)
 
 
-def data_parallel(kind: Kind, legal: Choices) -> Choices:
-    return _batch(legal) or _unsplit(legal)
+def data_parallel(node: NodeInfo, legal: Choices) -> Choices:
+    """The batch is split, and nothing else."""
+    return _batch_split(legal) or _no_split(legal)
 
 
-def zero1(kind: Kind, legal: Choices) -> Choices:
-    if kind.role in ("weight", "forward"):
-        return data_parallel(kind, legal)
-    return fsdp(kind, legal)
+def zero1(node: NodeInfo, legal: Choices) -> Choices:
+    """Weights stay replicated, while the optimizer's state and the update are split."""
+    if node.role is Role.WEIGHT or node.phase == "forward":
+        return data_parallel(node, legal)
+    return fsdp(node, legal)
 
 
-def fsdp(kind: Kind, legal: Choices) -> Choices:
-    """Vectors may stay whole, as gathering each by itself would cost more than it saves."""
-    if kind.role in ("weight", "state") and kind.signature.spec.ndim > 1:
-        return _splitting(legal)
-    return _batch(legal) or (_unsplit(legal) if kind.role == "data" else legal)
+def fsdp(node: NodeInfo, legal: Choices) -> Choices:
+    """Weights are split too, but vectors need not be: gathering each costs more than it saves."""
+    if node.role in (Role.WEIGHT, Role.OPTIMIZER_STATE) and node.spec.ndim > 1:
+        return _any_split(legal)
+    if node.role is Role.DATA:
+        return data_parallel(node, legal)
+    return split_batch(node, legal)
 
 
-def megatron(kind: Kind, legal: Choices) -> Choices:
+def megatron(node: NodeInfo, legal: Choices) -> Choices:
     """Contractions split a dim of the weights. Other ops may also split the sequence."""
-    weights = _splitting(legal, "weight")
-    if kind.signature.rule.flops:
-        return weights or _unsplit(legal)
-    if kind.role == "data":
-        return _unsplit(legal)
-    return tuple(choice for choice in legal if choice.kind != "batch")
+    if node.signature.rule.flops:
+        return [choice for choice in legal if choice.kind == IndexKind.WEIGHT] or _no_split(legal)
+    if node.role is Role.DATA:
+        return _no_split(legal)
+    return [choice for choice in legal if choice.kind != IndexKind.BATCH]

@@ -1,0 +1,82 @@
+"""The sub-factors of every node, each marked as the batch, a dim of the weights, or neither."""
+
+from __future__ import annotations
+
+from collections import Counter
+from enum import StrEnum
+from typing import NamedTuple
+
+from parcomp.analysis.batch import batch_index
+from parcomp.analysis.factor_groups import FactorGroups, Index, Span
+from parcomp.analysis.graph import Graph
+
+
+class IndexKind(StrEnum):
+    BATCH = "batch"
+    WEIGHT = "weight"
+    """Only arguments without a batch bring it in: heads, hidden units, experts."""
+    OTHER = "other"
+    """Such as a sequence."""
+
+
+class SubFactor(NamedTuple):
+    """The digits of a factor between two products of its leading digits.
+
+    It does not name its index, so the sub-factors of repeated layers compare equal.
+    """
+
+    start: int
+    end: int
+    kind: IndexKind
+    reach: int
+    """How many nodes its index runs through. This tells apart two indices of one size."""
+
+    @property
+    def size(self) -> int:
+        return self.end // self.start
+
+
+SubFactors = tuple[tuple[SubFactor, ...], ...]
+"""For each factor of a node, its sub-factors, major first."""
+
+
+class SubFactorAnalysis(NamedTuple):
+    of_node: list[SubFactors]
+    batch_arguments: list[int]
+    """The arguments through which the batch runs."""
+
+
+def analyze_sub_factors(graph: Graph) -> SubFactorAnalysis:
+    groups = FactorGroups(graph)
+    batch = batch_index(graph, groups)
+    # Many nodes have the same groups, so the work is done once for each distinct tuple.
+    node_counts = Counter(groups.of_node)
+    indices = {own: groups.indices(own) for own in node_counts}
+    reach: Counter[Index] = Counter()
+    for own, nodes in node_counts.items():
+        reach.update(dict.fromkeys(indices[own], nodes))
+
+    batch_arguments = []
+    in_data: set[Index] = set()
+    in_weights: set[Index] = set()
+    for node, own in enumerate(groups.of_node[: graph.first_op]):
+        if batch in indices[own]:
+            batch_arguments.append(node)
+            in_data |= indices[own]
+        else:
+            in_weights |= indices[own]
+
+    def sub_factor(span: Span) -> SubFactor:
+        if span.index_id == batch:
+            kind = IndexKind.BATCH
+        elif span.index_id in in_weights and span.index_id not in in_data:
+            kind = IndexKind.WEIGHT
+        else:
+            kind = IndexKind.OTHER
+        return SubFactor(span.start, span.end, kind, reach[span.index_id])
+
+    sub_factors = {
+        own: tuple(tuple(map(sub_factor, groups.spans(group))) for group in own)
+        for own in node_counts
+    }
+    return SubFactorAnalysis([sub_factors[own] for own in groups.of_node], batch_arguments)

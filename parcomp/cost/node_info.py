@@ -1,0 +1,170 @@
+"""What the time model knows of each node before any is placed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from parcomp.analysis.graph import Graph
+from parcomp.analysis.sub_factors import SubFactors, analyze_sub_factors
+from parcomp.ir.function import Argument
+from parcomp.ir.op import Signature
+from parcomp.sharding.layout import Layout
+from parcomp.sharding.rule import RESULT, Placement
+from parcomp.sharding.spec import Spec
+
+
+class Role(StrEnum):
+    DATA = "data"
+    WEIGHT = "weight"
+    OPTIMIZER_STATE = "optimizer state"
+    OP = "op"
+    SOURCE = "source"
+    """An op without operands, or one that no result needs. It costs nothing where it stands, as
+    each use makes its own shard."""
+    COPY = "copy"
+    """No node of the program, but a resharded copy that several uses share."""
+
+
+ARGUMENT_ROLES = (Role.DATA, Role.WEIGHT, Role.OPTIMIZER_STATE)
+
+
+class NodeInfo(NamedTuple):
+    """All that the search needs to know of a node. The nodes of a node group agree on it."""
+
+    signature: Signature
+    sub_factors: SubFactors
+    role: Role
+    phase: str | None
+    """None unless the role is `OP`."""
+    materialized: tuple[bool, ...]
+    """For each slot, whether it goes through memory rather than stays inside a fused kernel.
+    Empty for a node that runs no kernel."""
+    may_be_partial: bool
+    """Whether some plan leaves its value as a partial result, with a reduction still to do."""
+    overlappable: bool
+    """Whether its value's collectives can run beside computation, as a weight's or gradient's."""
+    fixed: Placement | None
+    """Its placement, if a pin or an earlier pass has decided it."""
+
+    @property
+    def spec(self) -> Spec:
+        """The global shape and dtype of its value."""
+        return self.signature.spec
+
+    @property
+    def value_slot(self) -> int:
+        """Which slot of its rule is its value."""
+        return RESULT
+
+    def layouts(self, placement: Placement) -> tuple[Layout, ...]:
+        """The layout of each slot."""
+        return self.signature.rule.layouts(placement)
+
+
+def node_infos(
+    graph: Graph, fixed: Sequence[Placement | None], needed: Sequence[bool]
+) -> list[NodeInfo]:
+    """One for each node. `needed` says which nodes a result of the program depends on."""
+    analysis = analyze_sub_factors(graph)
+    has_batch = graph.descendants(analysis.batch_arguments)
+    roles = _roles(graph, has_batch, needed)
+    in_memory = _values_in_memory(graph)
+    may_be_partial = _may_be_partial(graph, fixed)
+    infos = []
+    for node, role in enumerate(roles):
+        is_op = role is Role.OP
+        info = NodeInfo(
+            signature=graph.signatures[node],
+            sub_factors=analysis.of_node[node],
+            role=role,
+            phase=graph.phases[node] if is_op else None,
+            materialized=_materialized_slots(graph, node, in_memory) if is_op else (),
+            may_be_partial=may_be_partial[node],
+            overlappable=_is_overlappable(graph, node, role, has_batch[node]),
+            fixed=fixed[node],
+        )
+        infos.append(info)
+    return infos
+
+
+def argument_role(argument: Argument, has_batch: bool, feeds_contraction: bool) -> Role:
+    """Importers mark donated weights as state, so their uses tell the two apart."""
+    if has_batch:
+        return Role.DATA
+    if argument.role == "state" and not feeds_contraction:
+        return Role.OPTIMIZER_STATE
+    return Role.WEIGHT
+
+
+def _roles(graph: Graph, has_batch: Sequence[bool], needed: Sequence[bool]) -> list[Role]:
+    contractions = (node for node in graph.computed if graph.signatures[node].rule.flops)
+    roles = list(map(argument_role, graph.arguments, has_batch, graph.ancestors(contractions)))
+    for node in range(graph.first_op, len(graph)):
+        roles.append(Role.OP if graph.operands[node] and needed[node] else Role.SOURCE)
+    return roles
+
+
+def _read_from_memory(graph: Graph) -> list[bool]:
+    """For each value, whether some user cannot take it straight from the kernel that makes it."""
+    is_read = [len(uses) > 1 for uses in graph.uses]
+    for node in graph.outputs:
+        is_read[node] = True
+    for user in reversed(graph.computed):
+        rule = graph.signatures[user].rule
+        reads_memory = rule.flops > 0 or (rule.view and is_read[user])
+        for operand in graph.operands[user]:
+            if reads_memory or graph.phases[operand] != graph.phases[user]:
+                is_read[operand] = True
+    return is_read
+
+
+def _values_in_memory(graph: Graph) -> list[bool]:
+    """For each value, whether it is written to memory.
+
+    Engines fuse an op into its only user, unless the op is a reduction, either is a contraction,
+    or they lie in different phases.
+    """
+    is_read = _read_from_memory(graph)
+    in_memory = [node < graph.first_op for node in range(len(graph))]
+    for node in graph.computed:
+        rule = graph.signatures[node].rule
+        if rule.view:
+            # A broadcast is not in memory at its own size.
+            viewed = graph.operands[node][0]
+            in_memory[node] = in_memory[viewed] and rule.spec.size == graph.spec(viewed).size
+        else:
+            in_memory[node] = is_read[node] or bool(rule.flops or rule.reduced)
+    return in_memory
+
+
+def _materialized_slots(graph: Graph, node: int, in_memory: Sequence[bool]) -> tuple[bool, ...]:
+    rule = graph.signatures[node].rule
+    if rule.view:
+        return ()
+    operands = [in_memory[operand] or rule.flops > 0 for operand in graph.operands[node]]
+    return (*operands, in_memory[node])
+
+
+def _may_be_partial(graph: Graph, fixed: Sequence[Placement | None]) -> list[bool]:
+    """A split reduction makes a partial result, and linear ops can pass it on."""
+    partial: list[bool] = []
+    for signature, operands, placement in zip(graph.signatures, graph.operands, fixed):
+        rule = signature.rule
+        if rule.reduced or (placement and placement.partial):
+            partial.append(True)
+        else:
+            partial.append(rule.linear and any([partial[operand] for operand in operands]))
+    return partial
+
+
+def _is_overlappable(graph: Graph, node: int, role: Role, has_batch: bool) -> bool:
+    """Weights can be fetched early and gradients reduced late. Activations are awaited at once."""
+    if not graph.spec(node).shape:
+        return False
+    if not has_batch:
+        return True
+    if role is Role.DATA or (role is Role.OP and graph.phases[node] == "forward"):
+        return False
+    return all([graph.phases[user] == "update" for user, _ in graph.uses[node]])

@@ -1,0 +1,153 @@
+"""The memory of a step on one device. A time is the number of the node that runs then."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from parcomp.analysis.graph import Graph
+from parcomp.analysis.liveness import profile
+from parcomp.cost.node_info import NodeInfo, Role
+from parcomp.cost.priced_plan import PricedPlan, Resharding
+from parcomp.cost.prices import Prices
+from parcomp.cost.value_groups import Use, ValueGroup
+
+
+class Peak(NamedTuple):
+    bytes: int
+    time: int
+
+
+class Lifetimes(NamedTuple):
+    """For each of several values, the first and the last time at which it is held."""
+
+    first: np.ndarray
+    last: np.ndarray
+
+    def live_at(self, time: int) -> np.ndarray:
+        return (self.first <= time) & (time <= self.last)
+
+
+class _Buffers(NamedTuple):
+    """Several buffers of one size."""
+
+    first: np.ndarray
+    last: np.ndarray
+    size: int
+
+
+class StepMemory:
+    """`lifetimes` are those of the nodes' values in a plan that reshards nothing."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        uses: Sequence[Sequence[Use]],
+        group_of: np.ndarray,
+        infos: Sequence[NodeInfo],
+        value_groups: Sequence[ValueGroup],
+        prices: Prices,
+    ) -> None:
+        self._group_of, self._infos, self._prices = group_of, infos, prices
+        self._sources = [v for v in value_groups if infos[v.producer].role is Role.SOURCE]
+        self._times, self._end = np.arange(len(graph)), len(graph) - 1
+        # The caller keeps each argument, unless it donates it to the result that updates it.
+        self._kept_by_caller = self._times < graph.first_op
+        self._kept_by_caller[[r.updates for r in graph.results if r.updates is not None]] = False
+        first = self._times.copy()
+        first[: graph.first_op] = 0
+        last = np.array([self._last_use(node, own) for node, own in enumerate(uses)], np.int64)
+        last[self._kept_by_caller] = self._end
+        self.lifetimes = Lifetimes(first, last)
+
+    def _last_use(self, node: int, uses: Sequence[Use]) -> int:
+        return max([self._end if use.is_result else use.user for use in uses], default=node)
+
+    def live_counts(self, time: int) -> np.ndarray:
+        """For each node group, how many of its values are held at `time`."""
+        live_groups = self._group_of[self.lifetimes.live_at(time)]
+        return np.bincount(live_groups, minlength=len(self._infos))
+
+    def peak(self, plan: PricedPlan) -> Peak:
+        """Counts the values, their resharded copies, and the scratch of ops and reshards."""
+        last = self.lifetimes.last.copy()
+        buffers = list(self._source_buffers(plan))
+        for resharding in plan.reshardings:
+            original, *copies = self._copy_lifetimes(resharding)
+            buffers += self._copy_buffers(resharding, copies)
+            # A value is freed as soon as its copies can serve the uses that remain.
+            nodes = resharding.values.nodes
+            last[nodes] = np.where(self._kept_by_caller[nodes], self._end, original.last)
+        value_bytes, scratch_bytes = self._bytes_by_node(plan)
+        held = self._profile(self.lifetimes.first, last, value_bytes)
+        held += self._profile(self._times, self._times, scratch_bytes)
+        if buffers:
+            firsts, lasts, sizes = zip(*buffers)
+            each_size = np.repeat(np.array(sizes, float), list(map(len, firsts)))
+            held += self._profile(np.concatenate(firsts), np.concatenate(lasts), each_size)
+        return Peak(int(held.max()), int(held.argmax()))
+
+    def least_peak(self, devices: int) -> tuple[int, dict[int, float]]:
+        """A bound on the peak of any plan, and the bytes of each node that is held then.
+
+        It splits every value evenly over all devices.
+        """
+        by_group = [0 if i.role is Role.SOURCE else i.spec.nbytes / devices for i in self._infos]
+        sizes = np.array(by_group, float)[self._group_of]
+        held = self._profile(*self.lifetimes, sizes)
+        live = self.lifetimes.live_at(int(held.argmax())).nonzero()[0].tolist()
+        return int(held.max()), {node: sizes[node] for node in live}
+
+    def _profile(self, first: np.ndarray, last: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        return profile(first, last, sizes, len(self._group_of) + 1)
+
+    def _bytes_by_node(self, plan: PricedPlan) -> tuple[np.ndarray, np.ndarray]:
+        """The bytes of each node's shard, and of its scratch while it runs."""
+        shards, scratch = [], []
+        for info, layouts, price in zip(self._infos, plan.layouts, plan.op_prices):
+            if info.role is Role.SOURCE:
+                shards.append(0)
+                scratch.append(0)
+            else:
+                shards.append(self._prices.shard_bytes(info.spec, layouts[info.value_slot]))
+                scratch.append(price.scratch_bytes)
+        return np.array(shards, float)[self._group_of], np.array(scratch, float)[self._group_of]
+
+    def _source_buffers(self, plan: PricedPlan) -> Iterator[_Buffers]:
+        """Each use of a source holds its own shard while it runs."""
+        for values in self._sources:
+            spec = self._infos[values.producer].spec
+            for use, times in zip(values.uses, values.use_times):
+                size = self._prices.shard_bytes(spec, use.needs(plan.layouts))
+                yield _Buffers(times, times, size)
+
+    def _copy_lifetimes(self, resharding: Resharding) -> list[Lifetimes]:
+        """For each copy of the route, when it is first and last read. Copy 0 is the value itself.
+
+        A copy is made just before it is first read, except that a partial value is reduced at once.
+        """
+        values, route = resharding.values, resharding.route
+        end = np.full(len(values.nodes), self._end)
+        copies = [Lifetimes(first=end, last=values.nodes)] * (len(route.hops) + 1)
+
+        def read(copy: int, first: np.ndarray, last: np.ndarray) -> None:
+            old = copies[copy]
+            copies[copy] = Lifetimes(np.minimum(old.first, first), np.maximum(old.last, last))
+
+        for use, copy, times in zip(values.uses, route.served, values.use_times):
+            read(copy, times, end if use.is_result else times)
+        for copy in range(len(route.hops), 0, -1):
+            if copy == 1 and resharding.source.partial:
+                copies[copy] = Lifetimes(values.nodes, copies[copy].last)
+            parent, _ = route.hops[copy - 1]
+            read(parent, copies[copy].first, copies[copy].first)
+        return copies
+
+    def _copy_buffers(self, resharding: Resharding, copies: list[Lifetimes]) -> Iterator[_Buffers]:
+        spec, hops = resharding.producer.spec, resharding.route.hops
+        for (first, last), (_, layout), price in zip(copies, hops, resharding.hop_prices):
+            yield _Buffers(first, last, self._prices.shard_bytes(spec, layout))
+            if price.scratch_bytes:
+                yield _Buffers(first, first, price.scratch_bytes)

@@ -1,0 +1,82 @@
+"""The expert recipes as whole plans. They are the baselines, and where the search starts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from parcomp.analysis.strategies import divisors
+from parcomp.analysis.sub_factors import IndexKind
+from parcomp.cost.node_info import Role
+from parcomp.cost.step import StepCostModel
+from parcomp.search.outcome import Baseline
+from parcomp.search.timed import recipes
+from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
+from parcomp.search.timed.mesh import mesh_of
+
+_NAMES = ("data-parallel", "zero1", "fsdp", "megatron", "megatron+fsdp")
+
+_MAX_USUAL_DEGREE = 16
+"""Tensor parallelism stays within a node, and within this where a node is a large TPU slice."""
+_LARGE_DEGREES_TRIED = 3
+"""Each degree takes three solves, so only the smallest and this many of the largest are tried."""
+
+
+class ExpertPlan(NamedTuple):
+    name: str
+    plan: CandidatePlan
+
+
+def expert_plans(descent: CoordinateDescent) -> Iterator[ExpertPlan]:
+    """Each recipe at each degree worth trying. The leanest come first, in case time runs out."""
+    devices = descent.model.graph.devices
+    flat = mesh_of(devices)
+    yield ExpertPlan("fsdp", descent.follow_recipes(flat, [recipes.fsdp]))
+    yield ExpertPlan("zero1", descent.follow_recipes(flat, [recipes.zero1]))
+    yield ExpertPlan("data-parallel", descent.follow_recipes(flat, [recipes.data_parallel]))
+    for degree in reversed(_tensor_parallel_degrees(descent.model)):
+        mesh = mesh_of(devices // degree, degree)
+        if len(mesh) < 2:
+            # No axis is left over for FSDP, so the two recipes are one plan.
+            plan = descent.follow_recipes(mesh, [recipes.megatron])
+            yield ExpertPlan("megatron", plan)
+            yield ExpertPlan("megatron+fsdp", plan)
+        else:
+            plan = descent.follow_recipes(mesh, [recipes.data_parallel, recipes.megatron])
+            yield ExpertPlan("megatron", plan)
+            yield ExpertPlan("megatron+fsdp", descent.with_outer_recipe(plan, recipes.fsdp))
+
+
+def best_of_each_recipe(
+    descent: CoordinateDescent, experts: Sequence[ExpertPlan]
+) -> dict[str, Baseline]:
+    baselines = {}
+    for name in _NAMES:
+        plan = min((expert.plan for expert in experts if expert.name == name), key=descent.sort_key)
+        baselines[name] = Baseline(
+            step_seconds=plan.seconds,
+            bytes_sent=plan.estimate.time.bytes_sent,
+            peak_memory=plan.peak_bytes,
+            fits=descent.fits(plan),
+            mesh="x".join(str(axis.size) for axis in plan.mesh) or "1",
+        )
+    return baselines
+
+
+def _batch_size(model: StepCostModel) -> int:
+    data = (info for info in model.infos if info.role is Role.DATA)
+    sub_factors = (sub for info in data for of_factor in info.sub_factors for sub in of_factor)
+    return next((sub.size for sub in sub_factors if sub.kind == IndexKind.BATCH), 1)
+
+
+def _tensor_parallel_degrees(model: StepCostModel) -> list[int]:
+    """The degrees that an expert would try: within a node, or as needed to occupy all devices."""
+    cluster, batch_size = model.prices.cluster, _batch_size(model)
+    devices = cluster.devices
+    if devices == 1:
+        return [1]
+    # Each data-parallel replica needs at least one example.
+    degrees = [degree for degree in divisors(devices)[1:] if devices // degree <= batch_size]
+    usual = min(cluster.links[0].size, _MAX_USUAL_DEGREE)
+    smallest, *larger = (degree for degree in degrees if degree <= max(usual, 2 * degrees[0]))
+    return [smallest, *larger[-_LARGE_DEGREES_TRIED:]]
