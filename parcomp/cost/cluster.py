@@ -6,19 +6,14 @@ import json
 import math
 import os
 import re
-import tomllib
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from parcomp.cost import cluster_file
 from parcomp.errors import ParcompError, suggest
 from parcomp.sharding.layout import MAX_DEVICES
-from parcomp.sharding.spec import DTYPES, DType
+from parcomp.sharding.spec import DType
 from parcomp.support.files import StrPath, read_text
-from parcomp.support.units import parse_bytes
-
-FORMAT_VERSION = 1
-MAX_FILE_BYTES = 1 << 20
 
 
 class Link(NamedTuple):
@@ -43,9 +38,9 @@ class Cluster:
     memory_bandwidth: float
     links: tuple[Link, ...]
     """Innermost first. Neighbouring ranks share the innermost link."""
-    launch: float = 6.6e-6
+    launch: float = cluster_file.DEFAULT_LAUNCH
     """Seconds that any collective takes to start."""
-    overlap: float = 0.8
+    overlap: float = cluster_file.DEFAULT_OVERLAP
     """The share of gradient and weight traffic that can hide behind computation."""
 
     @property
@@ -64,7 +59,7 @@ class Cluster:
             r"([\w-]+)(?::\s*(?:(\d{1,9})\s*[x\u00d7]\s*)?(\d{1,9}))?", text.lower()
         )
         if os.path.isfile(text) or not (match or ":" in text) or "/" in text:
-            return from_toml(read_text(text, MAX_FILE_BYTES), text)
+            return from_toml(read_text(text, cluster_file.MAX_FILE_BYTES), text)
         if not match:
             raise ParcompError(
                 f"cannot read the cluster {text!r}; write nodes x devices, as h100:8x8"
@@ -86,7 +81,7 @@ class Cluster:
 
     def to_toml(self) -> str:
         lines = [
-            f"version = {FORMAT_VERSION}",
+            f"version = {cluster_file.FORMAT_VERSION}",
             f"name = {json.dumps(self.name, ensure_ascii=False)}",
         ]
         lines += [f"{key} = {getattr(self, key)!r}" for key in _SCALARS]
@@ -153,74 +148,24 @@ _ALIASES |= {"a100-80gb": "a100", "h100-80gb": "h100", "v100-32gb": "v100"}
 _SCALARS = ("memory", "memory_bandwidth", "launch", "overlap")
 
 
-def _table(table: Any, where: str, required: tuple[str, ...], optional: tuple[str, ...]) -> Any:
-    if not isinstance(table, Mapping):
-        raise ParcompError(f"{where} must be a table of keys and values")
-    entries = {key.lower(): value for key, value in table.items()}
-    if len(entries) < len(table):
-        raise ParcompError(f"{where} has one key in two spellings; keep one")
-    for key in entries:
-        if key not in required + optional:
-            raise ParcompError(f"{where} has no key {key!r}; {suggest(key, required + optional)}")
-    for key in required:
-        if key not in entries:
-            raise ParcompError(f"{where} lacks {key!r}; add it")
-    return entries
-
-
-def _number(value: Any, what: str, low: float, high: float) -> float:
-    if type(value) not in (int, float) or not low <= value <= high:
-        raise ParcompError(f"{what} must be a number from {low:g} to {high:g}, not {value!r}")
-    return float(value)
-
-
-def _bandwidth(value: Any, what: str) -> float:
-    if isinstance(value, str):
-        if re.search(r"[KMGT]b(/s|ps)|bit", value):
-            raise ParcompError(f"{what} {value!r} reads as bits; give bytes, as in 50GB/s")
-        value = parse_bytes(value.strip().lower().removesuffix("/s"), what)
-    return _number(value, what, 1e3, 1e18)
-
-
-def _link(position: int, table: Any) -> Link:
-    where = f"link {position + 1}"
-    entries = _table(table, where, Link._fields[1:], ("name",))
-    if type(entries["size"]) is not int or entries["size"] < 1:
-        raise ParcompError(f"the size of {where} must be a whole number from 1")
-    return Link(
-        str(entries.get("name", where)),
-        entries["size"],
-        _bandwidth(entries["bandwidth"], f"the bandwidth of {where}"),
-        _number(entries["latency"], f"the latency of {where}, in seconds,", 0, 10),
-    )
-
-
 def from_toml(text: str, path: str) -> Cluster:
     try:
-        document = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ParcompError(f"this is not valid TOML ({str(error)[:200]}); fix it", path) from None
-    try:
-        version = next((v for key, v in document.items() if key.lower() == "version"), None)
-        if version != FORMAT_VERSION:
-            fix = "add version = 1" if version is None else "upgrade parcomp"
-            raise ParcompError(f"this parcomp reads clusters of version 1, not {version!r}; {fix}")
-        required = ("version", "memory", "memory_bandwidth", "flops", "links")
-        entries = _table(document, "the cluster", required, ("name", "launch", "overlap"))
-        rates = _table(entries["flops"], "flops", ("f32",), DTYPES)
-        if not isinstance(entries["links"], list) or not 0 < len(entries["links"]) <= 8:
-            raise ParcompError("give from 1 to 8 [[links]] tables, innermost first")
-        cluster = Cluster(
-            str(entries.get("name", os.path.basename(path))),
-            tuple((d, _number(rate, f"flops.{d}", 1e3, 1e21)) for d, rate in rates.items()),
-            parse_bytes(entries["memory"], "memory"),
-            _bandwidth(entries["memory_bandwidth"], "memory_bandwidth"),
-            tuple(_link(*entry) for entry in enumerate(entries["links"])),
-            _number(entries.get("launch", Cluster.launch), "launch, in seconds,", 0, 10),
-            _number(entries.get("overlap", Cluster.overlap), "overlap", 0, 1),
-        )
-        if cluster.devices > MAX_DEVICES:
-            raise ParcompError(f"the links join over {MAX_DEVICES:,} devices; make them smaller")
+        file = cluster_file.read(text)
     except ParcompError as error:
         raise ParcompError(error.message, path) from None
+    links = []
+    for number, link in enumerate(file.links, 1):
+        link_name = f"link {number}" if link.name is None else str(link.name)
+        links.append(Link(link_name, link.size, link.bandwidth, link.latency))
+    cluster = Cluster(
+        os.path.basename(path) if file.name is None else str(file.name),
+        tuple(file.flops.items()),
+        file.memory,
+        file.memory_bandwidth,
+        tuple(links),
+        file.launch,
+        file.overlap,
+    )
+    if cluster.devices > MAX_DEVICES:
+        raise ParcompError(f"the links join over {MAX_DEVICES:,} devices; make them smaller", path)
     return cluster
