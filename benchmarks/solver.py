@@ -1,6 +1,6 @@
 """`parcomp solve` on the instances of the ASPLOS 2025 contest, against the best public costs.
 
-    python benchmarks/solver.py FOLDER [--peers] [--only ABV] [--update docs/solver.md]
+    python benchmarks/solver.py FOLDER [--peers] [--only ABV] [--update docs/benchmarks.md]
 
 FOLDER holds `asplos-2025-iopddl-X.json[.gz]` from github.com/google/iopddl. A `best-known.csv`
 there (columns `instance` and `best_known_cost`) gives the ratios. Every plan is costed again from
