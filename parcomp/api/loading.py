@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
+from parcomp.errors import ParcompError
+from parcomp.importers.transformers import configs, from_config
 from parcomp.ir import verifier
 from parcomp.ir.attributes import Value
 from parcomp.ir.builder import Builder
@@ -28,21 +31,71 @@ def from_text(text: str, name: str, first_line: int = 1) -> ModuleOp:
     return from_stablehlo("\n" * (first_line - 1) + text, name)
 
 
-def from_bytes(data: bytes, name: str) -> ModuleOp:
+def from_bytes(
+    data: bytes, name: str, batch: int | None = None, seq: int | None = None
+) -> ModuleOp:
     if data.startswith(_ZIP):
         from parcomp.importers.torch import load_archive
 
-        return load_archive(data, name)
-    return from_text(decode_text(data, name), name)
+        module = load_archive(data, name)
+    else:
+        text = decode_text(data, name)
+        if configs.is_json(text):
+            return from_config(configs.parse_config(text, name), name, batch, seq)
+        module = from_text(text, name)
+    check_sizes(module, name, batch, seq)
+    return module
+
+
+def check_sizes(module: ModuleOp, name: str, batch: int | None, seq: int | None) -> None:
+    """A module has its shapes already. One that came from a config may be told them again."""
+    for flag, given in (("batch", batch), ("seq", seq)):
+        if given is None:
+            continue
+        own = Function(module).setting(f"parcomp.{flag}")
+        if own is None:
+            raise ParcompError(
+                f"--{flag} is for Hugging Face configs, and this model has its shapes already; "
+                "leave it out",
+                name,
+            )
+        if own != given:
+            raise ParcompError(
+                f"it was imported with --{flag} {own}, not {given}; import the config again",
+                name,
+            )
 
 
 def display_name(path: StrPath) -> str:
     return "<stdin>" if path == "-" else str(path)
 
 
-def load(path: StrPath) -> ModuleOp:
-    """Reads parcomp IR, StableHLO text or a `torch.export` archive, told apart by content."""
-    return from_bytes(read_bytes(path), display_name(path))
+def read_model(path: StrPath, sized: bool) -> tuple[bytes, str]:
+    """The content of a model's file, and its name. A folder stands for the config in it.
+
+    The hub is asked only if the caller gave sizes, which shows that a config is meant.
+    """
+    if os.path.isdir(path) and os.path.exists(config := os.path.join(path, configs.CONFIG_FILE)):
+        return read_bytes(config), config
+    if isinstance(path, str) and configs.is_hub_name(path):
+        if sized:
+            return read_bytes(configs.download_config(path)), path
+        raise ParcompError(
+            "cannot read it: no such file or directory; check the path, or give --batch and --seq "
+            "for a model on the hub",
+            path,
+        )
+    return read_bytes(path), display_name(path)
+
+
+def load(path: StrPath, *, batch: int | None = None, seq: int | None = None) -> ModuleOp:
+    """Reads parcomp IR, StableHLO text, a `torch.export` archive or a Hugging Face config.
+
+    They are told apart by content. A config may also be given by its model's folder or its name on
+    the hub, and needs `batch`, the sequences of a whole step, and `seq`, the tokens of each.
+    """
+    data, name = read_model(path, sized=(batch, seq) != (None, None))
+    return from_bytes(data, name, batch, seq)
 
 
 def build(b: Builder, arguments: Sequence[Argument], outputs: Sequence[Value]) -> ModuleOp:

@@ -12,6 +12,11 @@ from parcomp.api.program import ENGINES, Program
 from parcomp.errors import ParcompError
 from parcomp.passes.manager import PassManager, run_in_place
 
+MODEL_HELP = (
+    "parcomp IR, StableHLO text, a torch.export archive, or a Hugging Face config, "
+    "model folder or hub name"
+)
+
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     groups: dict[str, Any] = {}
@@ -47,8 +52,15 @@ def options_of(args: argparse.Namespace) -> Options:
     return Options(**{name: value for name, value in chosen.items() if value is not None})
 
 
+def add_sizes(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("Hugging Face configs")
+    group.add_argument("--batch", type=natural, help="the sequences of a whole step")
+    group.add_argument("--seq", type=natural, help="the tokens of a sequence")
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="parcomp IR, StableHLO text or a torch.export archive")
+    parser.add_argument("model", help=MODEL_HELP)
+    add_sizes(parser)
     parser.add_argument("--json", action="store_true", help="print the answer as JSON")
     add_options(parser)
 
@@ -67,7 +79,8 @@ def natural(text: str) -> int:
 
 
 def compiled(args: argparse.Namespace, keep_source: bool = False) -> Program:
-    manager, module = PassManager(None, options_of(args)), load(args.model)
+    manager = PassManager(None, options_of(args))
+    module = load(args.model, batch=args.batch, seq=args.seq)
     return (
         manager.run(module) if keep_source else run_in_place(manager, module, None, lambda: module)
     )

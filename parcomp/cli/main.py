@@ -14,7 +14,7 @@ COMMANDS = {
     "explain": ("explain", "show an op's best other strategies"),
     "run": ("run", "run the partitioned model on local devices"),
     "verify": ("verify", "compare the partitioned model with the single-device one"),
-    "import": ("import_model", "write a StableHLO or PyTorch model as parcomp IR"),
+    "import": ("import_model", "write a StableHLO, PyTorch or Hugging Face model as parcomp IR"),
     "solve": ("solve", "solve a strategy problem in the IOPDDL format"),
     "calibrate": ("calibrate", "measure local devices, and write a cluster file"),
 }

@@ -11,7 +11,7 @@ from functools import partial
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp import __version__
-from parcomp.api.loading import display_name, from_bytes, from_text
+from parcomp.api.loading import from_bytes, from_text, read_model
 from parcomp.api.options import objectives_of
 from parcomp.api.program import EMITTERS
 from parcomp.cli import flags
@@ -21,7 +21,7 @@ from parcomp.ir.function import Function
 from parcomp.ir.printer import to_text
 from parcomp.passes.manager import PassManager, run_in_place
 from parcomp.passes.pipelines import PASSES, training_passes
-from parcomp.support.files import decode_text, read_bytes
+from parcomp.support.files import decode_text
 
 _SEPARATOR = "// -----"
 _SWITCHES = {
@@ -46,15 +46,22 @@ def _parser() -> ArgumentParser:
     parser.add_argument("-v", "--version", action="version", version=f"parcomp {__version__}")
     for switch, about in _SWITCHES.items():
         parser.add_argument(switch, action="store_true", help=about)
+    flags.add_sizes(parser)
     flags.add_options(parser)
     return parser
 
 
 def _readers(args: argparse.Namespace) -> Iterator[Callable[[], ModuleOp]]:
-    data, name = read_bytes(args.input), display_name(args.input)
+    batch, seq = args.batch, args.seq
+    sized = (batch, seq) != (None, None)
+    data, name = read_model(args.input, sized)
     if not args.split_input_file:
-        yield partial(from_bytes, data, name)
+        yield partial(from_bytes, data, name, batch, seq)
         return
+    if sized:
+        raise ParcompError(
+            "--split-input-file reads IR, which has its shapes; drop --batch and --seq"
+        )
     line = 1
     for part in decode_text(data, name).split(_SEPARATOR):
         yield partial(from_text, part, name, line)

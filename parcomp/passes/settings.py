@@ -26,6 +26,10 @@ def resolve(function: Function, options: Options) -> Options:
         raise ParcompError(error.message, error.place or function.place) from None
     if options.cluster:
         inherited.pop("devices", None)
+    if given(options).get("train") is False:
+        # Each of these implies training.
+        for name in ("optimizer", "learning_rate", "clip_norm"):
+            inherited.pop(name, None)
     if options.plan:
         inherited |= plan_file.settings(options)
     merged = Options(**inherited | given(options))

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind
-from torch.fx import Node
+from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, OutputKind
+from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 from xdsl.dialects.builtin import ModuleOp
 
@@ -130,9 +130,15 @@ def convert(
     name: str | None = None,
     without_values: Container[str] = (),
     unsupported: Unsupported | None = None,
+    complete: Callable[[Graph, ExportGraphSignature], None] | None = None,
 ) -> ImportedProgram:
-    """`name` is that of the file, and `without_values` names tensors that are only stand-ins."""
+    """`name` is that of the file, and `without_values` names tensors that are only stand-ins.
+
+    `complete` adds to the functional graph what the export left out.
+    """
     graph, signature = functional(program, name)
+    if complete:
+        complete(graph, signature)
     b = AtenBuilder()
     arguments = _Arguments(b)
     tensors = {**program.constants, **program.state_dict}

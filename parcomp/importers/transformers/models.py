@@ -1,0 +1,156 @@
+"""Builds the language model of a config on the meta device, and imports its loss."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import configuration_auto, modeling_auto
+from xdsl.dialects.builtin import ModuleOp
+
+from parcomp.dialects.nn.attention import AttentionOp
+from parcomp.dialects.nn.normalization import SoftmaxOp
+from parcomp.errors import ParcompError, ParcompWarning, suggest
+from parcomp.importers.torch.exporting import exported, quiet
+from parcomp.importers.torch.program import convert
+from parcomp.importers.transformers.finishing import finish
+from parcomp.importers.transformers.layers import (
+    EntangledLayers,
+    copy_layers,
+    skipping_equal_layers,
+)
+from parcomp.importers.transformers.masks import without_plain_masks
+from parcomp.importers.transformers.starting_values import starting_values
+from parcomp.ir.function import Function
+
+DEFAULT_OPTIONS = {"optimizer": "adamw"}
+
+_HEADS = (
+    (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, "AutoModelForSeq2SeqLM"),
+    (modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, "AutoModelForMaskedLM"),
+    (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "AutoModelForCausalLM"),
+)
+"""A config that names no architecture gets the first of these that its type has."""
+
+
+def import_model(fields: dict[str, Any], batch: int, seq: int) -> ModuleOp:
+    factory = _factory(fields)
+    try:
+        with quiet():
+            model = _build(factory, fields)
+            starts = starting_values(model)
+    except Exception as error:  # A model's code refuses a bad config in any way it likes.
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        raise ParcompError(f"transformers cannot build it ({cause}); fix the config") from None
+    _check_length(model.config.get_text_config(), seq)
+    module = _export(model, batch, seq)
+    finish(module, starts)
+    function = Function(module)
+    function.set("parcomp.source", "transformers")
+    function.set("parcomp.batch", batch)
+    function.set("parcomp.seq", seq)
+    function.set("parcomp.tokens", batch * seq)
+    function.set("parcomp.options", DEFAULT_OPTIONS)
+    _warn_of_stored_scores(function, seq)
+    return module
+
+
+def _factory(fields: dict[str, Any]) -> Any:
+    """The `Auto` class that builds the config's architecture."""
+    kind, known = fields["model_type"], configuration_auto.CONFIG_MAPPING_NAMES
+    if kind not in known:
+        fix = suggest(kind, known)
+        if "auto_map" in fields:
+            fix = "parcomp runs no code from a model's repository, so build it and use from_torch"
+        raise ParcompError(f"transformers {transformers.__version__} has no {kind!r} model; {fix}")
+    heads = {names[kind]: factory for names, factory in _HEADS if kind in names}
+    if not heads:
+        raise ParcompError(
+            f"a {kind!r} model is no causal, masked or sequence-to-sequence language model; "
+            "build it in Python and use from_torch"
+        )
+    wanted = fields.get("architectures") or list(heads)
+    wanted = str(wanted[0] if isinstance(wanted, list) else wanted)
+    for architecture, factory in heads.items():
+        if architecture.lower() == wanted.lower():
+            return getattr(transformers, factory)
+    raise ParcompError(
+        f'{wanted} is no language model with a loss over tokens; set "architectures" to '
+        f'["{next(iter(heads))}"], or build it in Python and use from_torch'
+    )
+
+
+def _without_kernels(fields: dict[str, Any]) -> dict[str, Any]:
+    """A config may name kernels on the hub, which transformers would fetch and run."""
+    return {
+        key: _without_kernels(value) if isinstance(value, dict) else value
+        for key, value in fields.items()
+        if "attn_implementation" not in key and "experts_implementation" not in key
+    }
+
+
+def _build(factory: Any, fields: dict[str, Any]) -> Any:
+    kind = configuration_auto.CONFIG_MAPPING[fields["model_type"]]
+    config = kind.from_dict(_without_kernels(fields))
+    for part in (config, config.get_text_config()):
+        part.use_cache = part.output_attentions = part.output_hidden_states = False
+        part.return_dict = True
+    with torch.device("meta"):
+        # The dtype in a config is that of its checkpoint. The precision option sets ours.
+        model = factory.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    model.register_forward_hook(lambda module, inputs, output: output.loss)
+    return model.train()
+
+
+def _check_length(config: Any, seq: int) -> None:
+    """A lookup past the end of a table of positions would read zeros."""
+    longest = getattr(config, "max_position_embeddings", None)
+    rotary = getattr(config, "rope_parameters", None)
+    if isinstance(longest, int) and 0 < longest < seq and not rotary:
+        key = config.attribute_map.get("max_position_embeddings", "max_position_embeddings")
+        raise ParcompError(
+            f"the model has {longest} positions, not {seq}; lower --seq, or raise {key!r}"
+        )
+
+
+def _export(model: Any, batch: int, seq: int) -> ModuleOp:
+    tokens = torch.empty(batch, seq, dtype=torch.int64, device="meta")
+    inputs = {"input_ids": tokens, "labels": tokens}
+    try:
+        with without_plain_masks(), skipping_equal_layers(model):
+            program = exported(model, (), inputs)
+        module = convert(program, complete=copy_layers).module
+    except (EntangledLayers, ParcompError):
+        # If the model itself is at fault, this fails as well, and says so.
+        with without_plain_masks():
+            program = exported(model, (), inputs)
+        module = convert(program).module
+    if any("grouped_mm" in str(node.target) for node in program.graph.nodes):
+        _warn(
+            "every expert is computed for every token, so the results are right, but the "
+            "experts' time and memory are far above those of a sparse model"
+        )
+    return module
+
+
+def _warn_of_stored_scores(function: Function, seq: int) -> None:
+    for op in function.ops:
+        shape = op.signature.spec.shape
+        if isinstance(op, SoftmaxOp) and len(shape) > 2 and shape[-2:] == (seq, seq):
+            _warn(
+                f"{op.label} stores {seq} x {seq} attention scores for each head, as attention "
+                "with dropout or soft-capping does; turn those off in the config to fuse it"
+            )
+            return
+        if isinstance(op, AttentionOp) and len(op.inputs) > 3:
+            _warn(
+                f"{op.label} has a sliding window or a bias, so it takes a mask of {seq} x {seq} "
+                "and is priced as attention over all positions"
+            )
+            return
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ParcompWarning, stacklevel=2)
