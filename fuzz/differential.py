@@ -101,7 +101,8 @@ def _check_reports(program):
     json.dumps(program.plan.to_json(), allow_nan=False)
     text = parcomp.to_text(program.lowered)
     assert parcomp.to_text(parcomp.parse(text)) == text, "the lowered text does not read back"
-    program.verify()
+    verdict = program.verify()
+    assert verdict.ok or "every result is NaN" in verdict.message, verdict.message
 
 
 def check(case, engine="simulator"):

@@ -10,18 +10,12 @@ import numpy as np
 from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.dialects.nn.reductions import CumulativeOp
 from parcomp.engines.interpreter import evaluate, interpret
+from parcomp.engines.rounding import EPSILON, scale_of
 from parcomp.ir.function import Function
 from parcomp.ir.template import expand, trace
 from parcomp.sharding.spec import FLOATS, dtype_of
 
-EPSILON = {"f16": 2**-10, "bf16": 2**-7, "f32": 2**-23, "f64": 2**-52}
 RERUNS = 32
-
-
-def scale(array):
-    """The largest finite magnitude."""
-    sizes = np.abs(array.astype(np.float64))
-    return sizes.max(where=np.isfinite(sizes), initial=0)
 
 
 def distance(found, expected):
@@ -50,7 +44,7 @@ class Oracle:
         expected = self.results[index]
         with np.errstate(all="ignore"):
             gap = distance(found, np.asarray(expected[window]))
-            plain = 4 * EPSILON.get(dtype_of(expected), 0) * scale(expected)
+            plain = 4 * EPSILON.get(dtype_of(expected), 0) * scale_of(expected)
             if np.all(gap <= plain):
                 return gap > plain
             self._spreads = self._spreads or self._noise_spreads()
@@ -83,9 +77,9 @@ def _noisy(found, operands, rng, other_kernels):
     multiplies = rule.reduce == "prod" and (rule.reduced or rule.halos)
     if rule.reduce == "sum" and (rule.reduced or rule.halos or rule.flops):
         sizes = [np.abs(x) if dtype_of(x) in FLOATS else x for x in arrays]
-        addends += scale(evaluate(found, sizes))
+        addends += scale_of(evaluate(found, sizes))
     elif addends:
-        addends += sum(map(scale, arrays))
+        addends += sum(map(scale_of, arrays))
     elif not multiplies and not (
         other_kernels and issubclass(found.kind, Elementwise | CumulativeOp)
     ):

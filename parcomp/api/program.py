@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,27 +12,17 @@ from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.analysis.graph import Graph
 from parcomp.api.plan import Plan
-from parcomp.engines import comparison, simulator
+from parcomp.api.verify import verify
+from parcomp.engines import simulator
 from parcomp.engines.comparison import Verdict
-from parcomp.engines.inputs import Inputs, complete, initial, seeded
-from parcomp.engines.interpreter import evaluate, interpret
+from parcomp.engines.inputs import Inputs, complete, initial, seeded, shards_of
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir import weights
-from parcomp.ir.attributes import quoted
-from parcomp.ir.function import Function, Result
-from parcomp.ir.op import place_of
-from parcomp.ir.rewriting import Rewriter, cloned
-from parcomp.passes.training.decompose import decompose
-from parcomp.sharding.layout import Layout
-from parcomp.sharding.rule import RESULT
-from parcomp.sharding.shards import assemble, cut
+from parcomp.ir.function import Function
+from parcomp.sharding.shards import assemble
 
 ENGINES = {"numpy": "simulator", "xla": "xla", "torch": "torch"}
 EMITTERS = {"stablehlo": "xla", "torch": "torch"}
-
-_GRADIENT_FLOOR = 0.01
-"""A gradient that is truly zero holds only rounding noise, so its scale is at least this share
-of the largest gradient's."""
 
 
 def engine_module(name: str, known: dict[str, str] = ENGINES) -> Any:
@@ -78,48 +68,17 @@ class Program:
         """
         function = self._function(running=True)
         given = self._complete(arrays, partial(initial, seed=seed))
-        shards = self._execute(self.lowered, given, engine)
-        ends = zip(shards, _layouts(function.results), function.output_specs)
+        shards = engine_module(engine).run(self.lowered, shards_of(function, given))
+        layouts: list[Any] = [result.layout for result in function.results]
+        ends = zip(shards, layouts, function.output_specs)
         return [assemble(shard, layout, spec.shape) for shard, layout, spec in ends]
 
     def verify(self, inputs: Inputs | None = None, engine: str = "numpy", seed: int = 0) -> Verdict:
         """Compares each device's results with the single-device ones; inputs default to random."""
-        function = self._function(running=True)
+        self._function(running=True)
         simulator.check_size(Function(self.reference))
-        given = self._complete(inputs or {}, self._seeded(seed))
-        wanted = interpret(self.reference, given)
-        shards = self._execute(self.lowered, given, engine)
-        gradients = [
-            w for w, result in zip(wanted, function.results) if result.gradient is not None
-        ]
-        floor = _GRADIENT_FLOOR * max(map(comparison.scale_of, gradients), default=0)
-        errors = [
-            comparison.error_of(shard, layout, want, 0 if result.gradient is None else floor)
-            for shard, layout, want, result in zip(
-                shards, _layouts(function.results), wanted, function.results
-            )
-        ]
-        worst, coarsest = max(errors, default=0.0), self._coarsest()
-        for k, (error, want) in enumerate(zip(errors, wanted)):
-            if error > (allowed := comparison.tolerance_of(want, coarsest[k])):
-                culprit = self._first_difference(given, engine)
-                message = (
-                    f"result {k} is off by {error:.3g} of its scale, over {allowed:g}{culprit}"
-                )
-                return Verdict(False, worst, message)
-        # An optimizer's step count is right whatever the inputs.
-        telling = [
-            want
-            for want, result in zip(wanted, function.results)
-            if want.size and (result.updates is None or want.dtype.kind not in "iu")
-        ]
-        if telling and all((want != want).all() for want in telling):
-            return Verdict(
-                False, worst, "every result is NaN, which proves nothing; give other inputs"
-            )
-        return Verdict(
-            True, worst, f"{self.devices} devices agree with one; largest error {worst:.3g}"
-        )
+        given = self._complete(inputs or {}, seeded(self.reference, seed))
+        return verify(self.lowered, self.reference, self._sharded, given, engine_module(engine).run)
 
     def _function(self, running: bool = False) -> Function:
         function = Function(self.lowered)
@@ -131,56 +90,5 @@ class Program:
             simulator.check_size(function)
         return function
 
-    def _seeded(self, seed: int) -> Any:
-        primitive = cloned(self.reference)
-        decompose(Function(primitive), training=False)
-        return seeded(Function(primitive), seed)
-
     def _complete(self, arrays: Inputs, make: Any) -> list[np.ndarray]:
         return complete(Function(self.lowered), arrays, weights.attached(self.lowered), make)
-
-    def _execute(self, module: ModuleOp, arrays: Sequence[np.ndarray], engine: str) -> Any:
-        ranks, layouts = range(self.devices), _layouts(Function(module).arguments)
-        shards = [[cut(array, layout, r) for r in ranks] for array, layout in zip(arrays, layouts)]
-        return engine_module(engine).run(module, shards)
-
-    def _coarsest(self) -> list[float]:
-        """For each result, the tolerance of the narrowest float in which an op computed for it."""
-        function = Function(self.reference)
-        found: dict[int, float] = {}
-        for op in function.ops:
-            own = comparison.TOLERANCES.get(op.signature.spec.dtype, 0) if op.inputs else 0
-            found[id(op.result)] = max([own, *(found.get(id(x), 0) for x in op.inputs)])
-        return [found.get(id(output), 0) for output in function.outputs]
-
-    def _first_difference(self, arrays: Sequence[np.ndarray], engine: str) -> str:
-        """Runs again, with the result of every op of the global program returned."""
-        graph, function = self._sharded(), Function(self.lowered)
-        if graph is None:
-            return ""
-        rewriter, nodes = Rewriter(function), {graph.name(node): node for node in graph.computed}
-        for op in function.ops:
-            rewriter.copy(op)
-        named = [op for op in function.ops if op.label in nodes]
-        specs = [op.signature.spec for op in named]
-        results = [Result(layout=Layout.whole(spec.ndim), whole=spec.shape) for spec in specs]
-        outputs = [rewriter.values[id(op.result)] for op in named]
-        probe = Function.build(rewriter.b, function.arguments, outputs, results)
-        probe.attributes.update(self.lowered.attributes)
-        values = list(arrays)
-        for found, operands in zip(
-            graph.signatures[graph.first_op :], graph.operands[graph.first_op :]
-        ):
-            values.append(evaluate(found, [values[x] for x in operands]))
-        for op, shards in zip(named, self._execute(probe, arrays, engine)):
-            node = nodes[op.label]
-            error = comparison.error_of(shards, graph.layouts(node)[RESULT], values[node])
-            if error > comparison.tolerance_of(values[node]):
-                place = f" at {place}" if (place := place_of(op.location)) else ""
-                culprit = f"{graph.op(node).name} {quoted(op.label)}{place}"
-                return f"; the first op that differs is {culprit}"
-        return "; every op agrees, so a result's last reshard differs"
-
-
-def _layouts(records: Sequence[Any]) -> list[Layout]:
-    return [record.layout for record in records]

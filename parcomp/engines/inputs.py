@@ -9,12 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from xdsl.dialects.builtin import ModuleOp
 
 from parcomp import initializers
 from parcomp.dialects.nn import binary, elementwise, indexing, slicing, unary
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.function import Argument, Function
+from parcomp.ir.rewriting import cloned
 from parcomp.ir.weights import Weights
+from parcomp.passes.training.decompose import decompose
+from parcomp.sharding.shards import cut
 from parcomp.sharding.spec import BOOL, FLOATS, NUMPY_NAMES, Spec, identity, numpy_dtype
 from parcomp.support.files import StrPath, atomic_writer, read_bytes
 
@@ -110,6 +114,13 @@ def complete(
     return arrays
 
 
+def shards_of(function: Function, arrays: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
+    """Each argument of a per-device program, as its shard on each rank."""
+    layouts: list[Any] = [argument.layout for argument in function.arguments]
+    ranks = range(function.devices)
+    return [[cut(array, layout, rank) for rank in ranks] for array, layout in zip(arrays, layouts)]
+
+
 def initial(n: int, argument: Argument, spec: Spec, seed: int = 0) -> np.ndarray:
     if argument.init is None:
         keys = repr(argument.name) + f" or 'arg{n}'" * (argument.name != f"arg{n}")
@@ -117,9 +128,13 @@ def initial(n: int, argument: Argument, spec: Spec, seed: int = 0) -> np.ndarray
     return initializers.parse(argument.init).whole(spec, seed, argument.name)
 
 
-def seeded(function: Function, seed: int) -> Callable[[int, Argument, Spec], np.ndarray]:
+def seeded(module: ModuleOp, seed: int) -> Callable[[int, Argument, Spec], np.ndarray]:
     """Random arguments that keep results finite. None is all zeros, which would hide faults."""
+    primitives = cloned(module)
+    decompose(Function(primitives), training=False)
+    function = Function(primitives)
     positive, bounds = _domains(function)
+    model_state = _model_state(function)
 
     def draw(n: int, argument: Argument, spec: Spec) -> np.ndarray:
         rng, key = np.random.default_rng([seed, n]), id(function.inputs[n])
@@ -130,7 +145,7 @@ def seeded(function: Function, seed: int) -> Callable[[int, Argument, Spec], np.
         values: Any = rng.standard_normal(spec.shape, np.float32)
         if argument.like is not None:
             values = rng.uniform(1e-3, 2e-3, spec.shape)
-        elif argument.role not in ("data", "batch") and spec.ndim > 1 and spec.size:
+        elif n in model_state and spec.ndim > 1 and spec.size:
             values = values / math.sqrt(max(*spec.shape, spec.size / max(spec.shape)))
         elif argument.init:
             values = initial(n, argument, spec, seed) + values / 10
@@ -138,6 +153,19 @@ def seeded(function: Function, seed: int) -> Callable[[int, Argument, Spec], np.
         return np.asarray(values).astype(numpy_dtype(spec.dtype))
 
     return draw
+
+
+def _model_state(function: Function) -> set[int]:
+    """The arguments that are weights or their like. Large ones would saturate the activations."""
+    roles = [argument.role for argument in function.arguments]
+    declared = {n for n, role in enumerate(roles) if role not in ("data", "batch")}
+    if declared:
+        return declared
+    # A step that donates nothing still returns the next value of each weight.
+    returned = set(function.output_specs)
+    return {
+        n for n, spec in enumerate(function.input_specs) if roles[n] == "data" and spec in returned
+    }
 
 
 def _domains(function: Function) -> tuple[set[int], dict[int, int]]:

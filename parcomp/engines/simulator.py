@@ -21,10 +21,15 @@ MAX_BYTES = 16 << 30
 MAX_DEVICES = 4096
 
 
+def bytes_needed(function: Function) -> int:
+    devices = function.devices if function.is_local else 1
+    return int(memory_profile(function).max()) * devices
+
+
 def check_size(function: Function) -> None:
     """Refuses what would exhaust this machine, before anything is allocated."""
     devices = function.devices if function.is_local else 1
-    needed = int(memory_profile(function).max()) * devices
+    needed = bytes_needed(function)
     if needed > MAX_BYTES or devices > MAX_DEVICES:
         raise ParcompError(
             f"running this on one machine takes {show_bytes(needed)} on {devices} devices, and the "
