@@ -17,7 +17,8 @@ from parcomp.ir.op import Signature, place_of
 from parcomp.passes.planning.strategies import Planned
 from parcomp.passes.training.decompose import expansion
 from parcomp.passes.training.expansion import step_name
-from parcomp.search.classic import costs as classic
+from parcomp.search.classic.collectives import Priced, priced_collectives
+from parcomp.search.classic.memory import resident_bytes
 from parcomp.search.outcome import Alternative, Baseline
 from parcomp.sharding.layout import Axes
 from parcomp.sharding.routes import traffic
@@ -140,12 +141,12 @@ class Plan:
     @property
     def memory(self) -> int | None:
         """What the classic model holds against `device_memory_capacity`."""
-        return None if self.cluster else classic.resident_bytes(self._graph)
+        return None if self.cluster else resident_bytes(self._graph)
 
     @property
-    def priced(self) -> list[classic.Priced]:
+    def priced(self) -> list[Priced]:
         """The forward collectives as the classic model prices them."""
-        return [] if self.cluster else classic.priced_collectives(self._graph)
+        return [] if self.cluster else priced_collectives(self._graph)
 
     def explain(self, op: str) -> list[Alternative]:
         """An op's strategies by the cost of the plan if only that op changed, its own first."""

@@ -1,4 +1,4 @@
-"""What a search says about the plan that it left in the graph."""
+"""What a search says about the plan that it left in the graph, under either cost model."""
 
 from __future__ import annotations
 
@@ -12,6 +12,9 @@ from parcomp.errors import ParcompError
 from parcomp.sharding.layout import Layout
 from parcomp.solver import Problem
 from parcomp.support.units import show_bytes
+
+_TENSORS_NAMED = 5
+"""A refusal names only the largest tensors, so that it stays short enough to read."""
 
 
 class Alternative(NamedTuple):
@@ -37,6 +40,8 @@ class Baseline(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
+    """The figures that take time to compute are functions, so only those who ask pay for them."""
+
     cost: float
     lower_bound: float
     optimal: bool
@@ -46,21 +51,33 @@ class Outcome:
     """What the solver was given, or would be."""
     peak_memory: int
     op_cost: Callable[[int], float]
+    """From a node to its share of `cost`."""
     alternatives: Callable[[int], list[Alternative]]
+    """From a node to its own placement, and then the others from the cheapest."""
     baselines: Callable[[], dict[str, Baseline]] = dict
 
 
 def out_of_memory(
-    graph: Graph, limit: int, least: int, held: Iterable[tuple[int, int]], found: int | None = None
+    graph: Graph,
+    limit: int,
+    least: int,
+    held: Iterable[tuple[int, int]],
+    leanest: int | None = None,
 ) -> ParcompError:
-    """`held` gives the node and the bytes of each tensor at the peak."""
-    largest = sorted(held, key=lambda entry: -entry[1])[:5]
-    tensors = ", ".join(f"{graph.name(node)} ({show_bytes(size)})" for node, size in largest)
+    """The refusal when no plan was found within `limit` bytes.
+
+    Any plan needs `least` bytes, and `held` gives the node and the bytes of each tensor at that
+    peak. `leanest` is the peak of the best plan that the search reached, if it reached any.
+    """
     verdict = "no plan fits" if least > limit else "found no plan that fits"
-    best = f", and the leanest one found needs {show_bytes(found)} ({found} bytes)" if found else ""
+    needs = f"any plan needs at least {show_bytes(least)} ({least} bytes)"
+    if leanest:
+        needs += f", and the leanest one found needs {show_bytes(leanest)} ({leanest} bytes)"
+    sizes = dict(held)
+    largest = sorted(sizes, key=lambda node: -sizes[node])[:_TENSORS_NAMED]
+    tensors = ", ".join(f"{graph.name(node)} ({show_bytes(sizes[node])})" for node in largest)
     return ParcompError(
-        f"{verdict} in {show_bytes(limit)} a device: any plan needs at least {show_bytes(least)} "
-        f"({least} bytes){best}. The largest tensors at the peak are {tensors}; raise the memory "
-        "limit, add devices or use a smaller batch",
+        f"{verdict} in {show_bytes(limit)} a device: {needs}. The largest tensors at the peak are "
+        f"{tensors}; raise the memory limit, add devices or use a smaller batch",
         graph.function.place,
     )

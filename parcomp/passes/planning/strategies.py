@@ -23,8 +23,8 @@ from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
 from parcomp.passes.lowering.shard import ShardPass
 from parcomp.passes.settings import Lowering
 from parcomp.passes.training.decompose import DecomposePass
-from parcomp.search.classic import costs as classic_costs
 from parcomp.search.classic import search as classic
+from parcomp.search.classic.splits import batch_split
 from parcomp.search.outcome import Outcome
 from parcomp.search.random_plan import place_randomly
 from parcomp.search.timed import search as timed
@@ -135,7 +135,7 @@ class DefaultStrategiesPass(StrategyPass):
         for node in graph.computed if options.cost_model == "classic" else ():
             if graph.placements[node] is None:
                 found, sizes = graph.signatures[node], batches.values()
-                graph.placements[node] = classic_costs.batch_split(found, graph.devices, sizes)
+                graph.placements[node] = batch_split(found, graph.devices, sizes)
 
 
 @dataclass(frozen=True)

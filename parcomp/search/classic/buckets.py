@@ -1,4 +1,8 @@
-"""Which gradients travel together. Group 1 holds those that are ready last."""
+"""Which gradients are reduced together in one bucket. Bucket 1 holds those that are ready last.
+
+A parameter's *position* is how much backward work is done before its gradient is ready.
+docs/training.md states the three ways to turn positions into buckets.
+"""
 
 from __future__ import annotations
 
@@ -8,92 +12,140 @@ from collections import defaultdict
 from parcomp.analysis.graph import Graph
 from parcomp.api.options import Options
 from parcomp.errors import ParcompError
-from parcomp.search.classic.costs import work
-from parcomp.sharding.layout import count, shard_bytes
+from parcomp.search.classic.costs import op_work
+from parcomp.sharding.layout import Layout, count, shard_bytes
 from parcomp.sharding.rule import RESULT
 
-_ROOT = -1
+_BY_SHARE, _BY_TIMING = 1, 2
+"""The values of the option `fusion_algorithm`."""
+_RESULTS = -1
+"""Stands for a node that reads all results, where the backward pass starts."""
+
+Positions = dict[int, int]
+Buckets = dict[int, int]
+"""Both are by the node of a parameter."""
 
 
-def assign_buckets(graph: Graph, options: Options) -> dict[int, int]:
-    """The group of each trainable parameter that has copies, for a placed forward graph."""
-    if options.fusion_algorithm == 1:
-        _check_shares(options)
-    elif options.fusion_algorithm == 2:
-        _check_timing(options)
+def assign_buckets(graph: Graph, options: Options) -> Buckets:
+    """The bucket of each trainable parameter that has replicas, for a placed forward graph."""
+    if options.fusion_algorithm == _BY_SHARE:
+        _check_share_options(options)
+    elif options.fusion_algorithm == _BY_TIMING:
+        _check_timing_options(options)
     elif not options.fusion_bytes:
         return {}
     positions = _positions(graph, options.fusion_distance)
-    copied = [p for p in positions if count(graph.layouts(p)[RESULT].axes) < graph.devices]
-    if not copied:
+    replicated = [node for node in positions if count(_layout(graph, node).axes) < graph.devices]
+    if not replicated:
         return {}
-    if options.fusion_algorithm == 1:
-        groups = _by_share(positions, options)
-    elif options.fusion_algorithm == 2:
-        groups = _by_timing(graph, positions, options)
+    if options.fusion_algorithm == _BY_SHARE:
+        buckets = _by_share(positions, options)
+    elif options.fusion_algorithm == _BY_TIMING:
+        buckets = _by_timing(graph, positions, options)
     else:
-        groups = _by_size(graph, {p: positions[p] for p in copied}, options.fusion_bytes or 0)
-    return {parameter: groups[parameter] for parameter in sorted(copied) if groups}
+        assert options.fusion_bytes
+        of_replicated = {node: positions[node] for node in replicated}
+        buckets = _by_size(graph, of_replicated, options.fusion_bytes)
+    return {node: buckets[node] for node in replicated if node in buckets}
 
 
-def _positions(graph: Graph, distance: str) -> dict[int, int]:
-    """For each parameter, how much backward work is done before its gradient is ready."""
+def _layout(graph: Graph, node: int) -> Layout:
+    return graph.layouts(node)[RESULT]
+
+
+def _positions(graph: Graph, distance: str) -> Positions:
+    """The backward work of an op is taken to equal its forward work."""
     needed = graph.ancestors(graph.outputs)
-    nodes = [node for node in graph.computed if needed[node]]
-    durations = {node: work(graph.signatures[node], graph.layouts(node))[0] for node in nodes}
-    parameters = [n for n, argument in enumerate(graph.arguments) if argument.role == "parameter"]
-    anchors = {p: [user for user, _ in graph.uses[p] if needed[user]] for p in parameters}
+    work = {}
+    for node in graph.computed:
+        if needed[node]:
+            signature = graph.signatures[node]
+            work[node] = op_work(signature.operands, signature.spec, graph.layouts(node))
+    users = {
+        node: [user for user, _ in graph.uses[node] if needed[user]]
+        for node, argument in enumerate(graph.arguments)
+        if argument.role == "parameter"
+    }
     if distance == "wave_sum":
-        reached = _wave_sums(graph, durations, {a for users in anchors.values() for a in users})
+        work_done = _wave_sums(graph, work, anchors=set().union(*users.values()))
     else:
-        reached = {}
-        for node in reversed(nodes):
-            later = (reached.get(user, 0) for user, _ in graph.uses[node])
-            reached[node] = durations[node] + max(later, default=0)
-    return {p: max(reached[a] for a in users) for p, users in anchors.items() if users}
+        work_done = _longest_paths(graph, work)
+    return {node: max(work_done[user] for user in own) for node, own in users.items() if own}
 
 
-def _wave_sums(graph: Graph, durations: dict[int, int], anchors: set[int]) -> dict[int, int]:
-    """Adds up branches rather than taking the longest, as an early MindSpore did."""
-    links: dict[int, dict[int, int]] = {}
-    for node in (*durations, _ROOT):
-        links[node] = {}
-        for operand in graph.outputs if node == _ROOT else graph.operands[node]:
-            onward = {operand: 0} if operand in anchors else links.get(operand, {})
-            for anchor, length in onward.items():
-                links[node].setdefault(anchor, length + durations[operand])
-    early, wave = {_ROOT: 0}, [_ROOT]
+def _longest_paths(graph: Graph, work: dict[int, int]) -> dict[int, int]:
+    """For each op, the work on the longest path from it to a result, its own included."""
+    lengths: dict[int, int] = {}
+    for node in reversed(work):
+        onward = max((lengths.get(user, 0) for user, _ in graph.uses[node]), default=0)
+        lengths[node] = work[node] + onward
+    return lengths
+
+
+def _next_anchors(
+    graph: Graph, work: dict[int, int], anchors: set[int]
+) -> dict[int, dict[int, int]]:
+    """For each op, the anchors that the backward pass reaches next, and the work on the way."""
+    next_anchors: dict[int, dict[int, int]] = {}
+    for node in (*work, _RESULTS):
+        next_anchors[node] = {}
+        for operand in graph.outputs if node == _RESULTS else graph.operands[node]:
+            beyond = {operand: 0} if operand in anchors else next_anchors.get(operand, {})
+            for anchor, distance in beyond.items():
+                next_anchors[node].setdefault(anchor, distance + work[operand])
+    return next_anchors
+
+
+def _wave_sums(graph: Graph, work: dict[int, int], anchors: set[int]) -> dict[int, int]:
+    """Adds up the branches into each anchor rather than taking the longest.
+
+    An *anchor* is an op that reads a parameter. Anchors are visited breadth first, and each hands
+    on only what it got in the first wave that reached it. An early MindSpore did so, and the
+    reference cases expect it.
+    """
+    next_anchors = _next_anchors(graph, work, anchors)
     sums: dict[int, int] = defaultdict(int)
+    wave, reached = {_RESULTS: 0}, {_RESULTS}
     while wave:
-        fresh: dict[int, int] = defaultdict(int)
-        for node in wave:
-            for anchor, length in links[node].items():
-                sums[anchor] += early[node] + length
-                if anchor not in early:
-                    fresh[anchor] += early[node] + length
-        early.update(fresh)
-        wave = list(fresh)
+        next_wave: dict[int, int] = defaultdict(int)
+        for node, work_done in wave.items():
+            for anchor, distance in next_anchors[node].items():
+                sums[anchor] += work_done + distance
+                if anchor not in reached:
+                    next_wave[anchor] += work_done + distance
+        reached.update(next_wave)
+        wave = next_wave
     return sums
 
 
-def _check_shares(options: Options) -> None:
+def _last_ready_first(positions: Positions) -> list[int]:
+    return sorted(positions, key=lambda node: -positions[node])
+
+
+def _check_share_options(options: Options) -> None:
     if not 0 <= options.fusion_tail_percent <= 1:
         raise ParcompError(
             f"fusion_tail_percent is {options.fusion_tail_percent:g}; use a share from 0 to 1"
         )
 
 
-def _by_share(positions: dict[int, int], options: Options) -> dict[int, int]:
-    times, head = options.fusion_times, (1 - options.fusion_tail_percent) * max(positions.values())
-    if times < 2 or not head:
+def _by_share(positions: Positions, options: Options) -> Buckets:
+    """Bucket 1 takes the tail of the backward pass, and the others equal parts of its head."""
+    head = (1 - options.fusion_tail_percent) * max(positions.values())
+    head_parts = options.fusion_times - 1
+    if head_parts < 1 or not head:
         return {}
-    return {
-        parameter: 1 if x > head else times + 1 - max(math.ceil(x * (times - 1) / head), 1)
-        for parameter, x in positions.items()
-    }
+    buckets = {}
+    for node, position in positions.items():
+        if position > head:
+            buckets[node] = 1
+        else:
+            part = max(math.ceil(position * head_parts / head), 1)
+            buckets[node] = options.fusion_times + 1 - part
+    return buckets
 
 
-def _check_timing(options: Options) -> None:
+def _check_timing_options(options: Options) -> None:
     for key in ("tail_time", "inherent_time", "bandwidth", "computation_time"):
         if getattr(options, f"fusion_{key}") <= 0:
             raise ParcompError(f"fusion algorithm 2 needs fusion_{key} above 0; raise it")
@@ -103,27 +155,32 @@ def _check_timing(options: Options) -> None:
         )
 
 
-def _by_timing(graph: Graph, positions: dict[int, int], options: Options) -> dict[int, int]:
+def _by_timing(graph: Graph, positions: Positions, options: Options) -> Buckets:
+    """Each bucket holds what can be sent while the gradients of the later one are computed."""
+
     def elements_within(time: float) -> float:
         return (time - options.fusion_inherent_time) / options.fusion_bandwidth
 
-    groups, group, size = {}, 1, 0
-    top = last = max(positions.values())
-    budget = elements_within(options.fusion_tail_time)
-    for parameter in sorted(positions, key=lambda p: -positions[p]):
-        if positions[parameter] != last and 0 < budget <= size:
-            budget = elements_within((top - last) * options.fusion_computation_time)
-            group, size, top = group + 1, 0, last
-        groups[parameter], last = group, positions[parameter]
-        size += math.prod(graph.layouts(parameter)[RESULT].local_shape(graph.spec(parameter).shape))
-    return groups
+    buckets, bucket, elements = {}, 1, 0
+    bucket_top = previous = max(positions.values())
+    capacity = elements_within(options.fusion_tail_time)
+    for node in _last_ready_first(positions):
+        # Gradients that are ready together stay together.
+        if positions[node] != previous and 0 < capacity <= elements:
+            capacity = elements_within((bucket_top - previous) * options.fusion_computation_time)
+            bucket, elements, bucket_top = bucket + 1, 0, previous
+        buckets[node], previous = bucket, positions[node]
+        elements += math.prod(_layout(graph, node).local_shape(graph.spec(node).shape))
+    return buckets
 
 
-def _by_size(graph: Graph, positions: dict[int, int], limit: int) -> dict[int, int]:
-    groups, group, size = {}, 1, 0
-    for parameter in sorted(positions, key=lambda p: -positions[p]):
-        shard = shard_bytes(graph.spec(parameter), graph.layouts(parameter)[RESULT])
-        if size and size + shard > limit:
-            group, size = group + 1, 0
-        groups[parameter], size = group, size + shard
-    return groups
+def _by_size(graph: Graph, positions: Positions, capacity: int) -> Buckets:
+    """Each bucket holds up to `capacity` bytes, or a single gradient that is larger."""
+    buckets, bucket, filled = {}, 1, 0
+    for node in _last_ready_first(positions):
+        size = shard_bytes(graph.spec(node), _layout(graph, node))
+        if filled and filled + size > capacity:
+            bucket, filled = bucket + 1, 0
+        buckets[node] = bucket
+        filled += size
+    return buckets
