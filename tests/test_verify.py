@@ -87,7 +87,7 @@ def dropped(op, operands, results):
     """Each device makes do with its own operand. The maximum of equal copies is one copy."""
     attrs = op.signature.attrs
     attrs = attrs | {"reduce": "max"} if "reduce" in attrs else attrs
-    return [op.collect([x] * len(operands), **attrs)[rank] for rank, x in enumerate(operands)]
+    return [type(op).collect([x] * len(operands), **attrs)[rank] for rank, x in enumerate(operands)]
 
 
 FAULTS = {
@@ -99,15 +99,14 @@ FAULTS = {
 
 def planted(fault, target, spare_f64=False):
     """With `spare_f64` the fault is the engine's, and shows only in the program's own types."""
-    step = simulator._step
 
-    def faulty(op, operands, *rest):
-        results = step(op, operands, *rest)
-        if op is not target or (spare_f64 and results[0].dtype == np.float64):
+    def faulty(operands, **attrs):
+        results = type(target).collect(operands, **attrs)
+        if spare_f64 and results[0].dtype == np.float64:
             return results
-        return FAULTS[fault](op, operands[0], results)
+        return FAULTS[fault](target, operands, results)
 
-    return mock.patch.object(simulator, "_step", faulty)
+    return mock.patch.object(target, "collect", faulty)
 
 
 def assert_every_fault_fails(program, **how):
@@ -118,20 +117,21 @@ def assert_every_fault_fails(program, **how):
 
 
 @pytest.fixture
-def few_reruns(monkeypatch):
-    """A mismatch takes every rerun, and hundreds of mismatches would take long."""
+def quick_mismatches(monkeypatch):
+    """A mismatch takes every rerun, and as many again to name an op. Hundreds would take long."""
     monkeypatch.setattr(verify, "_MOST_RERUNS", 2)
+    monkeypatch.setattr(verify, "_first_difference", lambda *_: "")
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("source", STEPS)
-def test_each_wrong_collective_is_a_mismatch(source, precision, optimizer, few_reruns):
+def test_each_wrong_collective_is_a_mismatch(source, precision, optimizer, quick_mismatches):
     assert_every_fault_fails(data_parallel(source, precision, optimizer))
 
 
 @pytest.mark.parametrize("source", ["built", "imported"])
-def test_each_wrong_collective_of_a_random_plan_is_a_mismatch(source, few_reruns):
+def test_each_wrong_collective_of_a_random_plan_is_a_mismatch(source, quick_mismatches):
     """Some faults are harmless, as in the maximum that a softmax subtracts. In f32 they show."""
     program = STEPS[source]("f32", "sgd", devices=2, random_plan=1)
     function, rng = Function(program.reference), np.random.default_rng(0)
@@ -146,8 +146,9 @@ def test_each_wrong_collective_of_a_random_plan_is_a_mismatch(source, few_reruns
     assert harmful > 2 * len(collectives(program))
 
 
-@pytest.mark.parametrize(("source", "optimizer"), [("built", "sgd"), ("undonated", "adam")])
-def test_a_fault_of_the_engine_alone_is_a_mismatch(source, optimizer):
+@pytest.mark.parametrize(("source", "optimizer"), [("imported", "sgd"), ("undonated", "adam")])
+def test_a_fault_of_the_engine_alone_is_a_mismatch(source, optimizer, monkeypatch):
+    monkeypatch.setattr(verify, "_first_difference", lambda *_: "")
     assert_every_fault_fails(data_parallel(source, "mixed", optimizer), spare_f64=True)
 
 
@@ -181,7 +182,7 @@ def test_a_step_that_learns_nothing_is_off_by_its_whole_change(source, monkeypat
 
 
 @pytest.mark.parametrize("source", STEPS)
-def test_a_collective_that_is_edited_out_of_the_text_is_a_mismatch(source, few_reruns):
+def test_a_collective_that_is_edited_out_of_the_text_is_a_mismatch(source, quick_mismatches):
     program = STEPS[source]("bf16", "adam", devices=4, mode="data-parallel")
     text = parcomp.to_text(program.lowered)
     matches = list(re.finditer(r"dist\.all_reduce (%\S+) .* : \((.*)\) ->", text))

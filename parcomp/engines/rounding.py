@@ -14,7 +14,7 @@ from parcomp.dialects.nn.reductions import CumulativeOp
 from parcomp.engines.interpreter import evaluate
 from parcomp.ir.op import Signature
 from parcomp.ir.template import decomposition
-from parcomp.sharding.spec import FLOATS, dtype_of, numpy_dtype
+from parcomp.sharding.spec import FLOATS, numpy_dtype
 
 EPSILON = {"f16": 2.0**-10, "bf16": 2.0**-7, "f32": 2.0**-23, "f64": 2.0**-52}
 """The distance from 1 to the next float."""
@@ -26,9 +26,13 @@ def scale_of(array: np.ndarray) -> float:
     return float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
 
 
+def is_float(array: np.ndarray) -> bool:
+    return array.dtype.kind not in "biu"  # To NumPy, bf16 is of no known kind.
+
+
 def to_f64(array: np.ndarray) -> np.ndarray:
     """Floats as f64; anything else as it is."""
-    return array.astype(np.float64, copy=False) if dtype_of(array) in FLOATS else array
+    return array.astype(np.float64, copy=False) if is_float(array) else array
 
 
 def evaluate_in_f64(signature: Signature, arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -106,7 +110,7 @@ class NoisyEvaluator:
             if all(map(_is_whole, arrays)) and scale_of(result) * self._epsilon(signature) < 1:
                 return 0.0, 0.0
             # Where terms cancel, their 2-norm is how large the partial sums get.
-            squares = [np.square(to_f64(x)) if dtype_of(x) in FLOATS else x for x in arrays]
+            squares = [np.square(to_f64(x)) if is_float(x) else x for x in arrays]
             norms = np.sqrt(np.abs(evaluate_in_f64(signature, squares)))
             has_one_term = norms == magnitudes
             size = np.nan_to_num(np.where(has_one_term, 0, magnitudes + norms), posinf=0)
@@ -137,4 +141,4 @@ def _combines_by(signature: Signature) -> str | None:
 def _is_whole(array: np.ndarray) -> bool:
     """Counts and masks add up exactly, and programs compare them for equality."""
     wide = to_f64(array)
-    return dtype_of(array) not in FLOATS or bool((wide == np.rint(wide)).all())
+    return not is_float(array) or bool((wide == np.rint(wide)).all())
