@@ -9,7 +9,7 @@ from parcomp.dialects.nn.base import Composite
 from parcomp.ir.attributes import show_literal
 from parcomp.ir.builder import KINDS
 from parcomp.ir.op import declaration
-from parcomp.passes.pipelines import PASSES
+from parcomp.passes.builtin import PASSES
 
 HEAD = """\
 # Reference

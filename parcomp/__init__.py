@@ -24,6 +24,7 @@ _HOMES = {
     "importers.stablehlo": ("from_stablehlo",),
     "importers.torch": ("from_torch",),
     "api.loading": ("build", "load"),
+    "passes.external": ("register_pass",),
     "passes.manager": ("PassManager", "parallelize"),
     "api.options": ("Objective", "Options"),
     "api.plan": ("Plan",),

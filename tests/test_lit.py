@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from parcomp.passes.pipelines import PASSES
+from parcomp.passes.builtin import PASSES
 
 ROOT = Path(__file__).parents[1] / "lit_tests"
 FOLDERS = sorted(path.name for path in ROOT.iterdir() if path.is_dir())

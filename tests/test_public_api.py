@@ -13,7 +13,7 @@ import parcomp
 from parcomp.api.options import FIELDS
 from parcomp.cli.main import COMMANDS
 from parcomp.ir.builder import KINDS
-from parcomp.passes.pipelines import PASSES
+from parcomp.passes.builtin import PASSES
 from tests.commands import SMALL, call
 
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -22,6 +22,9 @@ INTERNAL = re.compile(
     r"Builder\.(emit|op|shared)|\.(corrections|counts_steps|slots|update|value_in|store)"
 )
 """Members that parcomp's own modules call on each other."""
+
+LATER_FLAGS = {"--batch", "--load-pass-plugin", "--seq"}
+"""Flags that came after release 1. Each gets its own line, so that the command's line stays."""
 
 
 def signature(function):
@@ -70,7 +73,10 @@ def surface():
         usage = call(f"{command} --help").out.partition("\n\n")[0]
         flags = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", usage))
         shared = of_options if "--beta" in flags else set()
-        lines.append(" ".join([command, *sorted(flags - shared), *["[options]"] * bool(shared)]))
+        later = flags & LATER_FLAGS
+        first = sorted(flags - shared - later)
+        lines.append(" ".join([command, *first, *["[options]"] * bool(shared)]))
+        lines += [f"{command} {flag}" for flag in sorted(later)]
     lines += [f"pass {name}" for name in PASSES]
     for name, kind in sorted(KINDS.items()):
         lines.append(f"op {name}{signature(getattr(kind, kind.declared_by))}")

@@ -31,10 +31,14 @@ def from_text(text: str, name: str, first_line: int = 1) -> ModuleOp:
     return from_stablehlo("\n" * (first_line - 1) + text, name)
 
 
+def is_archive(data: bytes) -> bool:
+    return data.startswith(_ZIP)
+
+
 def from_bytes(
     data: bytes, name: str, batch: int | None = None, seq: int | None = None
 ) -> ModuleOp:
-    if data.startswith(_ZIP):
+    if is_archive(data):
         from parcomp.importers.torch import load_archive
 
         module = load_archive(data, name)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -93,6 +94,12 @@ def _path(name: str, value: Any) -> str:
     return os.fspath(value)
 
 
+def _pass_name(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[\w-]+(:[1-9]\d{0,5})?", value):
+        raise ParcompError(f"{name} must name a pass, as in shard or apply-pins:2, not {value!r}")
+    return value
+
+
 def _cluster(name: str, value: Any) -> Cluster:
     return value if isinstance(value, Cluster) else Cluster.named(_path(name, value))
 
@@ -136,6 +143,10 @@ def _training(default: Any, check: Check, about: str, **extra: Any) -> Any:
     return _option(default, check, about, group="training", **extra)
 
 
+def _pipeline(check: Check, about: str) -> Any:
+    return _option(None, check, about, group="pipeline", flag=False)
+
+
 _PRICE, _ANY = _number(0, 1e9), _number(-math.inf)
 
 
@@ -167,6 +178,12 @@ class Options:
     fully_use_devices: bool = _option(True, _switch, "never repeat a product on several devices")
     plain_boundaries: bool = _option(
         False, _switch, "keep the pieces of arguments and results even and contiguous"
+    )
+
+    stop_after: str | None = _pipeline(_pass_name, "end after this pass; NAME:2 is its second run")
+    start_after: str | None = _pipeline(_pass_name, "skip the passes up to and including this one")
+    verify_each: bool | None = _pipeline(
+        _switch, "verify the IR after every pass; by default only after passes from outside"
     )
 
     train: bool = _training(False, _switch, "turn a module that returns a loss into its step")

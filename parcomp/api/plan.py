@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from parcomp.analysis.liveness import memory_profile
 from parcomp.analysis.strategies import strategy_of
 from parcomp.api import plan_file
 from parcomp.dialects.dist import DistOp
@@ -14,11 +13,10 @@ from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
 from parcomp.ir.op import Signature, place_of
-from parcomp.passes.planning.strategies import Planned
+from parcomp.passes.planning.pricing import Pricing
 from parcomp.passes.training.decompose import expansion
 from parcomp.passes.training.expansion import step_name
-from parcomp.search.classic.collectives import Priced, priced_collectives
-from parcomp.search.classic.memory import resident_bytes
+from parcomp.search.classic.collectives import Priced
 from parcomp.search.outcome import Alternative, Baseline
 from parcomp.sharding.layout import Axes
 from parcomp.sharding.routes import traffic
@@ -77,14 +75,15 @@ class Plan:
     """
 
     def __init__(
-        self, planned: Planned, final: Function, composites: Mapping[str, Signature], seconds: float
+        self, pricing: Pricing, final: Function, composites: Mapping[str, Signature], seconds: float
     ) -> None:
-        self._graph, self._outcome, self._options = planned
+        self._graph, self._outcome, self._model = pricing
+        self._options = self._model.options
         self._final, self._composites = final, composites
         self.seconds = seconds
         self.devices: int = self._graph.devices
-        self.cost_model: str = self._options.cost_model or "classic"
-        self.cluster = self._options.cluster if self.cost_model == "time" else None
+        self.cost_model: str = self._model.name
+        self.cluster = self._model.cluster
         self.cost: float = self._outcome.cost
         self.lower_bound: float = self._outcome.lower_bound
         self.optimal: bool = self._outcome.optimal
@@ -101,7 +100,7 @@ class Plan:
             for n in graph.computed
         }
         for name, composite in self._composites.items():
-            if self.cluster and (boundary := _boundary(name, composite, layouts)):
+            if self._model.plans_whole_step and (boundary := _boundary(name, composite, layouts)):
                 found[name] = strategy_of(composite, boundary)
         return {name: [list(counts) for counts in strategy] for name, strategy in found.items()}
 
@@ -124,9 +123,7 @@ class Plan:
 
     @cached_property
     def peak_memory(self) -> int:
-        if self.cluster and self._final.is_local:
-            return int(memory_profile(self._final).max())
-        return self._outcome.peak_memory
+        return self._model.peak_memory(self._outcome, self._final)
 
     @property
     def fusion(self) -> dict[str, int]:
@@ -141,12 +138,12 @@ class Plan:
     @property
     def memory(self) -> int | None:
         """What the classic model holds against `device_memory_capacity`."""
-        return None if self.cluster else resident_bytes(self._graph)
+        return self._model.resident_bytes(self._graph)
 
     @property
     def priced(self) -> list[Priced]:
         """The forward collectives as the classic model prices them."""
-        return [] if self.cluster else priced_collectives(self._graph)
+        return self._model.priced_collectives(self._graph)
 
     def explain(self, op: str) -> list[Alternative]:
         """An op's strategies by the cost of the plan if only that op changed, its own first."""

@@ -37,7 +37,7 @@ class Program:
     def __init__(
         self,
         lowered: ModuleOp,
-        plan: Plan | None,
+        plan: Callable[[], Plan],
         reference: Callable[[], ModuleOp],
         sharded: Callable[[], Graph | None],
     ) -> None:
@@ -47,9 +47,7 @@ class Program:
 
     @property
     def plan(self) -> Plan:
-        if self._plan is None:
-            raise ParcompError("no pass made a plan; add one such as search-strategies")
-        return self._plan
+        return self._plan()
 
     @cached_property
     def reference(self) -> ModuleOp:

@@ -22,6 +22,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     groups: dict[str, Any] = {}
     for name, option in FIELDS.items():
         about, default, title = (option.metadata[key] for key in ("about", "default", "group"))
+        if title == "pipeline":
+            continue  # Only parcomp-opt has these.
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         flag = "--" + name.replace("_", "-")

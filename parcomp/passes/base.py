@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -28,6 +28,9 @@ class Pass(ModulePass):
     In a pipeline, a field that is named like a field of `Options` takes that option's value.
     What earlier passes decided, a pass reads from the IR.
     """
+
+    keeps_plan: ClassVar[bool] = True
+    """Whether a plan and its price still hold after it. If not, a changed module is priced anew."""
 
     @classmethod
     def from_options(cls, options: Options) -> Self:
@@ -65,6 +68,28 @@ def scheduled(step: Pass, module: ModuleOp) -> Iterator[Pass]:
         if prerequisite.is_needed(Function(module)):
             yield from scheduled(prerequisite, module)
     yield step
+
+
+def prerequisite_names(step: Pass) -> set[str]:
+    """Of all passes that may be scheduled for `step`."""
+    names = set()
+    for prerequisite in step.prerequisites():
+        names |= {prerequisite.name, *prerequisite_names(prerequisite)}
+    return names
+
+
+def scheduled_up_to(name: str, step: Pass, module: ModuleOp) -> Iterator[Pass]:
+    """Like `scheduled`, but it ends where the prerequisite `name` runs, or would if needed."""
+    for prerequisite in step.prerequisites():
+        needed = prerequisite.is_needed(Function(module))
+        if name in prerequisite_names(prerequisite):
+            if needed:
+                yield from scheduled_up_to(name, prerequisite, module)
+            return
+        if needed:
+            yield from scheduled(prerequisite, module)
+        if prerequisite.name == name:
+            return
 
 
 def run_passes(steps: Sequence[Pass], module: ModuleOp) -> None:

@@ -3,44 +3,61 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 
 from parcomp.analysis.graph import Graph
-from parcomp.api.options import Options
+from parcomp.api.options import Options, given
 from parcomp.api.plan import Plan
 from parcomp.api.program import Program
 from parcomp.dialects.nn.base import Composite
+from parcomp.errors import ParcompError
 from parcomp.ir import verifier
 from parcomp.ir.builder import paused_collector
 from parcomp.ir.function import Function
+from parcomp.ir.op import Signature
 from parcomp.ir.rewriting import cloned
 from parcomp.passes import pipelines
-from parcomp.passes.base import Pass, scheduled
+from parcomp.passes.base import Pass, scheduled, scheduled_up_to
+from parcomp.passes.builtin import AUTO_PARALLEL
+from parcomp.passes.external import ExternalPass
 from parcomp.passes.lowering.shard import ShardPass
 from parcomp.passes.lowering.verify_lowered import verify_lowered
-from parcomp.passes.planning.strategies import last_search
+from parcomp.passes.pipelines import Point
+from parcomp.passes.planning.pricing import (
+    SUMMARY,
+    Pricing,
+    forget_statistics,
+    price,
+    take_recorded,
+)
+from parcomp.passes.settings import module_options
 
 Observer = Callable[[str, ModuleOp], None]
 
 
 class PassManager:
-    """A pipeline: the passes named as for `parcomp-opt -p`, or else the whole of `--auto-parallel`.
+    """A pipeline: the passes given, or else the whole of `--auto-parallel`.
 
-    Keywords are fields of `Options`, and win over `options`.
+    A pass is named as for `parcomp-opt -p`, or is an instance of xDSL's `ModulePass`. Keywords are
+    fields of `Options`, and win over `options`.
     """
 
     def __init__(
         self,
-        passes: str | Sequence[str] | None = None,
+        passes: str | Sequence[str | ModulePass] | None = None,
         options: Options | None = None,
         **changes: Any,
     ) -> None:
         self.options = (options or Options()).replace(**changes)
-        spec = passes if passes is None or isinstance(passes, str) else ",".join(passes)
-        self._stages = None if spec is None else pipelines.parse_pipeline(spec, self.options)
+        if passes is None:
+            passes = AUTO_PARALLEL
+        items = [passes] if isinstance(passes, str | ModulePass | type) else passes
+        self._pipeline = pipelines.parse_pipeline(items, self.options)
 
     def run(self, module: ModuleOp, after_pass: Observer | None = None) -> Program:
         """Leaves `module` as it is. `after_pass(name, module)` sees the IR after each pass."""
@@ -50,42 +67,125 @@ class PassManager:
             return run_in_place(self, cloned(source), after_pass, lambda: source)
 
 
+def _steps(manager: PassManager, module: ModuleOp, options: Options) -> Iterator[Pass]:
+    """The passes between `start_after` and `stop_after`. Run each before taking the next."""
+    function = Function(module)
+    stages = pipelines.expanded(manager._pipeline, function)
+    start, stop = Point(0), Point(len(stages))
+    if options.start_after:
+        start = pipelines.point_after(options.start_after, stages, function)
+        pipelines.check_skipped(stages[: start.stages], function)
+    if options.stop_after:
+        stop = pipelines.point_after(options.stop_after, stages, function)
+    if stop.stages < start.stages:
+        raise ParcompError(
+            f"stop_after {options.stop_after} comes before start_after {options.start_after}; "
+            "swap them"
+        )
+    for stage in stages[start.stages : stop.stages]:
+        yield from scheduled(stage.configure(Function(module)), module)
+    if stop.prerequisite:
+        step = stages[stop.stages].configure(Function(module))
+        yield from scheduled_up_to(stop.prerequisite, step, module)
+
+
+def _decisions(function: Function) -> tuple:
+    """All that the price of a plan depends on."""
+    graph = Graph(function)
+    return graph.signatures, graph.operands, graph.outputs, graph.phases, graph.placements
+
+
+class _Run:
+    """One run of a pipeline, and what it keeps of the module on the way."""
+
+    def __init__(self, module: ModuleOp, options: Options) -> None:
+        self.module, self.given = module, options
+        self.options = Options(**module_options(Function(module)) | given(options))
+        self.ran: list[Pass] = []
+        self.pricing: Pricing | None = None
+        """What a strategy pass of this run found out about its plan."""
+        self.placed: ModuleOp | None = None
+        """Otherwise the placed module, to be priced if someone asks."""
+        self.before_shard: ModuleOp | None = None
+
+    def _is_placed(self) -> bool:
+        return SUMMARY in self.module.attributes and not Function(self.module).is_local
+
+    def _hold_placed(self) -> None:
+        if self.pricing is None and self.placed is None and self._is_placed():
+            self.placed = cloned(self.module)
+
+    def apply(self, step: Pass) -> None:
+        module, before = self.module, Function(self.module)
+        self._hold_placed()
+        decided = _decisions(before) if self._is_placed() and not step.keeps_plan else None
+        attributes = dict(module.attributes)
+        step.transform(Function(module))
+        self.ran.append(step)
+        self._check(step)
+        if isinstance(step, ShardPass):
+            # `shard` builds a new function, and leaves the placed one whole.
+            self.before_shard = ModuleOp([before.func], attributes)
+        if pricing := take_recorded(module):
+            self.pricing, self.placed = pricing, None
+        elif decided and self._is_placed() and decided != _decisions(Function(module)):
+            forget_statistics(Function(module))
+            self.pricing = self.placed = None
+
+    def _check(self, step: Pass) -> None:
+        is_external = isinstance(step, ExternalPass)
+        verifies = is_external if self.options.verify_each is None else self.options.verify_each
+        try:
+            if verifies:
+                verifier.verify(self.module)
+            if is_external:
+                verifier.name_ops(Function(self.module))
+        except ParcompError as error:
+            message = f"the pass {step.name} left invalid IR: {error.message}"
+            raise ParcompError(message, error.place) from None
+
+    def finish(self) -> None:
+        self._hold_placed()
+        names = [step.name for step in self.ran]
+        if "insert-collectives" in names and names[-1] != "verify-lowered":
+            verify_lowered(Function(self.module))
+
+    def plan(self, composites: Mapping[str, Signature], seconds: float) -> Plan:
+        if self.pricing is None:
+            if self.placed is None:
+                raise ParcompError("no pass made a plan; add one such as search-strategies")
+            self.pricing = price(self.placed, self.given)
+        return Plan(self.pricing, Function(self.module), composites, seconds)
+
+    def sharded_graph(self) -> Graph | None:
+        return None if self.before_shard is None else Graph(Function(self.before_shard))
+
+
 def run_in_place(
     manager: PassManager,
     module: ModuleOp,
     after_pass: Observer | None,
     source: Callable[[], ModuleOp],
+    before_pass: Observer | None = None,
 ) -> Program:
     """Rewrites a verified module. `source` gives it as it was, should a reference be needed."""
     start, function = time.perf_counter(), Function(module)
     verifier.name_ops(function)
     composites = {op.label: op.signature for op in function.ops if isinstance(op, Composite)}
-    stages = manager._stages
-    if stages is None:
-        stages = pipelines.auto_parallel(function, manager.options)
-    ran: list[Pass] = []
-    placed = None
-    for stage in stages:
-        for step in scheduled(stage.configure(Function(module)), module):
-            before, attributes = Function(module), dict(module.attributes)
-            step.transform(Function(module))
-            if isinstance(step, ShardPass):
-                # `shard` builds a new function, and leaves the placed one whole.
-                placed = ModuleOp([before.func], attributes)
-            ran.append(step)
-            if after_pass:
-                after_pass(step.name, module)
-    final = Function(module)
-    names = [step.name for step in ran]
-    if "insert-collectives" in names and names[-1] != "verify-lowered":
-        verify_lowered(final)
-    planned = last_search(module)
-    plan = planned and Plan(planned, final, composites, time.perf_counter() - start)
+    run = _Run(module, manager.options)
+    for step in _steps(manager, module, run.options):
+        if before_pass:
+            before_pass(step.name, module)
+        run.apply(step)
+        if after_pass:
+            after_pass(step.name, module)
+    run.finish()
+    seconds, devices = time.perf_counter() - start, Function(module).devices
     return Program(
         module,
-        plan,
-        lambda: _reference(source(), ran, final.devices),
-        lambda: None if placed is None else Graph(Function(placed)),
+        cache(lambda: run.plan(composites, seconds)),
+        lambda: _reference(source(), run.ran, devices),
+        run.sharded_graph,
     )
 
 
@@ -100,6 +200,7 @@ def _reference(source: ModuleOp, ran: Sequence[Pass], devices: int) -> ModuleOp:
                 # A prerequisite that the pipeline had run on its own keeps the options it had.
                 same = each if each is step else earlier.get(type(each), each)
                 same.transform(Function(module))
+                verifier.name_ops(Function(module))
         earlier.setdefault(type(step), step)
     return module
 

@@ -1,14 +1,19 @@
-"""The passes by name, and the order in which `--auto-parallel` runs them."""
+"""Pipelines: reading one from text, the one of `--auto-parallel`, and cutting out a part."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from parcomp.api.options import Options, objectives_of
+from xdsl.passes import ModulePass
+
+from parcomp.api.options import FIELDS, Options, objectives_of
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.function import Function
-from parcomp.passes.base import Pass
+from parcomp.passes import external
+from parcomp.passes.base import Pass, prerequisite_names
+from parcomp.passes.builtin import AUTO_PARALLEL, PASSES
 from parcomp.passes.lowering.base import LoweringPass
 from parcomp.passes.lowering.fuse_collectives import FuseCollectivesPass
 from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
@@ -16,8 +21,10 @@ from parcomp.passes.lowering.shard import ShardPass
 from parcomp.passes.lowering.specialize import SpecializePass
 from parcomp.passes.lowering.verify_lowered import VerifyLoweredPass
 from parcomp.passes.planning.assign_buckets import AssignBucketsPass
+from parcomp.passes.planning.cost_models import cost_model_of
 from parcomp.passes.planning.defer_reductions import DeferReductionsPass
 from parcomp.passes.planning.pins import ApplyPinsPass, split_pins
+from parcomp.passes.planning.pricing import SUMMARY
 from parcomp.passes.planning.strategies import (
     DefaultStrategiesPass,
     ElementwiseFollowPass,
@@ -25,34 +32,12 @@ from parcomp.passes.planning.strategies import (
     PropagateStrategiesPass,
     RandomStrategiesPass,
     SearchStrategiesPass,
+    StrategyPass,
 )
 from parcomp.passes.settings import record_lowering, resolve
 from parcomp.passes.training.apply_optimizer import ApplyOptimizerPass
 from parcomp.passes.training.autodiff import AutodiffPass
 from parcomp.passes.training.decompose import DecomposePass
-
-PASSES: dict[str, type[Pass]] = {
-    kind.name: kind
-    for kind in (
-        ApplyPinsPass,
-        ElementwiseFollowPass,
-        SearchStrategiesPass,
-        DefaultStrategiesPass,
-        PropagateStrategiesPass,
-        RandomStrategiesPass,
-        LoadPlanPass,
-        AssignBucketsPass,
-        DecomposePass,
-        AutodiffPass,
-        ApplyOptimizerPass,
-        DeferReductionsPass,
-        ShardPass,
-        InsertCollectivesPass,
-        FuseCollectivesPass,
-        SpecializePass,
-        VerifyLoweredPass,
-    )
-}
 
 _BY_MODE: dict[str, type[Pass]] = {
     "auto": SearchStrategiesPass,
@@ -60,39 +45,95 @@ _BY_MODE: dict[str, type[Pass]] = {
     "data-parallel": DefaultStrategiesPass,
     "propagate": PropagateStrategiesPass,
 }
-_ITEM = re.compile(r"\s*([\w-]+)\s*(?:\{([^{}]*)\})?\s*(?:,|$)")
+_QUOTED = r'"(?:\\.|[^"\\])*+"'
+_ITEM = re.compile(rf"\s*([\w-]+)\s*(?:\{{((?:{_QUOTED}|[^{{}}])*+)\}})?\s*(?:,|$)")
+_ARGUMENT = re.compile(rf"(?:{_QUOTED}|\S)+")
 
 
 class Stage(NamedTuple):
     """A pass of a pipeline, with the options given for it. The module may add more."""
 
-    kind: type[Pass]
+    step: type[Pass] | Pass
+    """A class takes its fields from the options, and an instance stays as it is."""
     options: Options
+
+    def _instance(self, resolved: Options) -> Pass:
+        return self.step if isinstance(self.step, Pass) else self.step.from_options(resolved)
+
+    def prerequisite_names(self, function: Function) -> set[str]:
+        return prerequisite_names(self._instance(resolve(function, self.options)))
 
     def configure(self, function: Function) -> Pass:
         """The pass under the settled options, whose device count is written into the module."""
         options = resolve(function, self.options)
         function.set("dist.devices", options.devices)
-        if issubclass(self.kind, LoweringPass):
-            record_lowering(function, options)
-        return self.kind.from_options(options)
+        step = self._instance(options)
+        if isinstance(step, LoweringPass):
+            record_lowering(function, cost_model_of(options).lowering())
+        return step
 
 
-def parse_pipeline(spec: str, options: Options) -> list[Stage]:
-    """Stages from text such as `search-strategies{devices=8 beta=400},shard`.
+class AutoParallel(NamedTuple):
+    """Stands for the stages of `--auto-parallel`, which depend on the module."""
 
-    xDSL's parser would refuse bare values such as `h100:8x8`, `1e-3` and paths.
-    """
-    stages, position = [], 0
+    options: Options
+
+
+def _key(argument: str) -> str:
+    return argument.partition("=")[0].replace("-", "_")
+
+
+def _with_arguments(options: Options, arguments: Sequence[str]) -> Options:
+    values = {_key(text): text.partition("=")[2].strip('"') or True for text in arguments}
+    return options.replace(**values)
+
+
+def _external_stage(name: str, arguments: Sequence[str], options: Options) -> Stage:
+    kind = external.find(name)
+    if kind is None:
+        known = [*PASSES, *external.REGISTERED, *external.entry_points()]
+        raise ParcompError(f"there is no pass {name!r}; {suggest(name, known)}")
+    declared = external.option_types(kind)
+    for key in map(_key, arguments):
+        if key not in declared and key not in FIELDS:
+            raise ParcompError(f"the pass {name} has no option {key!r}; {suggest(key, declared)}")
+    own = [text for text in arguments if _key(text) in declared]
+    shared = [text for text in arguments if _key(text) not in declared]
+    step = external.ExternalPass(external.instantiate(kind, " ".join(own)))
+    return Stage(step, _with_arguments(options, shared))
+
+
+def _parse_text(spec: str, options: Options) -> Iterator[Stage | AutoParallel]:
+    # xDSL's parser would refuse bare values such as `h100:8x8`, `1.5GiB` and paths.
+    position = 0
     while spec[position:].strip():
         if not (item := _ITEM.match(spec, position)):
             raise ParcompError(f"cannot read the passes at {spec[position:]!r}; write a,b{{key=1}}")
-        if item[1] not in PASSES:
-            raise ParcompError(f"there is no pass {item[1]!r}; {suggest(item[1], PASSES)}")
-        pairs = (pair.partition("=") for pair in (item[2] or "").split())
-        own = {key.replace("-", "_"): value.strip('"') or True for key, _, value in pairs}
-        stages.append(Stage(PASSES[item[1]], options.replace(**own)))
+        name, arguments = item[1], _ARGUMENT.findall(item[2] or "")
+        if name == AUTO_PARALLEL:
+            yield AutoParallel(_with_arguments(options, arguments))
+        elif name in PASSES:
+            yield Stage(PASSES[name], _with_arguments(options, arguments))
+        else:
+            yield _external_stage(name, arguments, options)
         position = item.end()
+
+
+def parse_pipeline(
+    passes: Sequence[str | ModulePass], options: Options
+) -> list[Stage | AutoParallel]:
+    """From passes, and from text such as `search-strategies{devices=8 beta=400},shard`."""
+    stages: list[Stage | AutoParallel] = []
+    for item in passes:
+        if isinstance(item, str):
+            stages += _parse_text(item, options)
+        elif isinstance(item, Pass):
+            stages.append(Stage(item, options))
+        elif isinstance(item, ModulePass):
+            stages.append(Stage(external.ExternalPass(item), options))
+        else:
+            fix = "give its name, or an instance of an xdsl.passes.ModulePass"
+            raise ParcompError(f"{item!r} is no pass; {fix}")
     return stages
 
 
@@ -114,7 +155,7 @@ def _strategy_pass(options: Options) -> type[Pass]:
     return _BY_MODE[options.mode]
 
 
-def _classic_planning(options: Options) -> list[Stage]:
+def _forward_planning(options: Options) -> list[type[Pass]]:
     """Plans the forward ops as they are written. The backward ops then follow them."""
     kinds: list[type[Pass]] = [ApplyPinsPass]
     if options.elementwise_follow:
@@ -125,32 +166,92 @@ def _classic_planning(options: Options) -> list[Stage]:
     kinds += training_passes(options)
     if objectives_of(options):
         kinds.append(DeferReductionsPass)
-    return [Stage(kind, options) for kind in kinds]
+    return kinds
 
 
-def _time_planning(options: Options, function: Function) -> list[Stage]:
-    """Makes the whole step, and then plans it."""
-    written, made = split_pins(function, options.pins)
-    stages = [Stage(ApplyPinsPass, options.replace(pins=written))]
-    stages += [Stage(kind, options) for kind in training_passes(options)]
-    if made:
-        # An op that a pass makes, such as `fc$grad$0`, can be pinned only once it exists.
-        stages.append(Stage(ApplyPinsPass, options.replace(pins=made)))
-    stages.append(Stage(_strategy_pass(options), options))
+def _step_planning(options: Options) -> list[type[Pass]]:
+    """Plans a whole step that `training_passes` have made."""
+    kinds = [_strategy_pass(options)]
     if options.fusion_algorithm in (1, 2):
-        stages.append(Stage(AssignBucketsPass, options))
+        kinds.append(AssignBucketsPass)
+    return kinds
+
+
+def _lowering(options: Options) -> list[type[Pass]]:
+    kinds: list[type[Pass]] = [ShardPass, InsertCollectivesPass, FuseCollectivesPass]
+    if options.rank is not None:
+        kinds.append(SpecializePass)
+    return [*kinds, VerifyLoweredPass]
+
+
+def auto_parallel(function: Function, given: Options) -> list[Stage]:
+    """The whole pipeline for a module."""
+
+    def stages(kinds: Sequence[type[Pass]]) -> list[Stage]:
+        return [Stage(kind, given) for kind in kinds]
+
+    options = resolve(function, given)
+    if not cost_model_of(options).plans_whole_step:
+        return stages([*_forward_planning(options), *_lowering(options)])
+    resumes = options.start_after is not None
+    written, made = split_pins(function, options.pins, resumes)
+    pipeline = [
+        Stage(ApplyPinsPass, given.replace(pins=written)),
+        *stages(training_passes(options)),
+    ]
+    if made or (resumes and written):
+        # An op that a pass makes, such as `fc$grad$0`, can be pinned only once it exists.
+        pipeline.append(Stage(ApplyPinsPass, given.replace(pins=made)))
+    return [*pipeline, *stages([*_step_planning(options), *_lowering(options)])]
+
+
+def expanded(pipeline: Sequence[Stage | AutoParallel], function: Function) -> list[Stage]:
+    stages = []
+    for item in pipeline:
+        if isinstance(item, AutoParallel):
+            stages += auto_parallel(function, item.options)
+        else:
+            stages.append(item)
     return stages
 
 
-def auto_parallel(function: Function, options: Options) -> list[Stage]:
-    """The whole pipeline for a module."""
-    options = resolve(function, options)
-    if options.cost_model == "classic":
-        planning = _classic_planning(options)
-    else:
-        planning = _time_planning(options, function)
-    lowering: list[type[Pass]] = [ShardPass, InsertCollectivesPass, FuseCollectivesPass]
-    if options.rank is not None:
-        lowering.append(SpecializePass)
-    lowering.append(VerifyLoweredPass)
-    return [*planning, *(Stage(kind, options) for kind in lowering)]
+class Point(NamedTuple):
+    """A place in a pipeline: after some whole stages, and perhaps a prerequisite of the next."""
+
+    stages: int
+    prerequisite: str | None = None
+
+
+def point_after(target: str, stages: Sequence[Stage], function: Function) -> Point:
+    """Where `NAME` or `NAME:N` ends. A pass that is a stage wins over a prerequisite."""
+    name, _, run = target.partition(":")
+    names = [stage.step.name for stage in stages]
+    points = [Point(i + 1) for i, each in enumerate(names) if each == name]
+    if not points:
+        needs = (stage.prerequisite_names(function) for stage in stages)
+        points = [Point(i, name) for i, needed in enumerate(needs) if name in needed]
+    if len(points) < int(run or 1):
+        raise ParcompError(f"the pipeline has no pass {target!r}; it runs {', '.join(names)}")
+    return points[int(run or 1) - 1]
+
+
+def check_skipped(stages: Sequence[Stage], function: Function) -> None:
+    """Refuses to skip work that the module plainly lacks, as the rest would run without it."""
+    trainable = any(argument.role == "parameter" for argument in function.arguments)
+    for step, _ in stages:
+        if not isinstance(step, type):
+            continue
+        if issubclass(step, StrategyPass):
+            done = SUMMARY in function.module.attributes
+        elif step is AutodiffPass and trainable:
+            done = any(result.partner is not None for result in function.results)
+        elif step is ApplyOptimizerPass and trainable:
+            done = any(result.updates is not None for result in function.results)
+        else:
+            continue
+        if not done:
+            raise ParcompError(
+                f"start_after skips {step.name}, which has not run on this module; "
+                "give the module that stop_after left, or start earlier",
+                function.place,
+            )

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from parcomp.api import plan_file
 from parcomp.api.options import DEFAULT_PRESET, Options, given
 from parcomp.cost.cluster import Cluster
-from parcomp.cost.prices import DEFAULT_BUCKET_BYTES
 from parcomp.dialects.dist import ReshardOp
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.function import DEFAULT_DEVICES, Function
@@ -15,15 +15,20 @@ from parcomp.ir.function import DEFAULT_DEVICES, Function
 LOWERING = "dist.lowering"
 
 
-def resolve(function: Function, options: Options) -> Options:
-    """`options` over the module's own, with the devices, cost model and cluster settled."""
+def module_options(function: Function) -> dict[str, Any]:
+    """The options that the module's `parcomp.options` sets."""
     try:
         stored = function.setting("parcomp.options", {})
         if not isinstance(stored, dict):
             raise ParcompError("parcomp.options must be a dictionary such as {beta = 400.0}")
-        inherited = given(Options(**stored))
+        return given(Options(**stored))
     except ParcompError as error:
         raise ParcompError(error.message, error.place or function.place) from None
+
+
+def resolve(function: Function, options: Options) -> Options:
+    """`options` over the module's own, with the devices, cost model and cluster settled."""
+    inherited = module_options(function)
     if options.cluster:
         inherited.pop("devices", None)
     if given(options).get("train") is False:
@@ -65,17 +70,6 @@ class Lowering:
     """The peak memory that merging them must not exceed."""
 
     @staticmethod
-    def implied_by(options: Options) -> Lowering:
-        if options.cost_model == "time" and options.cluster:
-            return Lowering(
-                regather=True,
-                plain_boundaries=options.plain_boundaries,
-                bucket_bytes=options.fusion_bytes or DEFAULT_BUCKET_BYTES,
-                memory_limit=options.memory_limit or int(options.cluster.memory),
-            )
-        return Lowering(False, options.plain_boundaries, options.fusion_bytes, options.memory_limit)
-
-    @staticmethod
     def of(function: Function) -> Lowering:
         stored = function.setting(LOWERING, {})
         if not isinstance(stored, dict):
@@ -98,11 +92,10 @@ class Lowering:
         function.set(LOWERING, {key: value for key, value in asdict(self).items() if value})
 
 
-def record_lowering(function: Function, options: Options) -> None:
+def record_lowering(function: Function, lowering: Lowering) -> None:
     """Lets the options decide the lowering of a module that no strategy pass has seen."""
     if LOWERING in function.module.attributes:
         return
-    lowering = Lowering.implied_by(options)
     if lowering != Lowering():
         lowering.store(function)
     if lowering.regather:

@@ -20,14 +20,22 @@ from parcomp.sharding.spec import Spec
 _POSITIONAL = re.compile(r"arg(\d{1,9})")
 
 
-def split_pins(function: Function, pins: Mapping[str, Any]) -> tuple[dict, dict]:
-    """The pins on what the user wrote, and the rest, which name ops that passes make."""
+def split_pins(function: Function, pins: Mapping[str, Any], resumes: bool) -> tuple[dict, dict]:
+    """The pins on what the user wrote, and the rest, which name what passes make.
+
+    When a pipeline `resumes`, the arguments that the user wrote have got their pins already.
+    """
     if not pins:
         return {}, {}
-    names = {argument.name for argument in function.arguments} | {op.origin for op in function.ops}
-    written = {
-        name: pin for name, pin in pins.items() if name in names or _POSITIONAL.fullmatch(name)
-    }
+    arguments = {argument.name: argument for argument in function.arguments}
+    origins = {op.origin for op in function.ops}
+
+    def is_written(name: str) -> bool:
+        if name in arguments:
+            return not resumes or arguments[name].pin is not None
+        return name in origins or bool(_POSITIONAL.fullmatch(name))
+
+    written = {name: pin for name, pin in pins.items() if is_written(name)}
     return written, {name: pin for name, pin in pins.items() if name not in written}
 
 

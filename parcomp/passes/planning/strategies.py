@@ -5,43 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
-
-from xdsl.dialects.builtin import ModuleOp
+from functools import cached_property
+from typing import Any, ClassVar
 
 from parcomp.analysis.graph import Graph
-from parcomp.analysis.liveness import memory_profile
 from parcomp.analysis.propagation import propagate
 from parcomp.api import plan_file
 from parcomp.api.options import Options
 from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
-from parcomp.ir.rewriting import cloned
-from parcomp.passes.base import Pass, run_passes
-from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
+from parcomp.passes.base import Pass
 from parcomp.passes.lowering.shard import ShardPass
-from parcomp.passes.settings import Lowering
-from parcomp.passes.training.decompose import DecomposePass
-from parcomp.search.classic import search as classic
-from parcomp.search.classic.splits import batch_split
-from parcomp.search.outcome import Outcome
+from parcomp.passes.planning.cost_models import CostModel, cost_model_of
+from parcomp.passes.planning.pricing import Pricing, complete, record
 from parcomp.search.random_plan import place_randomly
-from parcomp.search.timed import search as timed
 from parcomp.support.units import show_bytes
 
 _NOTABLE_BYTES = 1 << 10
-
-
-class Planned(NamedTuple):
-    graph: Graph
-    outcome: Outcome
-    options: Options
-
-
-def last_search(module: ModuleOp) -> Planned | None:
-    """The priced graph that a strategy pass left with the module, to spare a second pricing."""
-    return module.__dict__.get("_planned")
 
 
 def _warn_of_unsplittable(graph: Graph) -> None:
@@ -65,43 +46,44 @@ def _warn_of_unsplittable(graph: Graph) -> None:
         )
 
 
-def _peak(graph: Graph) -> int:
-    """The peak memory of the program that the placements so far would lower to."""
-    graph.store()
-    module = cloned(graph.function.module)
-    run_passes([ShardPass(), InsertCollectivesPass()], module)
-    return int(memory_profile(Function(module)).max())
-
-
 @dataclass(frozen=True)
 class StrategyPass(Pass):
+    """Plans the function. A subclass may `plan` several rewritten clones, and `keep` the best."""
+
     options: Options
     """Resolved for the module. They choose the cost model and tune its search."""
 
     searches: ClassVar[bool] = False
 
-    def prerequisites(self) -> Sequence[Pass]:
-        return (DecomposePass(),) if self.options.cost_model == "time" else ()
+    @cached_property
+    def model(self) -> CostModel:
+        return cost_model_of(self.options)
 
-    def place(self, graph: Graph, options: Options) -> None:
+    def prerequisites(self) -> Sequence[Pass]:
+        return ShardPass().prerequisites() if self.model.plans_whole_step else ()
+
+    def place(self, graph: Graph) -> None:
         """Decides what this pass decides before the cost model has its say."""
 
-    def transform(self, function: Function) -> None:
-        options = self.options
-        Lowering.implied_by(options).store(function)
+    def plan(self, function: Function) -> Pricing:
+        """Places every op of the function, which may be a clone, and prices that."""
+        self.model.lowering().store(function)
         graph = Graph(function)
-        self.place(graph, options)
-        if options.cost_model == "time":
-            outcome = timed.search(graph, options, self.searches, lambda: _peak(graph))
-        else:
-            outcome = classic.search(graph, options, self.searches)
-        _warn_of_unsplittable(graph)
-        graph.store()
-        summary = {"cost_model": options.cost_model, "cost": f"{outcome.cost:.12g}"}
-        if options.cost_model == "time" and options.cluster:
-            summary["cluster"] = options.cluster.name
-        function.set("dist.plan", summary | {"optimal": outcome.optimal})
-        function.module.__dict__["_planned"] = Planned(graph, outcome, options)
+        self.place(graph)
+        return complete(graph, self.model, self.searches)
+
+    def keep(self, function: Function, pricing: Pricing) -> None:
+        """Makes a plan the module's. The plan of a clone brings the clone's body along."""
+        planned = pricing.graph.function
+        _warn_of_unsplittable(pricing.graph)
+        if planned.module is not function.module:
+            function.take_body(planned)
+            function.module.attributes.update(planned.module.attributes)
+            planned.module = function.module
+        record(function, pricing)
+
+    def transform(self, function: Function) -> None:
+        self.keep(function, self.plan(function))
 
 
 @dataclass(frozen=True)
@@ -118,24 +100,20 @@ class DefaultStrategiesPass(StrategyPass):
 
     name = "default-strategies"
 
-    def place(self, graph: Graph, options: Options) -> None:
+    def place(self, graph: Graph) -> None:
         batches = {
             argument.name: graph.spec(node).shape[0]
             for node, argument in enumerate(graph.arguments)
             if argument.role == "batch" and graph.spec(node).shape
         }
         for name, rows in batches.items():
-            if options.mode == "data-parallel" and rows == 1 < graph.devices:
+            if self.options.mode == "data-parallel" and rows == 1 < graph.devices:
                 raise ParcompError(
                     f"the batch {name!r} has one row, which {graph.devices} devices cannot share; "
                     "use a larger batch, or the mode auto",
                     graph.function.place,
                 )
-        # The time model sees the whole step, so it follows the batch dim itself.
-        for node in graph.computed if options.cost_model == "classic" else ():
-            if graph.placements[node] is None:
-                found, sizes = graph.signatures[node], batches.values()
-                graph.placements[node] = batch_split(found, graph.devices, sizes)
+        self.model.split_by_batch(graph, batches.values())
 
 
 @dataclass(frozen=True)
@@ -147,7 +125,7 @@ class PropagateStrategiesPass(StrategyPass):
 
     name = "propagate-strategies"
 
-    def place(self, graph: Graph, options: Options) -> None:
+    def place(self, graph: Graph) -> None:
         pins = list(graph.placements)
         wanted = [(n, result.pin) for n, result in zip(graph.outputs, graph.results) if result.pin]
         for node, argument in enumerate(graph.arguments):
@@ -165,8 +143,8 @@ class RandomStrategiesPass(StrategyPass):
 
     name = "random-strategies"
 
-    def place(self, graph: Graph, options: Options) -> None:
-        place_randomly(graph, options.random_plan or 0, options.plain_boundaries)
+    def place(self, graph: Graph) -> None:
+        place_randomly(graph, self.options.random_plan or 0, self.options.plain_boundaries)
 
 
 @dataclass(frozen=True)
@@ -175,8 +153,8 @@ class LoadPlanPass(StrategyPass):
 
     name = "load-plan"
 
-    def place(self, graph: Graph, options: Options) -> None:
-        plan_file.place(graph, options)
+    def place(self, graph: Graph) -> None:
+        plan_file.place(graph, self.options)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,50 @@
+"""The passes that come with parcomp, by name."""
+
+from __future__ import annotations
+
+from parcomp.passes.base import Pass
+from parcomp.passes.lowering.fuse_collectives import FuseCollectivesPass
+from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
+from parcomp.passes.lowering.shard import ShardPass
+from parcomp.passes.lowering.specialize import SpecializePass
+from parcomp.passes.lowering.verify_lowered import VerifyLoweredPass
+from parcomp.passes.planning.assign_buckets import AssignBucketsPass
+from parcomp.passes.planning.defer_reductions import DeferReductionsPass
+from parcomp.passes.planning.pins import ApplyPinsPass
+from parcomp.passes.planning.strategies import (
+    DefaultStrategiesPass,
+    ElementwiseFollowPass,
+    LoadPlanPass,
+    PropagateStrategiesPass,
+    RandomStrategiesPass,
+    SearchStrategiesPass,
+)
+from parcomp.passes.training.apply_optimizer import ApplyOptimizerPass
+from parcomp.passes.training.autodiff import AutodiffPass
+from parcomp.passes.training.decompose import DecomposePass
+
+AUTO_PARALLEL = "auto-parallel"
+"""In a pipeline, this name stands for all the passes of `--auto-parallel`."""
+
+PASSES: dict[str, type[Pass]] = {
+    kind.name: kind
+    for kind in (
+        ApplyPinsPass,
+        ElementwiseFollowPass,
+        SearchStrategiesPass,
+        DefaultStrategiesPass,
+        PropagateStrategiesPass,
+        RandomStrategiesPass,
+        LoadPlanPass,
+        AssignBucketsPass,
+        DecomposePass,
+        AutodiffPass,
+        ApplyOptimizerPass,
+        DeferReductionsPass,
+        ShardPass,
+        InsertCollectivesPass,
+        FuseCollectivesPass,
+        SpecializePass,
+        VerifyLoweredPass,
+    )
+}
