@@ -53,7 +53,7 @@ def price_plan(
         wants = tuple([(use.needs(layouts), use.phase) for use in values.uses])
         if any([layout != source for layout, _ in wants]):
             spec = producer.spec
-            taken = route(spec.shape, source, wants, True)
+            taken = route(spec.shape, source, wants)
             hop_prices = [
                 prices.reshard(spec, before, after, producer.overlappable)
                 for before, after in taken.moves(source)

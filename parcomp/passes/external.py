@@ -125,7 +125,7 @@ def instantiate(kind: type[ModulePass], arguments: str) -> ModulePass:
     try:
         return kind.from_spec(parse_spec(f"{kind.name}{{{arguments}}}"))
     except ArgSpecParseError as error:
-        cause = error.msg
+        cause = str(error).strip().splitlines()[-1].strip()
     except ValueError as error:
         cause = str(error)
     declared = ", ".join(f"{name}: {type_}" for name, type_ in option_types(kind).items())

@@ -73,16 +73,16 @@ def _price(shape: Dims, source: Layout, target: Layout) -> tuple[float, int]:
 
 
 @lru_cache(maxsize=1 << 16)
-def route(shape: Dims, source: Layout, wants: tuple[Want, ...], regather: bool = True) -> Route:
+def route(shape: Dims, source: Layout, wants: tuple[Want, ...]) -> Route:
     """Each use takes the cheapest copy so far, and a pending reduction is done once.
 
-    With `regather`, a gathered copy serves only its own scope, so it is freed in between.
+    A copy that is gathered for a use with a scope serves only that scope, and is freed after it.
     """
     settled = [layout for layout, _ in wants if not layout.partial]
     if not source.partial or not settled:
-        return _greedy(shape, source, None, wants, regather)
+        return _greedy(shape, source, None, wants)
     hubs = dict.fromkeys([*settled, source.without_partial])
-    routes = [_greedy(shape, source, hub, wants, regather) for hub in hubs]
+    routes = [_greedy(shape, source, hub, wants) for hub in hubs]
     return min(routes, key=lambda r: _total([_price(shape, *move) for move in r.moves(source)]))
 
 
@@ -90,9 +90,7 @@ def _total(prices: Sequence[tuple[float, int]]) -> tuple[float, int]:
     return sum(sent for sent, _ in prices), sum(steps for _, steps in prices)
 
 
-def _greedy(
-    shape: Dims, source: Layout, hub: Layout | None, wants: tuple[Want, ...], regather: bool
-) -> Route:
+def _greedy(shape: Dims, source: Layout, hub: Layout | None, wants: tuple[Want, ...]) -> Route:
     copies: list[tuple[Layout, str | None]] = [(source, None)]
     hops = []
     if hub is not None:
@@ -109,7 +107,7 @@ def _greedy(
         start = min(usable, key=lambda i: _price(shape, copies[i][0], layout))
         if copies[start][0] != layout:
             hops.append((start, layout))
-            copies.append((layout, scope if regather and count(layout.axes) < shards else None))
+            copies.append((layout, scope if count(layout.axes) < shards else None))
             start = len(hops)
         served.append(start)
     return Route(tuple(hops), tuple(served))
