@@ -16,7 +16,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from parcomp.analysis.graph import Graph
-from parcomp.sharding.rule import RESULT, Part
+from parcomp.sharding.rule import Part
 from parcomp.support.union_find import UnionFind
 
 Group = int
@@ -59,14 +59,17 @@ class _Ties:
         value_dims: list[list[int]] = []
         for node, signature in enumerate(graph.signatures):
             rule = signature.rule
-            first = self._add([factor.size for factor in rule.factors])
+            if graph.leaders[node] == node:
+                first = self._add([factor.size for factor in rule.factors])
+            else:
+                first = self.first_items[graph.leaders[node]]
             self.first_items.append(first)
             for slot, operand in enumerate(graph.operands[node]):
                 # Each use of a source makes its own shard, so a source ties nothing together.
                 if not graph.is_source(operand):
                     for item, parts in zip(value_dims[operand], rule.slots[slot]):
                         self._tie(item, parts, first)
-            dims = zip(rule.slots[RESULT], signature.spec.shape)
+            dims = zip(rule.slots[graph.slots[node]], graph.spec(node).shape)
             value_dims.append([self._dim_item(parts, size, first) for parts, size in dims])
 
     def _add(self, sizes: list[int]) -> int:

@@ -1,48 +1,45 @@
-"""A program as numbered nodes: first its arguments, then its ops."""
+"""A program as numbered nodes, one for each value: first its arguments, then its ops' results."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import NamedTuple
 
+from parcomp.analysis.ports import CarryPort, InvariantPort, SlicePort, StackPort, arrival
 from parcomp.analysis.strategies import placement_of
+from parcomp.dialects.control import CallOp, ScanOp
 from parcomp.errors import ParcompError, ParcompWarning
-from parcomp.ir.attributes import quoted
+from parcomp.ir.attributes import Value, quoted, spec_of
 from parcomp.ir.function import Function
-from parcomp.ir.op import Op, Signature, signature_of
-from parcomp.sharding.layout import Axis, Layout, canonical, fits, nests
-from parcomp.sharding.rule import RESULT, Placement, Rule, factors_of
-from parcomp.sharding.spec import Dims, DType, Spec
+from parcomp.ir.op import Body, Op, Signature, signature_of
+from parcomp.sharding.layout import Axis, Layout, canonical, nests
+from parcomp.sharding.rule import RESULT, Placement
+from parcomp.sharding.spec import Dims, Spec
 
 Use = tuple[int, int]
 """A node, and the slot in which it reads."""
 
 
-class _ArgumentRule(Rule):
-    """An argument may arrive in any layout, also one that leaves devices empty."""
+class Loop(NamedTuple):
+    """The nodes of a loop, which follow each other in this order."""
 
-    def _derive(self, placement: Placement) -> tuple[Layout, ...] | None:
-        legal = not placement.partial and all(map(fits, self.spec.shape, placement.factors))
-        self._layouts[placement] = layouts = (Layout(placement.factors),) if legal else None
-        return layouts
+    op: ScanOp
+    inputs: range
+    """A port for each operand. Its value is the body's input."""
+    body: range
+    results: range
+    """For each carry a follower of its port, and then a port for each stack."""
 
+    @property
+    def ports(self) -> list[int]:
+        return [*self.inputs, *self.stacks]
 
-class _Arrival(Op):
-    """Stands for an argument, so that planning treats it like any op."""
-
-    name = "argument"
-    declared_by = "rule"
-
-    @staticmethod
-    def rule(*, shape: Dims, dtype: DType) -> Rule:
-        return _ArgumentRule([], factors_of(Spec(shape, dtype)), dtype)
-
-
-@lru_cache(maxsize=1 << 12)
-def arrival(spec: Spec) -> Signature:
-    return signature_of(_Arrival, (), spec._asdict())
+    @property
+    def stacks(self) -> range:
+        return self.results[self.op.carries :]
 
 
 def normalized(layout: Layout, shape: Dims) -> Layout:
@@ -53,6 +50,11 @@ class Graph:
     """`placements` holds what is decided so far: at first the pins, and at last the plan.
 
     A *source* is an op without operands. It gets no placement, as each use makes its own shard.
+    A *follower* gets none either, as that of its *leader* decides: an op's further results follow
+    its first, and the last value of a loop's carry follows the value that the body takes.
+
+    A loop's body is laid out in line, between *ports* that have rules like ops (see `Loop`). A
+    value is read only in the block that holds it, so a reshard runs as often as its value is made.
     """
 
     def __init__(self, function: Function) -> None:
@@ -60,18 +62,102 @@ class Graph:
             message = "this is already a per-device program; give the single-device one"
             raise ParcompError(message, function.place)
         self.function, self.devices = function, function.devices
-        self.arguments, self.results, self.ops = function.arguments, function.results, function.ops
-        self.first_op = len(self.arguments)
-        values = [*function.inputs, *(op.result for op in self.ops)]
-        number = {id(value): node for node, value in enumerate(values)}
-        self.signatures = [*map(arrival, function.input_specs), *(op.signature for op in self.ops)]
-        self.operands: list[Dims] = [()] * self.first_op
-        self.operands += [tuple([number[id(x)] for x in op.inputs]) for op in self.ops]
-        self.outputs = [number[id(output)] for output in function.outputs]
-        self.phases = ["forward"] * self.first_op + [op.phase for op in self.ops]
-        self.placements = [*map(self._arrives, range(self.first_op)), *map(self._placed, self.ops)]
+        self.arguments, self.results = function.arguments, function.results
+        self.first_op = count = len(self.arguments)
+        self.values: list[Value] = list(function.inputs)
+        self.signatures = list(map(arrival, function.input_specs))
+        self.operands: list[Dims] = [()] * count
+        self.leaders = list(range(count))
+        """The node whose placement lays out this one; for most nodes, the node itself."""
+        self.slots = [RESULT] * count
+        """The slot of the leader's rule that gives the value's layout."""
+        self.trips = [1] * count
+        """How often the value is made in one run of the program."""
+        self.phases = ["forward"] * count
+        self.placements = list(map(self._arrives, range(count)))
+        self.loops: list[Loop] = []
+        """An outer loop comes after the loops in it."""
+        self._ops: list[Op] = []
+        self._names: dict[int, str] = {}
+        self._numbers = {id(value): node for node, value in enumerate(self.values)}
+        self._add_body(function, trips=1)
+        self.outputs = [self._numbers[id(output)] for output in function.outputs]
         for k, result in enumerate(self.results):
             self._check_layout(f"result {k}", result.pin or result.layout)
+
+    def _add(
+        self, op: Op, value: Value, signature: Signature, operands: Sequence[Value], trips: int
+    ) -> int:
+        numbers, node = self._numbers, len(self.values)
+        numbers[id(value)] = node
+        self.values.append(value)
+        self.signatures.append(signature)
+        self.operands.append(tuple([numbers[id(operand)] for operand in operands]))
+        self.leaders.append(node)
+        self.slots.append(RESULT)
+        self.trips.append(trips)
+        self.phases.append(op.phase)
+        self.placements.append(None)
+        self._ops.append(op)
+        return node
+
+    def _add_body(self, body: Body, trips: int) -> None:
+        for op in body.ops:
+            if isinstance(op, ScanOp):
+                self._add_loop(op, trips)
+                continue
+            node = self._add(op, op.results[0], op.signature, op.inputs, trips)
+            self.placements[node] = self._placed(op)
+            for k in range(1, len(op.results)):
+                follower = self._add(op, op.results[k], op.signature, (), trips)
+                self.leaders[follower], self.slots[follower] = node, RESULT - k
+                self._names[follower] = f"{op.label}$result{k}"
+
+    def _add_loop(self, op: ScanOp, trips: int) -> None:
+        body, start, inner_trips = op.body, len(self), trips * op.trips
+        kinds = (CarryPort, SlicePort, InvariantPort)
+        port_kinds = [kind for kind, group in zip(kinds, op.roles(op.inputs)) for _ in group]
+        for k, (kind, operand, value) in enumerate(zip(port_kinds, op.inputs, body.inputs)):
+            signature = signature_of(kind, (spec_of(operand),), {})
+            self._names[self._add(op, value, signature, [operand], inner_trips)] = (
+                f"{op.label}$operand{k}"
+            )
+        body_start = len(self)
+        self._add_body(body, inner_trips)
+        body_end = len(self)
+        for k, (yielded, result) in enumerate(zip(body.outputs, op.results)):
+            if k < op.carries:
+                node = self._add(op, result, self.signatures[start + k], [yielded], trips)
+                self.leaders[node] = start + k
+            else:
+                signature = signature_of(StackPort, (spec_of(yielded),), {"trips": op.trips})
+                node = self._add(op, result, signature, [yielded], trips)
+            self._names[node] = f"{op.label}$result{k}"
+        spans = range(start, body_start), range(body_start, body_end), range(body_end, len(self))
+        self.loops.append(Loop(op, *spans))
+        self._place_ports(self.loops[-1])
+        self.assign_port_phases(self.loops[-1])
+
+    def assign_port_phases(self, loop: Loop) -> None:
+        """A body may hold several phases. A port has that of the op next to it in the body."""
+        for node in reversed(loop.body):
+            for operand in self.operands[node]:
+                if operand in loop.inputs:
+                    self.phases[operand] = self.phases[node]
+        for node in loop.results:
+            self.phases[node] = self.phases[self.operands[node][0]]
+
+    def _place_ports(self, loop: Loop) -> None:
+        op, layouts = loop.op, loop.op.attribute("layouts")
+        if op.attribute("strategy") is not None or op.placement:
+            raise op.error("takes no pin; pin the ops of its body instead")
+        if layouts is None:
+            return
+        if len(layouts) != len(loop.ports):
+            raise op.error("needs a layout for each operand and each stack; remove its layouts")
+        for node, layout in zip(loop.ports, layouts):
+            placement = Placement(layout.dims, layout.partial)
+            self.placements[node] = self._checked(op, self.signatures[node], placement)
 
     def _check_layout(self, what: str, layout: Layout | None) -> None:
         if layout and not nests(layout.axes, self.devices):
@@ -91,42 +177,63 @@ class Graph:
 
     def _placed(self, op: Op) -> Placement | None:
         if op.declared_by != "rule":
+            if isinstance(op, CallOp):
+                raise op.error("cannot be planned; run the pass inline first")
             raise op.error("belongs in a per-device program, and this is a single-device one")
         if not op.inputs:
             return None
         if placement := op.placement:
-            sizes = (factor.size for factor in op.signature.rule.factors)
-            if op.signature.rule.allows(placement, self.devices):
-                return _normal_placement(tuple(sizes), placement)
-            raise op.error(f"its placement does not fit it on {self.devices} devices; remove it")
+            return self._checked(op, op.signature, placement)
         strategy = op.attribute("strategy")
         try:
             return None if strategy is None else placement_of(op.signature, strategy, self.devices)
         except ParcompError as error:
             raise op.error(error.message) from None
 
+    def _checked(self, op: Op, signature: Signature, placement: Placement) -> Placement:
+        if not signature.rule.allows(placement, self.devices):
+            raise op.error(f"its placement does not fit it on {self.devices} devices; remove it")
+        return _normal_placement(tuple([f.size for f in signature.rule.factors]), placement)
+
     def __len__(self) -> int:
         return len(self.signatures)
 
     def spec(self, node: int) -> Spec:
-        return self.signatures[node].spec
+        return self.signatures[node].tensors[self.slots[node]]
 
     def op(self, node: int) -> Op:
-        return self.ops[node - self.first_op]
+        """The op that makes the value. For a port, that is the loop."""
+        return self._ops[node - self.first_op]
 
     def name(self, node: int) -> str:
-        return self.arguments[node].name if node < self.first_op else self.op(node).label
+        if node < self.first_op:
+            return self.arguments[node].name
+        return self._names.get(node) or self.op(node).label
+
+    def node_of(self, value: Value) -> int:
+        return self._numbers[id(value)]
 
     def origin(self, node: int) -> str:
         return self.arguments[node].name if node < self.first_op else self.op(node).origin
 
+    def loop_of(self, op: Op) -> Loop:
+        return next(loop for loop in self.loops if loop.op is op)
+
+    def is_port(self, node: int) -> bool:
+        """Whether the node is an input or a result of a loop."""
+        return node >= self.first_op and self.op(node).has_body
+
     def is_source(self, node: int) -> bool:
-        return node >= self.first_op and not self.operands[node]
+        return node >= self.first_op and not self.operands[self.leaders[node]]
 
     @cached_property
     def computed(self) -> list[int]:
-        """The ops that take a placement."""
-        return [node for node, operands in enumerate(self.operands) if operands]
+        """The ops and ports that take a placement."""
+        return [n for n, operands in enumerate(self.operands) if operands and self.leaders[n] == n]
+
+    @cached_property
+    def followers(self) -> list[int]:
+        return [node for node, leader in enumerate(self.leaders) if leader != node]
 
     @cached_property
     def uses(self) -> list[list[Use]]:
@@ -136,36 +243,52 @@ class Graph:
                 uses[operand].append((node, slot))
         return uses
 
-    def descendants(self, roots: Any) -> list[bool]:
-        """For each node, whether it is among `roots` or depends on one."""
-        reached = [False] * len(self)
-        for root in roots:
-            reached[root] = True
-        for node in self.computed:
-            reached[node] = reached[node] or any([reached[x] for x in self.operands[node]])
-        return reached
+    @cached_property
+    def dependencies(self) -> list[Dims]:
+        """What a value is computed from. Around a loop's carry, this runs in a cycle."""
+        dependencies = list(self.operands)
+        for node in self.followers:
+            leader = self.leaders[node]
+            dependencies[node] += (leader,)
+            if self.operands[node]:
+                dependencies[leader] += (node,)
+        return dependencies
 
-    def ancestors(self, roots: Any) -> list[bool]:
-        reached = [False] * len(self)
-        for root in roots:
-            reached[root] = True
-        for node in reversed(self.computed):
-            if reached[node]:
-                for operand in self.operands[node]:
-                    reached[operand] = True
-        return reached
+    @cached_property
+    def dependents(self) -> list[list[int]]:
+        dependents: list[list[int]] = [[] for _ in self.operands]
+        for node, dependencies in enumerate(self.dependencies):
+            for dependency in dependencies:
+                dependents[dependency].append(node)
+        return dependents
+
+    def descendants(self, roots: Iterable[int]) -> list[bool]:
+        """For each node, whether it is among `roots` or depends on one."""
+        return _reached(roots, self.dependents)
+
+    def ancestors(self, roots: Iterable[int]) -> list[bool]:
+        """For each node, whether it is among `roots` or one depends on it."""
+        return _reached(roots, self.dependencies)
 
     def layouts(self, node: int) -> tuple[Layout, ...]:
+        """The layout in each slot of the node's rule."""
         rule = self.signatures[node].rule
-        return rule.layouts(self.placements[node] or rule.replicated)
+        return rule.layouts(self.placements[self.leaders[node]] or rule.replicated)
+
+    def boundary(self, node: int) -> tuple[tuple[Layout, ...], tuple[Layout, ...]]:
+        """The layouts of an op's operands, and those of its results in their order."""
+        layouts, arity = self.layouts(node), len(self.signatures[node].operands)
+        return layouts[:arity], layouts[arity:][::-1]
+
+    def layout(self, node: int) -> Layout:
+        """That of the node's own value."""
+        return self.layouts(node)[self.slots[node]]
 
     def output_layout(self, k: int) -> Layout:
         result, node = self.results[k], self.outputs[k]
         if fixed := result.pin or result.layout:
             return normalized(fixed, self.spec(node).shape)
-        return self.layouts(node if result.partner is None else result.partner)[
-            RESULT
-        ].without_partial
+        return self.layout(node if result.partner is None else result.partner).without_partial
 
     def arrive_as_first_used(self) -> None:
         """Gives each undecided argument the layout that its first use needs."""
@@ -181,13 +304,27 @@ class Graph:
     def store(self) -> None:
         """Writes the placements into the IR."""
         for node in self.computed:
-            self.op(node).placement = self.placements[node]
+            if not self.op(node).has_body:
+                self.op(node).placement = self.placements[node]
+        for loop in self.loops:
+            ports = (self.placements[n] or self.signatures[n].rule.replicated for n in loop.ports)
+            loop.op.set_attribute("layouts", tuple(Layout(*placement) for placement in ports))
         arguments = [
-            replace(argument, layout=self.layouts(node)[RESULT])
+            replace(argument, layout=self.layout(node))
             for node, argument in enumerate(self.arguments)
         ]
         self.function.annotate(arguments, self.results)
         self.arguments = self.function.arguments
+
+
+def _reached(roots: Iterable[int], neighbours: Sequence[Sequence[int]]) -> list[bool]:
+    reached, pending = [False] * len(neighbours), list(roots)
+    while pending:
+        node = pending.pop()
+        if not reached[node]:
+            reached[node] = True
+            pending += neighbours[node]
+    return reached
 
 
 @lru_cache(maxsize=1 << 12)

@@ -18,13 +18,16 @@ def _outline(shape: Dims) -> Dims:
 
 def _end_of_forward(graph: Graph) -> int:
     """The loss, or without one the op at which the most is live."""
-    flops = np.cumsum([float(signature.rule.flops) for signature in graph.signatures])
+    flops = np.cumsum(
+        [float(s.rule.flops) * trips for s, trips in zip(graph.signatures, graph.trips)]
+    )
     for node, result in zip(graph.outputs, graph.results):
         is_loss = result.partner is None and graph.spec(node) in {((), d) for d in FLOATS}
         # A scalar that comes after nearly all the work is a metric, such as a gradient norm.
         if is_loss and 0 < flops[node] < 0.7 * flops[-1]:
             return node
-    return graph.first_op + int(memory_profile(graph.function).argmax()) - 1
+    ops, peak = list(graph.function.walk()), int(memory_profile(graph.function).argmax())
+    return graph.node_of(ops[peak - 1].result) if peak else graph.first_op - 1
 
 
 def infer_phases(graph: Graph) -> None:
@@ -38,12 +41,21 @@ def infer_phases(graph: Graph) -> None:
     for node in reversed(graph.computed):
         if node <= end:
             break
+        if graph.is_port(node):
+            continue
         signature = graph.signatures[node]
         shaped = all(
             _outline(spec.shape) in outlines for spec in (signature.spec, *signature.operands)
         )
         last = all(graph.phases[user] == "update" for user, _ in graph.uses[node])
+        last = last and graph.trips[node] == 1 and len(signature.specs) == 1
         graph.phases[node] = (
             "update" if shaped and last and not signature.rule.flops else "backward"
         )
         graph.op(node).set_attribute("phase", graph.phases[node])
+    for node in graph.followers:
+        graph.phases[node] = graph.phases[graph.leaders[node]]
+    for loop in graph.loops:
+        graph.assign_port_phases(loop)
+        if loop.inputs.start > end:
+            loop.op.set_attribute("phase", "backward")

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
-from parcomp.analysis.graph import arrival
+from parcomp.analysis.graph import Graph
+from parcomp.analysis.ports import arrival
 from parcomp.ir.op import Signature
 from parcomp.ir.template import Template
 from parcomp.sharding.layout import Layout
-from parcomp.sharding.rule import RESULT, Placement
-from parcomp.sharding.spec import Dims
+from parcomp.sharding.rule import Placement
 
 
 @lru_cache(maxsize=1 << 16)
@@ -21,19 +22,38 @@ def _adopted(
     return signature.rule.adopt(old, slot, layout, devices)
 
 
+class Edge(NamedTuple):
+    """A value, by the slots in which its maker gives it and a user reads it."""
+
+    maker: int
+    maker_slot: int
+    user: int
+    user_slot: int
+
+
+def edges_of(graph: Graph) -> list[Edge]:
+    return [
+        Edge(graph.leaders[operand], graph.slots[operand], graph.leaders[node], slot)
+        for node, operands in enumerate(graph.operands)
+        for slot, operand in enumerate(operands)
+    ]
+
+
 def propagate(
     signatures: Sequence[Signature],
-    operands: Sequence[Dims],
+    edges: Sequence[Edge],
     fixed: Sequence[Placement | None],
-    wanted: Sequence[tuple[int, Layout]],
+    wanted: Sequence[tuple[int, int, Layout]],
     devices: int,
 ) -> list[Placement]:
-    """A placement for every node. The nearest fixed node or `wanted` result layout wins."""
+    """A placement for every node. The nearest fixed node wins, or else a `wanted` layout.
+
+    Each of `wanted` is a node, one of its slots, and the layout for that slot.
+    """
     neighbours: list[list[tuple[int, int, int]]] = [[] for _ in signatures]
-    for node, inputs in enumerate(operands):
-        for slot, operand in enumerate(inputs):
-            neighbours[operand].append((RESULT, node, slot))
-            neighbours[node].append((slot, operand, RESULT))
+    for maker, maker_slot, user, user_slot in edges:
+        neighbours[maker].append((maker_slot, user, user_slot))
+        neighbours[user].append((user_slot, maker, maker_slot))
     placements = [given or signature.rule.replicated for given, signature in zip(fixed, signatures)]
     queue = deque(node for node, given in enumerate(fixed) if given)
 
@@ -52,8 +72,8 @@ def propagate(
                 offer(other, slot, layouts[own])
 
     drain()
-    for node, layout in wanted:
-        offer(node, RESULT, layout)
+    for node, slot, layout in wanted:
+        offer(node, slot, layout)
     drain()
     return placements
 
@@ -66,11 +86,21 @@ def place_template(
     devices: int,
 ) -> list[Placement]:
     """Placements for a template's steps that suit the layouts at its boundary."""
+    makers = template.makers
+    edges = [
+        Edge(*makers[operand], node, slot)
+        for node, (_, operands) in enumerate(template.steps, len(inputs))
+        for slot, operand in enumerate(operands)
+    ]
     placements = propagate(
         [*map(arrival, template.inputs), *(signature for signature, _ in template.steps)],
-        [*[()] * len(inputs), *(operands for _, operands in template.steps)],
+        edges,
         [*(Placement(layout.dims) for layout in inputs), *[None] * len(template.steps)],
-        [(n, layout) for n, layout in zip(template.outputs, outputs) if n is not None and layout],
+        [
+            (*makers[n], layout)
+            for n, layout in zip(template.outputs, outputs)
+            if n is not None and layout
+        ],
         devices,
     )
     return placements[len(inputs) :]

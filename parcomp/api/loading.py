@@ -18,13 +18,17 @@ from parcomp.ir.parser import parse
 from parcomp.support.files import StrPath, decode_text, read_bytes
 
 _ZIP = b"PK\x03\x04"
-_FIRST_DIALECT = re.compile(r'//.*|(?:=\s*"?|[{,] ?)(nn|dist|stablehlo|chlo|mhlo|sdy|jax|tf)\.\w')
+_FIRST_DIALECT = re.compile(
+    r'//.*|(?:(?:%[^\s=]++\s*+=\s*+"?)|[{,] ?)(nn|dist|control|stablehlo|chlo|mhlo|sdy|jax|tf)\.\w'
+    r'|"(?:[^"\\\n]++|\\.)*+"'
+)
+"""An op's or an attribute's dialect. Comments and strings match too, so that they are skipped."""
 
 
 def from_text(text: str, name: str, first_line: int = 1) -> ModuleOp:
     """IR of ours or StableHLO, whichever the first op or attribute belongs to."""
     dialect = next((match[1] for match in _FIRST_DIALECT.finditer(text) if match[1]), "nn")
-    if dialect in ("nn", "dist"):
+    if dialect in ("nn", "dist", "control"):
         return parse(text, name, first_line)
     from parcomp.importers.stablehlo import from_stablehlo
 

@@ -33,11 +33,13 @@ class Collective(NamedTuple):
     """The larger of its operand and its result, on one device."""
     group_size: int
     bytes_sent: float
-    """By one device, with ring algorithms."""
+    """By one device in all its `runs`, with ring algorithms."""
     axes: Axes
     phase: str
     reason: str
     place: str | None
+    runs: int = 1
+    """How often a step runs it, which is more than once in a loop."""
 
 
 _WHY = {
@@ -52,7 +54,7 @@ _WHY = {
 
 def collectives_of(lowered: Function) -> list[Collective]:
     found = []
-    for op in lowered.ops:
+    for op in lowered.walk():
         if isinstance(op, DistOp) and op.communicates:
             before, after = spec_of(op.inputs[0]), op.signature.spec
             moved = traffic(op.kind, op.signature.attrs, before.shape, after.shape)
@@ -60,9 +62,11 @@ def collectives_of(lowered: Function) -> list[Collective]:
             reason = (
                 f"{_WHY.get(op.kind, 'reshards')}: {op.attribute('reason', 'as the program says')}"
             )
-            sizes = moved.elements * width, moved.group_size, moved.sent * width
+            sizes = moved.elements * width, moved.group_size, moved.sent * width * op.runs
             found.append(
-                Collective(op.kind, *sizes, moved.axes, op.phase, reason, place_of(op.location))
+                Collective(
+                    op.kind, *sizes, moved.axes, op.phase, reason, place_of(op.location), op.runs
+                )
             )
     return found
 

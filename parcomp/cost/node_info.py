@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from parcomp.analysis.graph import Graph
-from parcomp.analysis.sub_factors import SubFactors, analyze_sub_factors
+from parcomp.analysis.sub_factors import IndexKind, SubFactors, analyze_sub_factors
 from parcomp.ir.function import Argument
 from parcomp.ir.op import Signature
 from parcomp.sharding.layout import Layout
@@ -47,16 +47,22 @@ class NodeInfo(NamedTuple):
     """Whether its value's collectives can run beside computation, as a weight's or gradient's."""
     fixed: Placement | None
     """Its placement, if a pin or an earlier pass has decided it."""
+    value_slot: int = RESULT
+    """Which slot of its rule is its value."""
+    trips: int = 1
+    """How often a step makes its value."""
+    is_weight_port: bool = False
+    """Whether it is a loop's port for weights or their gradients, which FSDP keeps split."""
 
     @property
     def spec(self) -> Spec:
         """The global shape and dtype of its value."""
-        return self.signature.spec
+        return self.signature.tensors[self.value_slot]
 
     @property
-    def value_slot(self) -> int:
-        """Which slot of its rule is its value."""
-        return RESULT
+    def bucketed(self) -> bool:
+        """Whether its reductions share their latency. A loop's trip fills few buckets."""
+        return self.overlappable and self.trips == 1
 
     def layouts(self, placement: Placement) -> tuple[Layout, ...]:
         """The layout of each slot."""
@@ -72,18 +78,27 @@ def node_infos(
     roles = _roles(graph, has_batch, needed)
     in_memory = _values_in_memory(graph)
     may_be_partial = _may_be_partial(graph, fixed)
+    gradients = _gradients(graph)
+    weight_ports = _weight_ports(graph, analysis.of_node)
     infos = []
     for node, role in enumerate(roles):
-        is_op = role is Role.OP
+        is_op, signature = role is Role.OP, graph.signatures[node]
+        is_follower = graph.leaders[node] != node
         info = NodeInfo(
-            signature=graph.signatures[node],
+            signature=signature,
             sub_factors=analysis.of_node[node],
             role=role,
             phase=graph.phases[node] if is_op else None,
-            materialized=_materialized_slots(graph, node, in_memory) if is_op else (),
+            materialized=_materialized_slots(graph, node, in_memory)
+            if is_op and not is_follower
+            else (),
             may_be_partial=may_be_partial[node],
-            overlappable=_is_overlappable(graph, node, role, has_batch[node]),
-            fixed=fixed[node],
+            overlappable=_is_overlappable(graph, node, role, has_batch[node], gradients[node]),
+            # A follower has no choice of its own; `StepCostModel` gives it its leader's.
+            fixed=signature.rule.replicated if is_follower else fixed[node],
+            value_slot=graph.slots[node],
+            trips=graph.trips[node],
+            is_weight_port=node in weight_ports,
         )
         infos.append(info)
     return infos
@@ -102,7 +117,7 @@ def _roles(graph: Graph, has_batch: Sequence[bool], needed: Sequence[bool]) -> l
     contractions = (node for node in graph.computed if graph.signatures[node].rule.flops)
     roles = list(map(argument_role, graph.arguments, has_batch, graph.ancestors(contractions)))
     for node in range(graph.first_op, len(graph)):
-        roles.append(Role.OP if graph.operands[node] and needed[node] else Role.SOURCE)
+        roles.append(Role.OP if needed[node] and not graph.is_source(node) else Role.SOURCE)
     return roles
 
 
@@ -111,6 +126,9 @@ def _read_from_memory(graph: Graph) -> list[bool]:
     is_read = [len(uses) > 1 for uses in graph.uses]
     for node in graph.outputs:
         is_read[node] = True
+    for loop in graph.loops:
+        for port in (*loop.inputs, *loop.results):
+            is_read[graph.operands[port][0]] = True
     for user in reversed(graph.computed):
         rule = graph.signatures[user].rule
         reads_memory = rule.flops > 0 or (rule.view and is_read[user])
@@ -128,9 +146,13 @@ def _values_in_memory(graph: Graph) -> list[bool]:
     """
     is_read = _read_from_memory(graph)
     in_memory = [node < graph.first_op for node in range(len(graph))]
+    for node in graph.followers:
+        in_memory[node] = True
     for node in graph.computed:
         rule = graph.signatures[node].rule
-        if rule.view:
+        if graph.is_port(node) or len(rule.specs) > 1:
+            in_memory[node] = True
+        elif rule.view:
             # A broadcast is not in memory at its own size.
             viewed = graph.operands[node][0]
             in_memory[node] = in_memory[viewed] and rule.spec.size == graph.spec(viewed).size
@@ -144,22 +166,64 @@ def _materialized_slots(graph: Graph, node: int, in_memory: Sequence[bool]) -> t
     if rule.view:
         return ()
     operands = [in_memory[operand] or rule.flops > 0 for operand in graph.operands[node]]
-    return (*operands, in_memory[node])
+    return (*operands, *[in_memory[node]] * len(rule.specs))
 
 
 def _may_be_partial(graph: Graph, fixed: Sequence[Placement | None]) -> list[bool]:
     """A split reduction makes a partial result, and linear ops can pass it on."""
-    partial: list[bool] = []
-    for signature, operands, placement in zip(graph.signatures, graph.operands, fixed):
-        rule = signature.rule
-        if rule.reduced or (placement and placement.partial):
-            partial.append(True)
-        else:
-            partial.append(rule.linear and any([partial[operand] for operand in operands]))
+    partial, pending = [False] * len(graph), []
+    for node, (signature, placement) in enumerate(zip(graph.signatures, fixed)):
+        if signature.rule.reduced or (placement and placement.partial):
+            pending.append(node)
+    while pending:
+        node = pending.pop()
+        if not partial[node]:
+            partial[node] = True
+            pending += [n for n in graph.dependents[node] if graph.signatures[n].rule.linear]
     return partial
 
 
-def _is_overlappable(graph: Graph, node: int, role: Role, has_batch: bool) -> bool:
+def _gradients(graph: Graph) -> list[bool]:
+    """For each value, whether only the update waits for it.
+
+    In a loop, the way there may lead through the linear ops that sum or stack it.
+    """
+    urgent, pending = [False] * len(graph), []
+
+    def passes_on(node: int) -> bool:
+        in_loop = graph.trips[node] > 1 or graph.is_port(node)
+        return in_loop and graph.signatures[node].rule.linear
+
+    for node, operands in enumerate(graph.operands):
+        if graph.phases[node] != "update" and not passes_on(node):
+            pending += operands
+    while pending:
+        node = pending.pop()
+        if not urgent[node]:
+            urgent[node] = True
+            if passes_on(node):
+                pending += graph.dependencies[node]
+    return [not is_urgent for is_urgent in urgent]
+
+
+def _weight_ports(graph: Graph, sub_factors: Sequence[SubFactors]) -> set[int]:
+    """The ports without a batch: all of a loop over micro-batches, which holds a backward pass as
+    well as a forward one, and those that slice or stack of a loop over layers."""
+    ports = set()
+    for loop in graph.loops:
+        if len({graph.phases[node] for node in loop.body if not graph.is_source(node)}) > 1:
+            candidates = loop.ports
+        else:
+            candidates = [*loop.op.roles(loop.inputs).sliced, *loop.stacks]
+        for port in candidates:
+            if all(sub.kind != IndexKind.BATCH for subs in sub_factors[port] for sub in subs):
+                ports.add(port)
+    return ports
+
+
+def _is_overlappable(
+    graph: Graph, node: int, role: Role, has_batch: bool, is_gradient: bool
+) -> bool:
     """Weights can be fetched early and gradients reduced late. Activations are awaited at once."""
     if not graph.spec(node).shape:
         return False
@@ -167,4 +231,4 @@ def _is_overlappable(graph: Graph, node: int, role: Role, has_batch: bool) -> bo
         return True
     if role is Role.DATA or (role is Role.OP and graph.phases[node] == "forward"):
         return False
-    return all([graph.phases[user] == "update" for user, _ in graph.uses[node]])
+    return is_gradient

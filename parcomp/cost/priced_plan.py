@@ -55,7 +55,7 @@ def price_plan(
             spec = producer.spec
             taken = route(spec.shape, source, wants)
             hop_prices = [
-                prices.reshard(spec, before, after, producer.overlappable)
+                prices.reshard(spec, before, after, producer.bucketed)
                 for before, after in taken.moves(source)
             ]
             reshardings.append(Resharding(values, producer, source, taken, hop_prices))

@@ -147,8 +147,10 @@ class Prices:
         return Price(*map(sum, zip(Price(compute=seconds), *borders)))
 
     def _accessed_bytes(self, signature: Signature, layouts: tuple[Layout, ...]) -> list[int]:
-        """The bytes that an op reads of each operand, and last those that it writes."""
+        """The bytes that an op reads of each operand, and then those that it writes."""
         read = list(map(self.shard_bytes, signature.operands, layouts))
+        if len(signature.specs) > 1:
+            return list(map(self.shard_bytes, signature.tensors, layouts))
         written = self.shard_bytes(signature.spec, layouts[RESULT])
         if not signature.rule.reduced:
             # An op such as a slice reads no more elements than it writes.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -47,16 +47,25 @@ class StepCostModel:
         uses = uses_by_node(graph, needed)
         self.group_of = _group_nodes(infos, uses, alone)
         """For each node, its node group."""
+        if graph.followers:
+            self.group_of = _with_followers_apart(graph, self.group_of.tolist(), infos)
         _, first_nodes, sizes = np.unique(self.group_of, return_index=True, return_counts=True)
         self.infos = [infos[node] for node in first_nodes]
         """For each node group, what its nodes share."""
-        self.runs = np.where([info.role is Role.SOURCE for info in self.infos], 0, sizes)
+        self.leader_of = [int(self.group_of[graph.leaders[node]]) for node in first_nodes]
+        """For each node group, the group whose placement it takes; most often itself."""
+        runs_per_node = [
+            0 if info.role is Role.SOURCE or self.leader_of[group] != group else info.trips
+            for group, info in enumerate(self.infos)
+        ]
+        self.runs = sizes * np.array(runs_per_node, float)
         """For each node group, how many times a step runs one of its nodes."""
         self.value_groups = group_values(uses, self.group_of.tolist(), self.infos)
         self.memory = StepMemory(graph, uses, self.group_of, self.infos, self.value_groups, prices)
 
     def estimate(self, placements: Sequence[Placement]) -> Estimate:
         """`placements` has one entry for each node group."""
+        placements = [placements[leader] for leader in self.leader_of]
         plan = price_plan(self.infos, self.value_groups, placements, self.prices)
         time = step_time(plan, self.runs, self.prices.cluster.overlap)
         return Estimate(time, self.memory.peak(plan))
@@ -90,3 +99,15 @@ def _group_nodes(
         for use in uses[node]
     ]
     return group_repeated_nodes([(info, node == alone) for node, info in enumerate(infos)], edges)
+
+
+def _with_followers_apart(
+    graph: Graph, group_of: Sequence[int], infos: Sequence[NodeInfo]
+) -> np.ndarray:
+    """Regroups the followers by their leaders' groups, so that each group has one leader."""
+    numbers: dict[Hashable, int] = {}
+    keys = [
+        group_of[node] if leader == node else (group_of[leader], infos[node])
+        for node, leader in enumerate(graph.leaders)
+    ]
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])

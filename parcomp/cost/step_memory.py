@@ -56,19 +56,36 @@ class StepMemory:
         # The caller keeps each argument, unless it donates it to the result that updates it.
         self._kept_by_caller = self._times < graph.first_op
         self._kept_by_caller[[r.updates for r in graph.results if r.updates is not None]] = False
-        first = self._times.copy()
+        first = np.array(graph.leaders)
         first[: graph.first_op] = 0
-        last = np.array([self._last_use(node, own) for node, own in enumerate(uses)], np.int64)
-        last[self._kept_by_caller] = self._end
+        self._read_until = self._times.copy()
+        """For each node, the last time at which it needs its operands."""
+        self._is_buffer = np.ones(len(graph))
+        """Zero for a loop's invariant, which is its operand under another name."""
+        self._held_copies = np.ones(len(graph))
+        for loop in graph.loops:
+            _, sliced, invariant = map(list, loop.op.roles(loop.inputs))
+            self._read_until[sliced + invariant] = loop.results.start
+            self._is_buffer[invariant] = 0
+            self._held_copies[sliced] = loop.op.trips
+            first[loop.results] = loop.results
+            first[loop.stacks] = loop.inputs.start
+        until = self._read_until.tolist()
+        last = np.array([self._last_use(n, own, until) for n, own in enumerate(uses)], np.int64)
+        self._last_counted = np.maximum(last, self._read_until)
+        last[self._kept_by_caller] = self._last_counted[self._kept_by_caller] = self._end
         self.lifetimes = Lifetimes(first, last)
 
-    def _last_use(self, node: int, uses: Sequence[Use]) -> int:
-        return max([self._end if use.is_result else use.user for use in uses], default=node)
+    def _last_use(self, node: int, uses: Sequence[Use], until: Sequence[int]) -> int:
+        return max([self._end if use.is_result else until[use.user] for use in uses], default=node)
 
     def live_counts(self, time: int) -> np.ndarray:
-        """For each node group, how many of its values are held at `time`."""
-        live_groups = self._group_of[self.lifetimes.live_at(time)]
-        return np.bincount(live_groups, minlength=len(self._infos))
+        """For each node group, how many of its values are held at `time`.
+
+        A loop's port stands for the copy that its operand may need: for a slice, the whole stack.
+        """
+        live = Lifetimes(self.lifetimes.first, self._last_counted).live_at(time)
+        return np.bincount(self._group_of[live], self._held_copies[live], len(self._infos))
 
     def peak(self, plan: PricedPlan) -> Peak:
         """Counts the values, their resharded copies, and the scratch of ops and reshards."""
@@ -81,7 +98,7 @@ class StepMemory:
             nodes = resharding.values.nodes
             last[nodes] = np.where(self._kept_by_caller[nodes], self._end, original.last)
         value_bytes, scratch_bytes = self._bytes_by_node(plan)
-        held = self._profile(self.lifetimes.first, last, value_bytes)
+        held = self._profile(self.lifetimes.first, last, value_bytes * self._is_buffer)
         held += self._profile(self._times, self._times, scratch_bytes)
         if buffers:
             firsts, lasts, sizes = zip(*buffers)
@@ -95,7 +112,7 @@ class StepMemory:
         It splits every value evenly over all devices.
         """
         by_group = [0 if i.role is Role.SOURCE else i.spec.nbytes / devices for i in self._infos]
-        sizes = np.array(by_group, float)[self._group_of]
+        sizes = np.array(by_group, float)[self._group_of] * self._is_buffer
         held = self._profile(*self.lifetimes, sizes)
         live = self.lifetimes.live_at(int(held.argmax())).nonzero()[0].tolist()
         return int(held.max()), {node: sizes[node] for node in live}
@@ -121,7 +138,7 @@ class StepMemory:
             spec = self._infos[values.producer].spec
             for use, times in zip(values.uses, values.use_times):
                 size = self._prices.shard_bytes(spec, use.needs(plan.layouts))
-                yield _Buffers(times, times, size)
+                yield _Buffers(times, self._read_until[times], size)
 
     def _copy_lifetimes(self, resharding: Resharding) -> list[Lifetimes]:
         """For each copy of the route, when it is first and last read. Copy 0 is the value itself.
@@ -137,7 +154,7 @@ class StepMemory:
             copies[copy] = Lifetimes(np.minimum(old.first, first), np.maximum(old.last, last))
 
         for use, copy, times in zip(values.uses, route.served, values.use_times):
-            read(copy, times, end if use.is_result else times)
+            read(copy, times, end if use.is_result else self._read_until[times])
         for copy in range(len(route.hops), 0, -1):
             if copy == 1 and resharding.source.partial:
                 copies[copy] = Lifetimes(values.nodes, copies[copy].last)

@@ -10,7 +10,6 @@ import numpy as np
 from parcomp.analysis.graph import Graph, normalized
 from parcomp.cost.node_info import NodeInfo
 from parcomp.sharding.layout import Layout
-from parcomp.sharding.rule import RESULT
 
 GroupLayouts = Sequence[tuple[Layout, ...]]
 """A plan as layouts: for each node group, the layout of each slot."""
@@ -46,11 +45,8 @@ class ValueGroup(NamedTuple):
     """The node of each value."""
     use_times: np.ndarray
     """For each use, a row that says when it reads each value. A time is the node that runs."""
-
-    @property
-    def runs(self) -> int:
-        """How many times a step pays for a reshard of this group."""
-        return len(self.nodes)
+    runs: int
+    """How many times a step pays for a reshard of this group."""
 
 
 def uses_by_node(graph: Graph, needed: Sequence[bool]) -> list[list[Use]]:
@@ -62,7 +58,7 @@ def uses_by_node(graph: Graph, needed: Sequence[bool]) -> list[list[Use]]:
             pin = normalized(pin, graph.spec(node).shape)
         elif result.partner is not None:
             user = result.partner
-        uses[node].append(Use(user, RESULT, graph.phases[node], is_result=True, pin=pin))
+        uses[node].append(Use(user, graph.slots[user], graph.phases[node], is_result=True, pin=pin))
     for node, users in enumerate(graph.uses):
         uses[node] += [Use(user, slot, graph.phases[user]) for user, slot in users if needed[user]]
     return uses
@@ -87,6 +83,12 @@ def group_values(
         return [node if use.is_result else use.user for use in uses[node]]
 
     return [
-        ValueGroup(producer, own, np.array(nodes), np.array(list(map(use_times, nodes))).T)
+        ValueGroup(
+            producer,
+            own,
+            np.array(nodes),
+            np.array(list(map(use_times, nodes))).T,
+            runs=len(nodes) * infos[producer].trips,
+        )
         for (producer, own), nodes in alike.items()
     ]

@@ -1,5 +1,5 @@
-"""The `nn` and `dist` dialects. Importing them registers their ops."""
+"""The `nn`, `dist` and `control` dialects. Importing them registers their ops."""
 
-from parcomp.dialects import dist, nn
+from parcomp.dialects import control, dist, nn
 
-__all__ = ["dist", "nn"]
+__all__ = ["control", "dist", "nn"]

@@ -173,6 +173,8 @@ def _domains(function: Function) -> tuple[set[int], dict[int, int]]:
     positive: set[int] = set()
     bounds: dict[int, int] = {}
     for op in reversed(function.ops):
+        if op.declared_by != "rule":
+            continue
         signature, operands = op.signature, [id(operand) for operand in op.inputs]
         squares = len(set(operands)) < len(operands)
         keeps = signature.rule.view or (isinstance(op, _KEEPS_SIGN) and not squares)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.analysis.liveness import memory_profile
+from parcomp.dialects.control import IndexOp, ScanOp
 from parcomp.dialects.dist import DistOp, OffsetOp, ReshardOp
 from parcomp.engines.interpreter import Evaluator, evaluate, with_last_uses
 from parcomp.errors import ParcompError
+from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Function
-from parcomp.ir.op import Op
+from parcomp.ir.op import Body, Op
+from parcomp.sharding.spec import numpy_dtype
 from parcomp.support.units import show_bytes
 
 Shards = list[np.ndarray]
@@ -43,33 +46,72 @@ class Simulator:
 
     def __init__(self, evaluate: Evaluator = evaluate) -> None:
         self.evaluate = evaluate
-        self.peak_bytes = 0
+        self.peak_bytes = self._live_bytes = self._devices = 0
 
     def run(self, lowered: ModuleOp, shards: Sequence[Sequence[np.ndarray]]) -> list[Shards]:
-        function = Function(lowered)
-        values = dict(zip(function.inputs, map(list, shards), strict=True))
-        live = sum(shard[0].nbytes for shard in values.values())
-        self.peak_bytes = live
-        for op, finished in with_last_uses(function):
-            values[op.result] = _step(
-                op, [values[x] for x in op.inputs], function.devices, self.evaluate
-            )
-            live += values[op.result][0].nbytes
-            self.peak_bytes = max(self.peak_bytes, live)
-            live -= sum(values.pop(value)[0].nbytes for value in finished)
-        return [values[output] for output in function.outputs]
+        function, arguments = without_calls(lowered), list(map(list, shards))
+        self._devices, self.peak_bytes, self._live_bytes = function.devices, 0, 0
+        self._allocate(_bytes_of(arguments))
+        return self._run_body(function, arguments, trip=0)
+
+    def _allocate(self, size: int) -> None:
+        self._live_bytes += size
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+
+    def _run_body(self, body: Body, inputs: Sequence[Shards], trip: int) -> list[Shards]:
+        values = dict(zip(body.inputs, inputs, strict=True))
+        for op, finished in with_last_uses(body):
+            operands = [values[operand] for operand in op.inputs]
+            if isinstance(op, ScanOp):
+                # The loop takes over the buffer of a carried operand that nothing else needs.
+                taken = set(finished) & set(op.inputs[: op.carries]) - set(op.inputs[op.carries :])
+                self._live_bytes -= _bytes_of(values.pop(value) for value in taken)
+                finished = [value for value in finished if value not in taken]
+                results = self._run_loop(op, operands)
+            else:
+                results = self._apply(op, operands, trip)
+                self._allocate(_bytes_of(results))
+            values.update(zip(op.results, results))
+            self._live_bytes -= _bytes_of(values.pop(value) for value in finished)
+        return [values[output] for output in body.outputs]
+
+    def _run_loop(self, loop: ScanOp, operands: Sequence[Shards]) -> list[Shards]:
+        (carried, sliced, invariant), body = loop.roles(operands), loop.body
+        stacks = [
+            [np.empty(shape, numpy_dtype(dtype)) for _ in range(self._devices)]
+            for shape, dtype in loop.signature.specs[loop.carries :]
+        ]
+        self._allocate(_bytes_of(stacks))
+        between_trips = self._live_bytes + _bytes_of(carried)
+        for trip in loop.indices:
+            elements = [[shard[trip, ...] for shard in stack] for stack in sliced]
+            self._live_bytes = between_trips + _bytes_of(elements)
+            yielded = self._run_body(body, [*carried, *elements, *invariant], trip)
+            carried = yielded[: loop.carries]
+            for stack, element in zip(stacks, yielded[loop.carries :]):
+                for shard, row in zip(stack, element):
+                    shard[trip] = row
+        self._live_bytes = between_trips
+        return [*carried, *stacks]
+
+    def _apply(self, op: Op, operands: list[Shards], trip: int) -> list[Shards]:
+        signature, ranks = op.signature, range(self._devices)
+        if isinstance(op, IndexOp):
+            return [[np.array(trip, np.int32) for _ in ranks]]
+        if isinstance(op, OffsetOp):
+            return [[op.on(rank, **signature.attrs) for rank in ranks]]
+        if isinstance(op, ReshardOp):
+            raise op.error("has not been carried out; run insert-collectives")
+        if isinstance(op, DistOp):
+            with np.errstate(all="ignore"):
+                return [op.collect(operands[0], **signature.attrs)]
+        by_rank = (self.evaluate(signature, [x[rank] for x in operands]) for rank in ranks)
+        return list(map(list, zip(*map(signature.results_of, by_rank))))
 
 
-def _step(op: Op, operands: list[Shards], devices: int, evaluate: Evaluator) -> Shards:
-    signature = op.signature
-    if isinstance(op, OffsetOp):
-        return [op.on(rank, **signature.attrs) for rank in range(devices)]
-    if isinstance(op, ReshardOp):
-        raise op.error("has not been carried out; run insert-collectives")
-    if isinstance(op, DistOp):
-        with np.errstate(all="ignore"):
-            return op.collect(operands[0], **signature.attrs)
-    return [evaluate(signature, [operand[rank] for operand in operands]) for rank in range(devices)]
+def _bytes_of(tensors: Iterable[Shards]) -> int:
+    """What one device holds of them."""
+    return sum(shards[0].nbytes for shards in tensors)
 
 
 def run(lowered: ModuleOp, shards: Sequence[Sequence[np.ndarray]]) -> list[Shards]:

@@ -22,6 +22,7 @@ from parcomp.sharding.spec import DTYPE_NAMED, DTYPES, ITEMSIZE, Spec
 Value = SSAValue
 Reduction = Literal["sum", "max", "min", "prod"]
 DimAxes = tuple[Axes, ...]
+Specs = tuple[Spec, ...]
 
 MAX_NDIM = 32
 MAX_ELEMENTS = 1 << 56
@@ -78,9 +79,13 @@ def quoted(text: str) -> str:
     """An MLIR string literal."""
     if text.isascii() and text.isprintable():
         return json.dumps(text)
-    data = text.encode(errors="replace")
+    data = text.encode(errors="surrogatepass")
     plain = (chr(c) if 32 <= c < 127 and c not in b'"\\' else f"\\{c:02X}" for c in data)
     return '"' + "".join(plain) + '"'
+
+
+def symbol_text(name: str) -> str:
+    return f"@{name if name.isascii() and name.isidentifier() else quoted(name)}"
 
 
 def show_literal(value: Any) -> str:
@@ -100,9 +105,12 @@ def show_literal(value: Any) -> str:
     return text.replace("e", ".0e") if "e" in text and "." not in text else text
 
 
-def parse_string(parser: AttrParser) -> str | None:
-    data = parser.parse_optional_bytes_literal()
-    return parser.parse_optional_str_literal() if data is None else data.decode(errors="replace")
+def unquoted(data: bytes) -> str:
+    """The text of a string literal's bytes, as `quoted` wrote them."""
+    try:
+        return data.decode(errors="surrogatepass")
+    except UnicodeDecodeError:
+        return data.decode(errors="replace")
 
 
 def parse_literal(parser: AttrParser, depth: int = 0) -> Any:
@@ -125,7 +133,7 @@ def parse_literal(parser: AttrParser, depth: int = 0) -> Any:
         return -number
     if (word := parser.parse_optional_identifier()) is not None:
         return _SPECIAL.get(word, word)
-    if (text := parse_string(parser)) is not None:
+    if (text := parser.parse_optional_str_literal()) is not None:
         return text
     if (number := parser.parse_optional_number()) is not None:
         return number
@@ -197,6 +205,11 @@ def _axis(value: Any) -> Axis:
     return axis
 
 
+def _spec(value: Any) -> Spec:
+    shape, dtype = value
+    return Spec(_each(_integer)(shape), _one_of(*DTYPES)(dtype))
+
+
 def _one_of(*choices: Any) -> Callable[[Any], Any]:
     return lambda value: choices[choices.index(value)]
 
@@ -219,6 +232,8 @@ _KINDS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "Axes": (_each(_axis), "a list of axes such as [2:4, 2:1]"),
     "DimAxes": (_each(_each(_axis)), "lists of axes such as [[2:4], []]"),
     "Layout": (_instance(Layout), "a #dist.layout"),
+    "Layouts": (_each(_instance(Layout)), "a list of #dist.layout"),
+    "Specs": (_each(_spec), "a list of shapes and dtypes such as [[[8, 4], f32]]"),
 }
 
 

@@ -9,7 +9,10 @@ from functools import partial
 from typing import Any
 
 from xdsl.dialects.builtin import UNKNOWN_LOC, FileLineColLoc, IntAttr, StringAttr
-from xdsl.ir import Attribute, Block
+from xdsl.dialects.utils import AbstractYieldOperation
+from xdsl.ir import Attribute, Block, Region
+from xdsl.irdl import irdl_op_definition, traits_def
+from xdsl.traits import IsTerminator
 
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import Value, convert, spec_of, tensor_type
@@ -34,6 +37,14 @@ def register(kind: type[Op]) -> Any:
     return kind
 
 
+@irdl_op_definition
+class YieldOp(AbstractYieldOperation[Attribute]):
+    """Ends the body of an op."""
+
+    name = "control.yield"
+    traits = traits_def(IsTerminator())
+
+
 def location(file: str, line: int, column: int = 1) -> Attribute:
     return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column))
 
@@ -54,7 +65,8 @@ class Builder:
     """Each `nn` op is a method of its name, and each `dist` op one with the prefix `dist_`.
 
     A Python number among the operands becomes a scalar of the dtype of the last tensor there
-    that is not boolean. `name=` and `strategy=` name and pin the op.
+    that is not boolean. `name=` and `strategy=` name and pin the op. An op with several results
+    gives a tuple.
     """
 
     def __init__(self, inputs: Iterable[Spec] = ()) -> None:
@@ -73,8 +85,20 @@ class Builder:
         signature: Signature,
         operands: Sequence[Value],
         attributes: Mapping[str, Attribute] | None = None,
-    ) -> Value:
-        """The quick way in, for callers that hold a signature for these operands."""
+    ) -> Any:
+        """The quick way in, for callers that hold a signature for these operands.
+
+        It gives the op's result, or a tuple if there are several.
+        """
+        op = self.emit_op(signature, operands, attributes)
+        return op.results[0] if len(op.results) == 1 else tuple(op.results)
+
+    def emit_op(
+        self,
+        signature: Signature,
+        operands: Sequence[Value],
+        attributes: Mapping[str, Attribute] | None = None,
+    ) -> Op:
         op = signature.kind.make(
             signature,
             operands,
@@ -82,9 +106,23 @@ class Builder:
             self.location,
         )
         self.block.add_op(op)
-        return op.result
+        return op
 
-    def op(self, kind: type[Op], *operands: Value | float, **attrs: Any) -> Value:
+    def emit_with_body(
+        self,
+        signature: Signature,
+        operands: Sequence[Value],
+        attributes: Mapping[str, Attribute] | None,
+        body: Builder,
+        yielded: Sequence[Value],
+    ) -> Op:
+        """Appends an op whose region is the block of `body`, which this ends."""
+        body.block.add_op(YieldOp(*yielded))
+        op = self.emit_op(signature, operands, attributes)
+        op.add_region(Region(body.block))
+        return op
+
+    def op(self, kind: type[Op], *operands: Value | float, **attrs: Any) -> Any:
         values: Any = operands
         if not all(isinstance(operand, Value) for operand in operands):
             dtypes = [spec_of(x).dtype for x in operands if isinstance(x, Value)] or ["f32"]
@@ -102,7 +140,7 @@ class Builder:
             raise ParcompError(error.message, place_of(self.location)) from None
         return self.emit(signature, values, attributes)
 
-    def __getattr__(self, name: str) -> Callable[..., Value]:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
         full = name.replace("_", ".", 1) if name.startswith("dist_") else f"nn.{name}"
         if full not in KINDS:
             raise AttributeError(f"there is no op {full}; {suggest(full, KINDS)}")

@@ -1,4 +1,4 @@
-"""A module's one function, with its arguments and results as plain records."""
+"""A module's main function, with its arguments and results as plain records."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from xdsl.ir import Attribute, Region
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import LayoutAttr, LiteralAttr, Value, convert, spec_of
 from parcomp.ir.builder import Builder
-from parcomp.ir.op import Op, place_of
+from parcomp.ir.op import Body, place_of
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import Dims, Spec
 
@@ -133,21 +133,23 @@ def _decoded(kind: Any, attributes: Mapping[str, Attribute], **defaults: Any) ->
     return kind(**defaults)
 
 
-class Function:
-    """A view of a module. Passes read it, build a new body, and `replace` the old one."""
+class Function(Body):
+    """A view of a module's main function. Passes read it, build a new body, and `replace` it.
+
+    The module's other functions are its `callees`, by name.
+    """
 
     def __init__(self, module: ModuleOp) -> None:
         self.module = module
-        ops = list(module.ops)
-        if len(ops) != 1 or not isinstance(ops[0], FuncOp) or len(ops[0].body.blocks) != 1:
-            place = place_of((ops[-1] if ops else module).location)
-            raise ParcompError("a module must hold one func.func of one block, and no more", place)
-        self.func = ops[0]
-        if not _is_declared(self.func.properties):
-            message = "func.func needs a sym_name, a function_type, and lists of dictionaries"
-            raise ParcompError(f"{message} as arg_attrs and res_attrs; fix them", self.place)
-        self.block = self.func.body.block
-        self.inputs: Sequence[Value] = self.block.args
+        funcs = _functions(module)
+        public = [name for name, func in funcs.items() if not _is_private(func)]
+        candidates = ["main"] if "main" in funcs else public or list(funcs)
+        if len(candidates) != 1:
+            message = "a module must hold one func.func, or one named main and those that it calls"
+            raise ParcompError(message, place_of((module.body.block.last_op or module).location))
+        self.func = funcs.pop(candidates[0])
+        self.callees = funcs
+        super().__init__(self.func.body.block)
 
     @staticmethod
     def build(
@@ -198,15 +200,6 @@ class Function:
     @property
     def place(self) -> str | None:
         return place_of(self.func.location)
-
-    @cached_property
-    def ops(self) -> list[Op]:
-        return list(self.block.ops)[:-1]  # type: ignore[return-value]
-
-    @cached_property
-    def outputs(self) -> Sequence[Value]:
-        assert self.block.last_op is not None
-        return tuple(self.block.last_op.operands)
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
@@ -260,6 +253,24 @@ class Function:
         return self.setting("dist.devices", DEFAULT_DEVICES)
 
 
+def _functions(module: ModuleOp) -> dict[str, FuncOp]:
+    funcs: dict[str, FuncOp] = {}
+    for op in module.ops:
+        place = place_of(op.location)
+        if not isinstance(op, FuncOp) or len(op.body.blocks) != 1:
+            raise ParcompError("a module must hold only func.func ops of one block", place)
+        if not _is_declared(op.properties):
+            message = "func.func needs a sym_name, a function_type, and lists of dictionaries"
+            raise ParcompError(f"{message} as arg_attrs and res_attrs; fix them", place)
+        if funcs.setdefault(op.sym_name.data, op) is not op:
+            raise ParcompError(f"two functions are named {op.sym_name.data!r}; rename one", place)
+    return funcs
+
+
+def _is_private(func: FuncOp) -> bool:
+    return func.properties.get("sym_visibility") == StringAttr("private")
+
+
 def _is_declared(properties: Mapping[str, Attribute]) -> bool:
     """The generic syntax lets a function carry any properties at all."""
     lists = [properties[key] for key in ("arg_attrs", "res_attrs") if key in properties]
@@ -300,6 +311,5 @@ def erase_unused(b: Builder, outputs: Iterable[Value]) -> None:
     """Drops the ops of an unfinished block that no output depends on."""
     kept = {id(output) for output in outputs}
     for op in reversed(list(b.block.ops)):
-        (result,) = op.results
-        if result.first_use is None and id(result) not in kept:
+        if all([result.first_use is None and id(result) not in kept for result in op.results]):
             b.block.erase_op(op)

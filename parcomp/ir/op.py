@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from xdsl.dialects.builtin import FileLineColLoc, FunctionType
-from xdsl.ir import Attribute, Operation
+from xdsl.ir import Attribute, Block, Operation
 from xdsl.irdl import traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -25,6 +25,7 @@ from parcomp.ir.attributes import (
     spec_of_type,
     tensor_type,
 )
+from parcomp.sharding.layout import Axes
 from parcomp.sharding.rule import Placement, Rule
 from parcomp.sharding.spec import Spec
 
@@ -33,6 +34,8 @@ ATTRIBUTES = {
     "strategy": "Strategy",
     "placement": "DimAxes",
     "pending": "Axes",
+    "pending_each": "DimAxes",
+    "layouts": "Layouts",
     "follows": "bool",
     "phase": "str",
     "group": "Dims",
@@ -43,7 +46,7 @@ ATTRIBUTES = {
 """What users and passes may write on any op, beside its own attributes."""
 
 PHASES = ("forward", "backward", "update")
-_FROM_RESULT_TYPE = ("shape", "dtype")
+_FROM_RESULT_TYPE = ("shape", "dtype", "results")
 
 
 def require(condition: object, message: str) -> None:
@@ -78,9 +81,20 @@ class Signature:
         self.kind, self.operands, self.attrs = kind, operands, attrs
         inferred = getattr(kind, kind.declared_by)(*operands, **attrs)
         self.rule: Rule = inferred
-        self.spec: Spec = inferred if isinstance(inferred, Spec) else inferred.spec
-        self.types = (tensor_type(self.spec),)
+        self.specs = _result_specs(inferred)
+        self.spec = self.specs[0]
+        """That of the first result, which for most ops is the only one."""
+        self.types = tuple(map(tensor_type, self.specs))
         self.properties = {key: LiteralAttr(value) for key, value in attrs.items()}
+
+    @cached_property
+    def tensors(self) -> tuple[Spec, ...]:
+        """The spec in each slot of the rule."""
+        return (*self.operands, *reversed(self.specs))
+
+    def results_of(self, made: Any) -> Sequence[Any]:
+        """As a sequence. What builds or runs an op gives one only if there are several results."""
+        return made if len(self.specs) > 1 else (made,)
 
     @cached_property
     def attrs_text(self) -> str:
@@ -93,7 +107,17 @@ class Signature:
 
     @cached_property
     def type_text(self) -> str:
-        return f" : ({', '.join(map(str, self.operands))}) -> {self.spec}"
+        return f" : ({', '.join(map(str, self.operands))}) -> {_specs_text(self.specs)}"
+
+
+def _result_specs(inferred: Rule | Spec | Sequence[Spec]) -> tuple[Spec, ...]:
+    if isinstance(inferred, Rule):
+        return inferred.specs
+    return (inferred,) if isinstance(inferred, Spec) else tuple(inferred)
+
+
+def _specs_text(specs: Sequence[Spec]) -> str:
+    return str(specs[0]) if len(specs) == 1 else f"({', '.join(map(str, specs))})"
 
 
 def signature_of(kind: type[Op], operands: tuple[Spec, ...], attrs: Mapping[str, Any]) -> Signature:
@@ -156,13 +180,15 @@ def place_of(location: Attribute) -> str | None:
 
 
 class Op(Operation):
-    """An op with one tensor result, written `nn.kind %a, %b key value ... : (types) -> type`.
+    """An op with tensor results, written `nn.kind %a, %b key value ... : (types) -> type`.
 
-    The attributes `shape` and `dtype` are read off the result type and never printed.
+    The attributes `shape`, `dtype` and `results` are read off the result types and never printed.
     """
 
     traits = traits_def()
     declared_by: ClassVar[str] = "infer"
+    has_body: ClassVar[bool] = False
+    """Whether it holds a region of one block, which sees nothing but its own arguments."""
 
     if TYPE_CHECKING:
         evaluate: ClassVar[Callable[..., Any]]
@@ -210,8 +236,25 @@ class Op(Operation):
 
     @property
     def result(self) -> Value:
-        (result,) = self.results
-        return result
+        """The first result, which for most ops is the only one."""
+        return self.results[0]
+
+    @property
+    def body(self) -> Body:
+        return Body(self.regions[0].block)
+
+    @property
+    def runs(self) -> int:
+        """How often one run of the function runs the op: the trips of all loops around it."""
+        loop = self.parent_op()
+        if isinstance(loop, Op):
+            return loop.signature.attrs["trips"] * loop.runs
+        return 1
+
+    def pending_axes(self, result: int) -> Axes:
+        """In a lowered program, the axes on which the op leaves a result to be reduced."""
+        each = self.attribute("pending_each")
+        return self.attribute("pending", ()) if each is None else each[result]
 
     def attribute(self, key: str, default: Any = None) -> Any:
         attribute = self.attributes.get(key)
@@ -254,31 +297,41 @@ class Op(Operation):
 
     def verify_(self) -> None:
         try:
-            require(len(self.results) == 1, "must have one result")
-            require(not self.regions and not self.successors, "takes no regions or successors")
-            self.__dict__["signature"] = found = self._fresh_signature()
-            _check_result(found, spec_of(self.result))
+            if self.has_body:
+                blocks = [len(region.blocks) for region in self.regions]
+                require(blocks == [1] and not self.successors, "takes one region of one block")
+            else:
+                require(not self.regions and not self.successors, "takes no regions or successors")
+            self.__dict__["signature"] = signature = self._fresh_signature()
+            _check_results(signature, tuple(map(spec_of, self.results)))
             for key, attribute in self.attributes.items():
                 require(isinstance(attribute, LiteralAttr), f"{key} must be a #nn.literal")
                 if key != "name" or type(self.label) is not str:
                     _checked_attribute(key, self.attribute(key))
+            each = self.attribute("pending_each", self.results)
+            require(len(each) == len(self.results), "pending_each needs a list for each result")
         except ParcompError as error:
             raise self.error(error.message) from None
 
+    def operands_text(self, names: Mapping[Value, str]) -> str:
+        return ",".join([f" {names[operand]}" for operand in self.inputs])
+
     def text(self, names: Mapping[Value, str], with_name: bool) -> str:
-        """All that follows the op's kind."""
-        operands = ", ".join([names[operand] for operand in self.inputs])
+        """All that follows the op's kind, but for a body."""
         attributes = "".join(
             [_attribute_text(key, self.attribute(key)) for key in self.attributes if key != "name"]
         )
         name = f" name {quoted(self.label)}" if with_name and self.label else ""
-        signature, space = self.signature, " " if operands else ""
-        return f"{space}{operands}{signature.attrs_text}{name}{attributes}{signature.type_text}"
+        signature, operands = self.signature, self.operands_text(names)
+        return f"{operands}{signature.attrs_text}{name}{attributes}{signature.type_text}"
 
-    def print(self, printer: Printer) -> None:
+    def print_operands(self, printer: Printer) -> None:
         for position, operand in enumerate(self.inputs):
             printer.print_string(", " if position else " ")
             printer.print_ssa_value(operand)
+
+    def print(self, printer: Printer) -> None:
+        self.print_operands(printer)
         if self.label:
             printer.print_string(f" name {quoted(self.label)}")
         attributes = (
@@ -287,13 +340,20 @@ class Op(Operation):
         printer.print_string(
             self.signature.attrs_text + "".join(attributes) + self.signature.type_text
         )
+        for region in self.regions:
+            printer.print_string(" ")
+            printer.print_region(region)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         names = parser.parse_optional_undelimited_comma_separated_list(
             parser.parse_optional_unresolved_operand, parser.parse_unresolved_operand
         )
-        attrs: dict[str, Any] = {}
+        return cls.parse_rest(parser, names or (), {})
+
+    @classmethod
+    def parse_rest(cls, parser: Parser, names: Sequence[Any], attrs: dict[str, Any]) -> Self:
+        """All that follows the operands."""
         attributes = {}
         while (key := parser.parse_optional_identifier()) is not None:
             require(key not in attrs and key not in attributes, f"{cls.name}: {key} is given twice")
@@ -305,23 +365,50 @@ class Op(Operation):
                 attrs[key] = parse_literal(parser)
         parser.parse_punctuation(":", " and the op's type")
         type_ = parser.parse_type()
-        if not isinstance(type_, FunctionType) or len(type_.outputs) != 1:
+        if not isinstance(type_, FunctionType) or not type_.outputs:
             raise ParcompError(f"{cls.name}: write its type as (operand types) -> result type")
-        if len(names or ()) != len(type_.inputs):
+        if len(names) != len(type_.inputs):
             raise ParcompError(f"{cls.name}: give one type for each of its operands")
-        operands = [parser.resolve_operand(*pair) for pair in zip(names or (), type_.inputs)]
-        result = spec_of_type(type_.outputs.data[0])
-        implied = {k: v for k, v in result._asdict().items() if k in declaration(cls).attrs}
+        operands = [parser.resolve_operand(*pair) for pair in zip(names, type_.inputs)]
+        results = tuple(map(spec_of_type, type_.outputs))
+        written = results[0]._asdict() | {"results": results}
+        implied = {key: value for key, value in written.items() if key in declaration(cls).attrs}
         signature = signature_of(cls, tuple(map(spec_of, operands)), implied | attrs)
-        _check_result(signature, result)
-        return cls.make(signature, operands, attributes)
+        _check_results(signature, results)
+        op = cls.make(signature, operands, attributes)
+        if cls.has_body:
+            op.add_region(parser.parse_region())
+        return op
 
 
-def _check_result(signature: Signature, written: Spec) -> None:
-    if written != signature.spec:
-        raise ParcompError(
-            f"{signature.kind.name}: gives {signature.spec}, not {written}; fix the type"
-        )
+class Body:
+    """A view of a block: its inputs, its ops, and the values that its last op gives back."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.inputs: Sequence[Value] = block.args
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        return list(self.block.ops)[:-1]  # type: ignore[return-value]
+
+    @cached_property
+    def outputs(self) -> Sequence[Value]:
+        assert self.block.last_op is not None
+        return tuple(self.block.last_op.operands)
+
+    def walk(self) -> Iterator[Op]:
+        """All ops in order, each loop followed by the ops of its body."""
+        for op in self.ops:
+            yield op
+            if op.has_body:
+                yield from op.body.walk()
+
+
+def _check_results(signature: Signature, written: tuple[Spec, ...]) -> None:
+    if written != signature.specs:
+        cause = f"gives {_specs_text(signature.specs)}, not {_specs_text(written)}"
+        raise ParcompError(f"{signature.kind.name}: {cause}; fix the type")
 
 
 @lru_cache(maxsize=1 << 12)

@@ -6,11 +6,12 @@ import re
 from typing import Any, NoReturn
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import UNKNOWN_LOC, Builtin, DictionaryAttr, ModuleOp
+from xdsl.dialects.builtin import UNKNOWN_LOC, Builtin, DictionaryAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Operation
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import ParseError
+from xdsl.utils.mlir_lexer import StringLiteral
 
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import (
@@ -20,8 +21,9 @@ from parcomp.ir.attributes import (
     LiteralAttr,
     Value,
     spec_of,
+    unquoted,
 )
-from parcomp.ir.builder import KINDS, location
+from parcomp.ir.builder import KINDS, YieldOp, location
 from parcomp.ir.function import FORMAT_VERSION, Function, to_attribute
 from parcomp.ir.op import Op, Signature, literal_attribute, place_of
 from parcomp.ir.verifier import name_ops, verify
@@ -39,7 +41,7 @@ _PLAIN_OP = re.compile(rf"{_NAME} = (\w+\.\w+)((?: {_NAME},?)*)( [^%\n]*>)\n", r
 def context() -> Context:
     ctx = Context()
     ctx.load_dialect(Builtin)
-    ops: list[type[Operation]] = [FuncOp, ReturnOp, *KINDS.values()]
+    ops: list[type[Operation]] = [FuncOp, ReturnOp, YieldOp, *KINDS.values()]
     for op in ops:
         ctx.load_op(op)
     for attribute in (LiteralAttr, LayoutAttr):
@@ -77,13 +79,13 @@ class _Parser(Parser):
             op = (line and self._repeated(line)) or super().parse_operation()
         except ParcompError as error:
             raise ParcompError(error.message, error.place or self.place(start)) from None
-        if line and isinstance(op, Op) and op.location is UNKNOWN_LOC:
+        if line and isinstance(op, Op) and not op.regions and op.location is UNKNOWN_LOC:
             ends_with_line = self.pos >= line.end() and not self.text[line.end() : self.pos].strip()
             if ends_with_line:
                 self.seen.setdefault((line[2], line[5]), (op.signature, dict(op.attributes)))
         if place_of(op.location) is None:
             op.location = here
-        if isinstance(op, Op) and len(op.results) == 1 and op.result in self.names:
+        if isinstance(op, Op) and op.results and op.result in self.names:
             op.attributes.setdefault("name", literal_attribute("name", self.names[op.result]))
         return op
 
@@ -116,6 +118,19 @@ class _Parser(Parser):
         if not name.isdigit():
             self.names.update(dict.fromkeys(values, name))
 
+    def parse_optional_str_literal(self) -> str | None:
+        # xDSL takes any literal with an escaped byte for bytes, where MLIR reads UTF-8.
+        data = self.parse_optional_bytes_literal()
+        return super().parse_optional_str_literal() if data is None else unquoted(data)
+
+    def parse_optional_symbol_name(self) -> StringAttr | None:
+        span = self._current_token.span
+        if not span.text.startswith('@"'):
+            return super().parse_optional_symbol_name()
+        self._consume_token()
+        literal = StringLiteral(span.start + 1, span.end, span.input)
+        return StringAttr(unquoted(literal.bytes_contents))
+
     def parse_dense_int_or_fp_elements_attr(self, type: Any) -> Any:
         # xDSL would write out a splat in full, however large its type.
         self.raise_error("dense attributes are not read; write nn.constant value [1, 2]")
@@ -134,14 +149,14 @@ def _check_size(text: str, name: str, first_line: int) -> None:
         raise ParcompError(message, f"{name}:{first_line + text.count(chr(10), 0, match.start())}")
 
     # xDSL's lexer takes quadratic time on a long shape, and exponential time on an open string.
-    if shape := _LONG_SHAPE.search(text):
-        refuse(shape, f"a tensor may have {MAX_NDIM} dims; merge some")
     depth = 0
     for match in _BRACKET.finditer(text):
         if len(token := match[0]) == 1:
             depth = depth + 1 if token in "([{<" else max(depth - 1, 0)
             if depth > MAX_NESTING:
                 refuse(match, f"brackets nest over {MAX_NESTING} deep; flatten them")
+            if token == "<" and _LONG_SHAPE.match(text, match.start()):
+                refuse(match, f"a tensor may have {MAX_NDIM} dims; merge some")
             if token == '"':
                 refuse(match, "a string is not closed or has a bad escape; fix it")
 

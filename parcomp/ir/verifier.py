@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
+from graphlib import CycleError, TopologicalSorter
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
+from xdsl.ir import Operation
 
 from parcomp.errors import ParcompError, suggest
-from parcomp.ir.attributes import spec_of
+from parcomp.ir.attributes import MAX_NESTING, spec_of
+from parcomp.ir.builder import YieldOp
 from parcomp.ir.function import ROLES, Argument, Function, Result
-from parcomp.ir.op import Op, place_of, require
+from parcomp.ir.op import Body, Op, place_of, require
 from parcomp.sharding.layout import MAX_DEVICES, fits
 from parcomp.sharding.spec import Spec
 
@@ -23,22 +26,61 @@ def check_devices(devices: object) -> None:
 def verify(module: ModuleOp) -> None:
     """Like `module.verify()`, with short located errors, and with parcomp's own conditions."""
     function = Function(module)
-    end = function.block.last_op
-    if not isinstance(end, ReturnOp):
-        raise ParcompError("the function must end in func.return; add it", function.place)
-    defined = set(function.inputs)
-    for op in function.ops:
+    try:
+        for func in (function.func, *function.callees.values()):
+            _check_body(Body(func.body.block), ReturnOp, place_of(func.location))
+        _check_signature(function)
+        _check_calls(function)
+    except ParcompError as error:
+        raise ParcompError(error.message, error.place or function.place) from None
+
+
+def _check_body(body: Body, terminator: type[Operation], place: str | None) -> None:
+    what = "the function" if terminator is ReturnOp else "the body"
+    if not isinstance(body.block.last_op, terminator):
+        raise ParcompError(f"{what} must end in {terminator.name}; add it", place)
+    defined = set(body.inputs)
+    for op in body.ops:
         if not isinstance(op, Op):
             raise ParcompError(f"{op.name} cannot stand here; remove it", place_of(op.location))
         if not defined.issuperset(op.inputs):
+            if any(value.owner.parent_op() is not op.parent_op() for value in op.inputs):
+                raise op.error("uses a value from outside its loop; pass it as an operand")
             raise op.error("uses a value that is not defined above it; reorder the ops")
+        if op.has_body and [len(region.blocks) for region in op.regions] == [1]:
+            _check_body(op.body, YieldOp, place_of(op.location))
         op.verify_()
-        defined.add(op.result)
+        defined.update(op.results)
+    if not defined.issuperset(body.outputs):
+        raise ParcompError(f"a result is not defined in {what}", place)
+
+
+def calls_in(body: Body) -> list[Op]:
+    return [op for op in body.walk() if op.name == "func.call"]
+
+
+def _check_calls(function: Function) -> None:
+    callees = {name: Body(func.body.block) for name, func in function.callees.items()}
+    called: dict[str, list[str]] = {}
+    for name, body in (("", function), *callees.items()):
+        called[name] = []
+        for call in calls_in(body):
+            callee = call.signature.attrs["callee"]
+            if callee not in callees:
+                raise call.error(f"there is no function {callee!r}; {suggest(callee, callees)}")
+            taken, given = callees[callee].inputs, callees[callee].outputs
+            declared = tuple(map(spec_of, taken)), tuple(map(spec_of, given))
+            if declared != (call.signature.operands, call.signature.specs):
+                raise call.error(f"its type differs from that of {callee!r}; fix one")
+            called[name].append(callee)
     try:
-        require(defined.issuperset(function.outputs), "a result is not defined in the function")
-        _check_signature(function)
-    except ParcompError as error:
-        raise ParcompError(error.message, error.place or function.place) from None
+        order = list(TopologicalSorter(called).static_order())
+    except CycleError as error:
+        raise ParcompError(f"the function {error.args[1][0]!r} calls itself; use a loop") from None
+    depths: dict[str, int] = {}
+    for name in order:
+        depths[name] = 1 + max((depths[callee] for callee in called[name]), default=0)
+        require(depths[name] <= MAX_NESTING, f"calls nest over {MAX_NESTING} deep; flatten them")
 
 
 def _check_signature(function: Function) -> None:
@@ -97,15 +139,16 @@ def name_ops(function: Function) -> None:
         return
     taken = {argument.name for argument in function.arguments}
     labelled: set[str] = set()
-    for op in function.ops:
+    ops = list(function.walk())
+    for op in ops:
         if op.label in labelled:
             raise op.error("another op has this name; rename one")
         if op.label:
             labelled.add(op.label)
     taken |= labelled
     positions: Counter[str] = Counter()
-    for op in function.ops:
-        if op.inputs:
+    for op in ops:
+        if op.inputs or op.has_body:
             positions[op.name] += 1
             if not op.label:
                 name = f"{op.name.partition('.')[2]}_{positions[op.name] - 1}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from parcomp.passes.base import Pass
+from parcomp.passes.control_flow import InlinePass, UnrollPass
 from parcomp.passes.lowering.fuse_collectives import FuseCollectivesPass
 from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
 from parcomp.passes.lowering.shard import ShardPass
@@ -46,5 +47,7 @@ PASSES: dict[str, type[Pass]] = {
         FuseCollectivesPass,
         SpecializePass,
         VerifyLoweredPass,
+        InlinePass,
+        UnrollPass,
     )
 }

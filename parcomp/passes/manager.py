@@ -171,7 +171,7 @@ def run_in_place(
     """Rewrites a verified module. `source` gives it as it was, should a reference be needed."""
     start, function = time.perf_counter(), Function(module)
     verifier.name_ops(function)
-    composites = {op.label: op.signature for op in function.ops if isinstance(op, Composite)}
+    composites = {op.label: op.signature for op in function.walk() if isinstance(op, Composite)}
     run = _Run(module, manager.options)
     for step in _steps(manager, module, run.options):
         if before_pass:

@@ -99,6 +99,6 @@ def record_lowering(function: Function, lowering: Lowering) -> None:
     if lowering != Lowering():
         lowering.store(function)
     if lowering.regather:
-        for op in function.ops:
+        for op in function.walk():
             if isinstance(op, ReshardOp) and op.attribute("scope") is None:
                 op.set_attribute("scope", op.phase)

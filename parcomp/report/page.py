@@ -89,8 +89,8 @@ def _baselines(plan: Plan) -> str:
 
 
 def _memory(plan: Plan) -> str:
-    phases = [op.phase for op in plan._final.ops if op.inputs]
-    times = [time for time, op in enumerate(plan._final.ops, 1) if op.inputs]
+    phases = [op.phase for op in plan._final.walk() if op.inputs]
+    times = [time for time, op in enumerate(plan._final.walk(), 1) if op.inputs]
     last_seen, starts, start = dict(zip(phases, times)), {}, 0
     for phase in PHASES:
         if last_seen.get(phase, 0) > start:
@@ -114,7 +114,7 @@ def _tensor(spec: Spec, layout: Layout, devices: int) -> str:
 
 def _op_row(graph: Graph, node: int) -> tuple[str, str]:
     op, signature = graph.op(node), graph.signatures[node]
-    specs = (*signature.operands, signature.spec)
+    specs = signature.tensors
     *operands, result = (_tensor(*pair, graph.devices) for pair in zip(specs, graph.layouts(node)))
     shown = "".join(operands[:_MOST_OPERANDS]) + "&hellip;" * (len(operands) > _MOST_OPERANDS)
     name = f'<span title="{_text(place_of(op.location) or "")}">{_text(op.label)}</span>'

@@ -138,7 +138,7 @@ def _ops(plan: Plan, fold: bool) -> list[str]:
             graph.name(node),
             plan._outcome.op_cost(node),
         )
-        specs = (*signature.operands, signature.spec)
+        specs = signature.tensors
         shapes = [layout.local_shape(s.shape) for layout, s in zip(graph.layouts(node), specs)]
         kin = signature.kind.name.removeprefix("nn."), _strategy_text(plan.strategies[name])
         cells = (name, *kin, _shapes_text(shapes), show(cost))

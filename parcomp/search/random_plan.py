@@ -62,7 +62,7 @@ def _following_operands(graph: Graph, node: int) -> Placement:
     rule = graph.signatures[node].rule
     placement = rule.replicated
     for slot, operand in enumerate(graph.operands[node]):
-        placement = rule.adopt(placement, slot, graph.layouts(operand)[RESULT], graph.devices)
+        placement = rule.adopt(placement, slot, graph.layout(operand), graph.devices)
     return placement
 
 

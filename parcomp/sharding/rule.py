@@ -29,12 +29,13 @@ from parcomp.sharding.layout import (
 from parcomp.sharding.spec import Dims, DType, Spec
 
 RESULT = -1
-"""The slot of an op's result, beside its operands' slots 0, 1, ..."""
+"""The slot of an op's first result. Operands have the slots 0, 1, ..., and further results
+count down from here: result `k` has the slot `RESULT - k`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Factor:
-    """A loop index. One that the result lacks is reduced."""
+    """A loop index. A result that lacks it is reduced over it."""
 
     size: int
     contiguous: bool = False
@@ -91,6 +92,7 @@ class Rule:
     they first appear. `linear` promises that the op on sums is the sum of the ops. `flops`
     counts the arithmetic of a contraction, and is 0 for ops that memory traffic bounds.
     A `view` only renames elements, so an engine neither copies nor computes for it.
+    An op with several results lists the dims and the dtype of the others as `more_results`.
     """
 
     def __init__(
@@ -104,8 +106,10 @@ class Rule:
         linear: bool = False,
         flops: int = 0,
         view: bool = False,
+        more_results: Sequence[tuple[Sequence[Dim], DType]] = (),
     ) -> None:
-        tensors = [*operands, result]
+        results = [(result, dtype), *more_results]
+        tensors = [*operands, *(dims for dims, _ in reversed(results))]
         parts = (part for dims in tensors for dim in dims for part in _parts(dim))
         self.factors = tuple(dict.fromkeys([*order, *(f for f in parts if isinstance(f, Factor))]))
         self.reduce, self.linear, self.flops, self.view = reduce, linear, flops, view
@@ -116,10 +120,16 @@ class Rule:
             if isinstance(dim, Halo)
         }
         self.slots = tuple(tuple(map(self._numbered, dims)) for dims in tensors)
-        self.spec = Spec(self.shape(RESULT), dtype)
-        kept = {part for dim in result for part in _parts(dim)}
-        self.reduced = tuple(i for i, factor in enumerate(self.factors) if factor not in kept)
+        self.specs = tuple(Spec(self.shape(RESULT - k), d) for k, (_, d) in enumerate(results))
+        self.spec = self.specs[0]
+        self._reduced_in = [self._absent_from(dims) for dims, _ in results]
+        self.reduced = tuple(sorted(set().union(*self._reduced_in)))
+        """The positions of the factors that some result lacks."""
         self._layouts: dict[Placement, tuple[Layout, ...] | None] = {}
+
+    def _absent_from(self, dims: Sequence[Dim]) -> Dims:
+        kept = {part for dim in dims for part in _parts(dim)}
+        return tuple(i for i, factor in enumerate(self.factors) if factor not in kept)
 
     def _numbered(self, dim: Dim) -> tuple[Part, ...]:
         if isinstance(dim, Halo):
@@ -140,7 +150,7 @@ class Rule:
         return Placement(((),) * len(self.factors))
 
     def layouts(self, placement: Placement) -> tuple[Layout, ...]:
-        """The layout of each operand, and last that of the result."""
+        """The layout in each slot: of the operands, and last of the first result."""
         layouts = self._layouts.get(placement) or self._derive(placement)
         assert layouts is not None, f"illegal placement {placement}"
         return layouts
@@ -164,9 +174,10 @@ class Rule:
             if None in axes:
                 return None
             layouts.append(Layout(tuple(axes), placement.partial))  # type: ignore[arg-type]
-        summed = (axis for f in self.reduced for axis in placement.factors[f])
-        if pending := as_set([*placement.partial, *summed]):
-            layouts[RESULT] = Layout(layouts[RESULT].dims, pending, self.reduce)
+        for k, reduced in enumerate(self._reduced_in):
+            summed = (axis for f in reduced for axis in placement.factors[f])
+            if pending := as_set([*placement.partial, *summed]):
+                layouts[RESULT - k] = Layout(layouts[RESULT - k].dims, pending, self.reduce)
         self._layouts[placement] = result = tuple(layouts)
         return result
 

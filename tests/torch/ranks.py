@@ -7,9 +7,11 @@ import os
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
+from parcomp.engines import torch as engine
 from parcomp.engines.torch.ranks import LOOPBACK, LocalRanks
 
 _STARTED = {}
@@ -19,6 +21,16 @@ def call(count, function, *arguments):
     # A failure ends the ranks, so they go back only after a success.
     ranks = _STARTED.pop(count, None) or LocalRanks(count, preload=["tests.torch.warm_up"])
     results = ranks.call(function, *arguments)
+    _STARTED[count] = ranks
+    return results
+
+
+def run_on_ranks(program, arrays):
+    """`program.run(arrays, "torch")`, on the shared ranks."""
+    count = program.devices
+    ranks = _STARTED.pop(count, None) or LocalRanks(count, preload=["tests.torch.warm_up"])
+    with mock.patch.object(engine, "run", functools.partial(engine.run, ranks=ranks)):
+        results = program.run(arrays, "torch")
     _STARTED[count] = ranks
     return results
 

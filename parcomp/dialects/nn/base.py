@@ -26,6 +26,9 @@ class TensorOp(Op):
     - `decompose(b, *operands, **attrs)`, if simpler ops can say the same. Engines that lack the
       op use it;
     - `localize`, if the op on a shard is not just the same op on smaller types.
+
+    An op with several results gives a tuple from `evaluate`, `decompose` and `localize`, and its
+    `vjp` gets tuples as `grad` and `result`.
     """
 
     declared_by = "rule"
@@ -35,12 +38,12 @@ class TensorOp(Op):
     if TYPE_CHECKING:
         rule: ClassVar[Callable[..., Rule]]
     vjp: ClassVar[Callable[..., Gradients] | None] = None
-    decompose: ClassVar[Callable[..., Value] | None] = None
+    decompose: ClassVar[Callable[..., Any] | None] = None
     updates: ClassVar[Callable[..., dict[int, Value]] | None] = None
     """`updates(b, *operands, **attrs)`: the next value of the operands that training advances."""
 
     @classmethod
-    def localize(cls, b: Builder, site: Site, *operands: Value, **attrs: Any) -> Value:
+    def localize(cls, b: Builder, site: Site, *operands: Value, **attrs: Any) -> Any:
         if "shape" in attrs:
             attrs["shape"] = site.shape
         return b.op(cls, *operands, **attrs)

@@ -72,6 +72,11 @@ class ConstantOp(TensorOp):
         return np.broadcast_to(array[0], shape) if array.size == 1 else array.reshape(shape)
 
 
+def is_zero(value: Value) -> bool:
+    """Whether the value is a constant with no bit set."""
+    return isinstance(value.owner, ConstantOp) and not any(value.owner.signature.attrs["value"])
+
+
 @register
 class IotaOp(TensorOp):
     """Each element is its own index along `dim`."""

@@ -19,7 +19,7 @@ from parcomp.ir.op import Op
 from parcomp.sharding.spec import FLOATS, Spec
 
 if TYPE_CHECKING:
-    from parcomp.engines.torch.statements import Body, Variable
+    from parcomp.engines.torch.statements import Listing, Variable
 
 _X, _Y, _G, _REST, _COUNT, _EPSILON = (Pattern() for _ in range(6))
 
@@ -83,7 +83,7 @@ def _row_dims(found: Bindings) -> int:
 class Fusions:
     """Adds fused statements to a body."""
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Listing) -> None:
         self._body = body
         self._norms: dict[Value, tuple[Variable, ...]] = {}
         self._by_root: dict[str, list[Callable[[Op], Variable | None]]] = {

@@ -40,7 +40,9 @@ def in_order(
         result, operands = statement.results[0], statement.operands
         waits = any(x in arriving and x in late for x in operands)
         free = all(x in late or not x.maker or not x.maker.operands for x in operands)
-        if not operands or (waits and free and (statement.code.view or statement.kind in _CHEAP)):
+        if (not operands and len(statement.results) == 1) or (
+            waits and free and (statement.code.view or statement.kind in _CHEAP)
+        ):
             late[result] = statement
             arriving.update([result] * waits)
             continue

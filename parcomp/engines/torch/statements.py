@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from parcomp.dialects.control import ScanOp
 from parcomp.engines.torch.fusions import Fusions
 from parcomp.engines.torch.spelling import call, python, splat
 from parcomp.engines.torch.table import TABLE, Code, takes_literal, without_work
-from parcomp.errors import ParcompError
 from parcomp.ir.attributes import Value, spec_of
-from parcomp.ir.function import Function
-from parcomp.ir.op import Signature
-from parcomp.ir.template import decomposition
+from parcomp.ir.op import Body, Signature
+from parcomp.ir.template import replay_decomposed
 from parcomp.sharding.spec import Spec
 
 SLOT = re.compile(r"\$(\d+)")
@@ -42,30 +41,47 @@ class Statement:
     phase: str
 
 
-class Body:
-    """The statements of a function, with a variable for each of its inputs and outputs."""
+class Listing:
+    """The statements of a function or a loop's body, and variables for its inputs and outputs."""
 
-    def __init__(self, function: Function) -> None:
-        if not function.is_local:
-            raise ParcompError("the module is not lowered; parallelize it first", function.place)
-        if function.setting("dist.rank") is not None:
-            raise ParcompError("this is one rank's program; leave out the rank", function.place)
+    def __init__(self, body: Body, input_names: Sequence[str], loops: list[Listing]) -> None:
+        """The listing of each loop, nested ones too, joins `loops`."""
         self.statements: list[Statement] = []
-        self.inputs = [
-            Variable(argument.name, spec_of(value))
-            for argument, value in zip(function.arguments, function.inputs)
-        ]
-        self._variables: dict[Value, Variable] = dict(zip(function.inputs, self.inputs))
+        self.inputs = [Variable(name, spec_of(x)) for name, x in zip(input_names, body.inputs)]
+        self.carries = 0
+        self._loops = loops
+        self._variables: dict[Value, Variable] = dict(zip(body.inputs, self.inputs))
         self._attentions: dict[Any, Statement] = {}
         self._gradients: dict[Any, Statement] = {}
         fusions = Fusions(self)
-        for op in function.ops:
+        for op in body.ops:
             self._op = op
             operands = self.variables(op.inputs)
-            self._variables[op.result] = fusions.find(op) or self._translated(
-                op.signature, operands
-            )
-        self.outputs = self.variables(function.outputs)
+            if isinstance(op, ScanOp):
+                results = self._loop(op, operands)
+            else:
+                made = fusions.find(op) or self._translated(op.signature, operands)
+                results = op.signature.results_of(made)
+            self._variables.update(zip(op.results, results))
+        self.outputs = self.variables(body.outputs)
+
+    def _loop(self, loop: ScanOp, operands: Sequence[Variable]) -> Sequence[Variable]:
+        """A call of the runtime's `scan`, with the body as a function of its own."""
+        inner = Listing(loop.body, [operand.hint for operand in operands], self._loops)
+        inner.carries, inner._op = loop.carries, loop
+        for k, carry in enumerate(inner.outputs[: loop.carries]):
+            if _base(carry) in inner.inputs:
+                # It could leave the loop as a view of an operand that is overwritten later.
+                inner.outputs[k] = Variable(carry.hint, carry.spec)
+                inner.add("copy", Code("$0.clone()"), [carry], inner.outputs[k])
+        self._loops.append(inner)
+        slots = loop.roles([f"${slot}" for slot in range(len(operands))])
+        lists = [f"[{', '.join(group)}]" for group in slots]
+        trips = f"range({loop.trips})" + ("[::-1]" if loop.reverse else "")
+        text = call("scan", "mesh", loop_name(len(self._loops) - 1), trips, *lists)
+        results = [Variable(loop.label or "loop", spec) for spec in loop.signature.specs]
+        code = Code(text if len(results) > 1 else f"{text}[0]", shared=True)
+        return self.add(loop.name, code, operands, *results).results
 
     def variables(self, values: Sequence[Value]) -> list[Variable]:
         return [self._variables[value] for value in values]
@@ -89,7 +105,8 @@ class Body:
         code = Code(code) if isinstance(code, str) else code
         return self.add("fused", code, reads, *results).results
 
-    def _translated(self, op: Signature, operands: Sequence[Variable]) -> Variable:
+    def _translated(self, op: Signature, operands: Sequence[Variable]) -> Any:
+        """A variable for the op's result, or a tuple if it has several."""
         name = op.kind.name
         result = Variable(self._op.label or name.partition(".")[2], op.spec)
         fused = name in ("nn.attention", "nn.attention_gradient")
@@ -116,8 +133,7 @@ class Body:
     def _decomposed(self, op: Signature, operands: Any) -> Any:
         if op.kind.name.startswith("dist."):
             raise self._op.error("the torch engine cannot run this op; lower the module first")
-        emit: Any = lambda _, step, inputs: self._translated(step, inputs)  # noqa: E731
-        return decomposition(op).replay(operands, emit)[0]
+        return replay_decomposed(op, operands, self._translated)
 
     def _attention_gradient(self, op: Signature, g: Variable, *operands: Variable) -> Variable:
         """One backward kernel serves all three gradients, from what the forward one kept."""
@@ -138,6 +154,17 @@ class Body:
             reads = forward.results[1], g, *operands
             self._gradients[g, key] = self.add(op.kind.name, Code("$0($1)"), reads, *gradients)
         return self._gradients[g, key].results[("query", "key", "value").index(op.attrs["of"])]
+
+
+def loop_name(number: int) -> str:
+    return f"loop_body_{number}"
+
+
+def _base(variable: Variable) -> Variable:
+    """The variable whose memory this one may view."""
+    while variable.maker and variable.maker.code.view:
+        variable = variable.maker.operands[0]
+    return variable
 
 
 def _with_literal(op: Signature, operands: Sequence[Variable]) -> tuple[list[str], list[Variable]]:

@@ -13,12 +13,15 @@ from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.engines.torch import bundle, schedule
 from parcomp.engines.torch.spelling import WIDE_UNSIGNED, Names, axes_text, python, torch_dtype
-from parcomp.engines.torch.statements import Body, Variable
-from parcomp.ir.function import Argument, Function, Result
+from parcomp.engines.torch.statements import Listing, Variable, loop_name
+from parcomp.errors import ParcompError
+from parcomp.ir.flattening import without_calls
+from parcomp.ir.function import Argument, Result
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import Spec
 
 _WIDTH = 100
+_RESERVED = ("mesh", "saved", "step", "forward", "backward", "infer", "trip", "carried")
 _STRING = re.compile(r'"[^"]*"')
 _DOCSTRING = '''"""One rank's share of a program that parcomp planned for {devices} devices.
 
@@ -62,15 +65,49 @@ class Writer:
     """Collects functions over the variables of one body, and then makes a module of them."""
 
     def __init__(self, lowered: ModuleOp) -> None:
-        self.function = Function(lowered)
-        self.body = Body(self.function)
-        reserved = *bundle.definitions(), "mesh", "saved", "step", "forward", "backward", "infer"
+        self.function = function = without_calls(lowered)
+        if not function.is_local:
+            raise ParcompError("the module is not lowered; parallelize it first", function.place)
+        if function.setting("dist.rank") is not None:
+            raise ParcompError("this is one rank's program; leave out the rank", function.place)
+        loops: list[Listing] = []
+        self.body = Listing(function, [argument.name for argument in function.arguments], loops)
+        reserved = (*bundle.definitions(), *_RESERVED, *map(loop_name, range(len(loops))))
         fresh = Names(reserved).fresh
-        self._names = {x: fresh(x.hint) for x in self.body.inputs}
-        for statement in self.body.statements:
-            self._names.update({x: fresh(x.hint) for x in statement.results})
+        self._names: dict[Variable, str] = {}
+        for listing in (self.body, *loops):
+            self._names.update({x: fresh(x.hint) for x in listing.inputs})
+            for statement in listing.statements:
+                self._names.update({x: fresh(x.hint) for x in statement.results})
         self._functions: list[str] = []
         self._groups: dict[str, None] = {}
+        for number, listing in enumerate(loops):
+            self._define_loop(loop_name(number), listing)
+
+    def _lines(
+        self,
+        listing: Listing,
+        borrowed: Sequence[Variable],
+        owned: Sequence[Variable],
+        outputs: Sequence[Variable],
+    ) -> list[str]:
+        """The code that computes `outputs`. It frees what it `owned` at its last use."""
+        order = schedule.in_order(listing.statements, [*borrowed, *owned], outputs)
+        self._groups.update({s.code.over: None for s in order if s.code.over is not None})
+        return list(schedule.lines(order, outputs, self._names, borrowed))
+
+    def _define_loop(self, name: str, listing: Listing) -> None:
+        names = self._names
+        carried, others = listing.inputs[: listing.carries], listing.inputs[listing.carries :]
+        code = [
+            _listed("[", (names[x] for x in carried), "] = carried"),
+            "carried.clear()",
+            *self._lines(listing, others, carried, listing.outputs),
+            _listed("return [", (names[x] for x in listing.outputs), "]"),
+        ]
+        parameters = ["mesh", "trip", "carried", *(names[x] for x in others)]
+        head = _listed(f"def {name}(", parameters, "):")
+        self._functions.append(head + "\n" + textwrap.indent("\n".join(code), "    "))
 
     def define(
         self,
@@ -88,15 +125,13 @@ class Writer:
         a list, which it empties so that it can free each at its last use.
         """
         names, kept, taken = self._names, keeps or (), takes or ()
-        order = schedule.in_order(self.body.statements, [*inputs, *taken], [*outputs, *kept])
-        self._groups.update({s.code.over: None for s in order if s.code.over is not None})
         parameters = [names[x] for x in inputs]
         code = [_listed("check_pieces(", ["ARGUMENTS", *parameters], ")")] * checked
         if takes is not None:
             code += [_listed("[", (names[x] for x in takes), "] = saved"), "saved.clear()"]
             parameters.insert(0, "saved")
         code += [f"{names[x]} = signed({names[x]})" for x in inputs if _is_unsigned(x)]
-        code += schedule.lines(order, [*outputs, *kept], names, inputs)
+        code += self._lines(self.body, inputs, taken, [*outputs, *kept])
         returned = (
             f"{names[x]}.view({torch_dtype(x.spec.dtype)})"
             if x.spec and _is_unsigned(x)

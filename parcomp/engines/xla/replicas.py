@@ -105,7 +105,7 @@ class Executable:
     def __init__(self, lowered: ModuleOp, once: bool = False) -> None:
         self.function = Function(lowered)
         self.devices = local_devices(self.function.devices)
-        sizes = [op.signature.spec.size * len(self.devices) for op in self.function.ops]
+        sizes = [op.signature.spec.size * len(self.devices) for op in self.function.walk()]
         hasty = once and sum(sizes) <= _HASTY_ELEMENTS_AN_OP * len(sizes)
         options = jax.extend.backend.get_compile_options(
             num_replicas=len(self.devices),

@@ -4,49 +4,52 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 
+from parcomp.dialects.control import IndexOp, ScanOp
 from parcomp.dialects.dist import DistOp
 from parcomp.engines.interpreter import with_last_uses
 from parcomp.engines.xla.collectives import Collectives
 from parcomp.engines.xla.ops import KERNELS, cast, zeros
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Function
-from parcomp.ir.op import Op, Signature
-from parcomp.ir.template import decomposition
+from parcomp.ir.op import Body, Op, Signature
+from parcomp.ir.template import replay_decomposed
 from parcomp.sharding.spec import ITEMSIZE
 
 
-def _apply(collectives: Collectives, signature: Signature, operands: Sequence[Array]) -> Array:
-    name = signature.kind.name
-    if not signature.spec.size:
-        return zeros(signature.spec)
+def _apply(collectives: Collectives, signature: Signature, operands: Sequence[Array]) -> Any:
+    """The op's result, or a tuple if it has several."""
+    name, spec = signature.kind.name, signature.spec
+    if len(signature.specs) == 1 and not spec.size:
+        return zeros(spec)
     if name in KERNELS:
-        return cast(
-            KERNELS[name](signature.spec, *operands, **signature.attrs), signature.spec.dtype
-        )
+        return cast(KERNELS[name](spec, *operands, **signature.attrs), spec.dtype)
     if issubclass(signature.kind, DistOp):
         if (method := getattr(collectives, name.removeprefix("dist."), None)) is None:
             raise ParcompError(f"XLA cannot run {name}; run the pass insert-collectives first")
         return method(*operands, **signature.attrs)
-    replay: Any = decomposition(signature).replay
-    return replay(operands, lambda _, step, xs: _apply(collectives, step, xs))[0]
+    return replay_decomposed(signature, operands, partial(_apply, collectives))
 
 
-def _repeated_collectives(function: Function) -> set[Op]:
+def _repeated_collectives(function: Body) -> set[Op]:
     """Those that redo one of an earlier phase, so that its result need not stay in memory."""
     numbers: dict[Value, object] = {value: value for value in function.inputs}
     firsts: dict[tuple, Op] = {}
     repeats = set()
     for op in function.ops:
-        first = firsts.setdefault((op.signature, *(numbers[x] for x in op.inputs)), op)
+        kind = op if op.has_body else op.signature
+        first = firsts.setdefault((kind, *(numbers[x] for x in op.inputs)), op)
         if first.phase != op.phase and getattr(op, "communicates", False):
             repeats.add(first := op)
-        numbers[op.result] = first
+        numbers.update(zip(op.results, first.results))
     return repeats
 
 
@@ -59,26 +62,55 @@ def _latest_work(live: Iterable[Value], op: Op) -> list[Value]:
     return []
 
 
+class _Tracer:
+    def __init__(self, names: tuple[str, ...], devices: int) -> None:
+        self.names, self.devices = names, devices
+
+    def run(self, body: Body, arrays: Sequence[Array], trip: Any = None) -> list[Array]:
+        # These cache the rank, which belongs to the trace of one body.
+        collectives, repeats = Collectives(self.names, self.devices), _repeated_collectives(body)
+        values = dict(zip(body.inputs, arrays, strict=True))
+        for op, finished in with_last_uses(body):
+            operands = [values[operand] for operand in op.inputs]
+            if op in repeats:
+                # Or XLA would merge it with the first one, or start it just as early.
+                anchor = {value: values[value] for value in _latest_work(values, op)}
+                operands, held = lax.optimization_barrier((operands, [*anchor.values()]))
+                values.update(zip(anchor, held))
+            results: Sequence[Array]
+            if isinstance(op, ScanOp):
+                results = self._scan(op, operands)
+            elif isinstance(op, IndexOp):
+                results = [trip]
+            else:
+                results = op.signature.results_of(_apply(collectives, op.signature, operands))
+            values.update(zip(op.results, results))
+            for value in finished:
+                del values[value]
+        return [values[output] for output in body.outputs]
+
+    def _scan(self, loop: ScanOp, operands: Sequence[Array]) -> list[Array]:
+        carried, sliced, invariant = loop.roles(operands)
+
+        def one_trip(carry: list[Array], elements: list[Array]) -> tuple[list[Array], list[Array]]:
+            trip, *rows = elements
+            yielded = self.run(loop.body, [*carry, *rows, *invariant], trip)
+            return yielded[: loop.carries], yielded[loop.carries :]
+
+        stacks = [lax.iota(np.int32, loop.trips), *sliced]
+        final, stacked = lax.scan(one_trip, list(carried), stacks, reverse=loop.reverse)
+        return [*final, *stacked]
+
+
 def device_function(function: Function, names: tuple[str, ...]) -> Callable[..., list[Array]]:
     """What to give `shard_map` on a mesh with the axes `names`, with `check_vma=False`."""
-    repeats = _repeated_collectives(function)
-    every_value = (*function.inputs, *(op.result for op in function.ops))
-    wide = any(ITEMSIZE[spec_of(value).dtype] == 8 for value in every_value)
+    function = without_calls(function.module)
+    specs = [*map(spec_of, function.inputs)]
+    specs += [spec for op in function.walk() for spec in op.signature.specs]
+    wide = any(ITEMSIZE[spec.dtype] == 8 for spec in specs)
 
     def per_device(*arrays: Array) -> list[Array]:
-        collectives = Collectives(names, function.devices)
-        values = dict(zip(function.inputs, arrays, strict=True))
         with jax.enable_x64(True) if wide else nullcontext():
-            for op, finished in with_last_uses(function):
-                operands = [values[operand] for operand in op.inputs]
-                if op in repeats:
-                    # Or XLA would merge it with the first one, or start it just as early.
-                    anchor = {value: values[value] for value in _latest_work(values, op)}
-                    operands, held = lax.optimization_barrier((operands, [*anchor.values()]))
-                    values.update(zip(anchor, held))
-                values[op.result] = _apply(collectives, op.signature, operands)
-                for value in finished:
-                    del values[value]
-        return [values[output] for output in function.outputs]
+            return _Tracer(names, function.devices).run(function, arrays)
 
     return per_device

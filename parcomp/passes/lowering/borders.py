@@ -1,15 +1,36 @@
-"""What a device does at the borders of its shard: mask its padding, or fetch its halo."""
+"""One op on a device's shards. At their borders it masks padding, or fetches a halo."""
 
 from __future__ import annotations
 
-from parcomp.dialects.nn.base import replaced
+from collections.abc import Sequence
+from typing import Any
+
+from parcomp.dialects.nn.base import Site, replaced
 from parcomp.dialects.nn.slicing import sliced
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
+from parcomp.ir.op import Signature
 from parcomp.sharding.halo import reach
-from parcomp.sharding.layout import Axes, count
+from parcomp.sharding.layout import Axes, Layout, count, is_even
 from parcomp.sharding.rule import Halo
 from parcomp.sharding.spec import identity
+
+
+def local_op(
+    b: Builder, signature: Signature, layouts: tuple[Layout, ...], operands: Sequence[Value]
+) -> Any:
+    """The shard of the op's result, or a tuple of them, from the shards of its operands."""
+    rule, shards = signature.rule, list(operands)
+    for slot, (spec, layout) in enumerate(zip(signature.operands, layouts)):
+        for d, axes in enumerate(layout.dims):
+            if axes and (slot, d) in rule.halos:
+                shards[slot] = with_halo(b, shards[slot], d, rule.halos[slot, d], axes, rule.reduce)
+            elif not is_even(spec.shape[d], axes) and any(
+                factor in rule.reduced for _, factor in rule.slots[slot][d]
+            ):
+                shards[slot] = masked(b, shards[slot], d, spec.shape[d], axes, rule.reduce)
+    kind: Any = signature.kind
+    return kind.localize(b, Site(signature, layouts), *shards, **signature.attrs)
 
 
 def _offset(b: Builder, axes: Axes, step: int) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from parcomp.analysis.liveness import memory_profile
@@ -12,8 +12,10 @@ from parcomp.dialects.nn.base import inverse
 from parcomp.dialects.nn.slicing import sliced
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
-from parcomp.ir.op import Op, literal_attribute
+from parcomp.ir.op import Body, Op, literal_attribute
 from parcomp.ir.rewriting import Rewriter
+from parcomp.passes.base import Pass
+from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.lowering.base import LoweringPass
 from parcomp.passes.settings import Lowering
 from parcomp.sharding.layout import count
@@ -32,19 +34,27 @@ def gradient_reductions(function: Function) -> dict[Op, int]:
         if (partner := result.partner) is not None:
             like = function.arguments[partner].like
             claim(output, partner if like is None else like)
-    found = {}
-    for op in reversed(function.ops):
-        owner = owners.get(id(op.result), _SHARED)
-        reduces = isinstance(op, AllReduceOp | ReduceScatterOp)
-        if reduces and owner != _SHARED and op.phase != "forward":
-            found[op] = owner
-        if op.phase == "update" and owner == _SHARED:
-            continue  # Such as the global norm, which can wait for the buckets.
-        summing = not isinstance(op, DistOp) and op.signature.rule.reduced
-        for operand in op.inputs:
-            if op.phase != "update" or id(operand) not in owners:
-                claim(operand, _SHARED if reduces or summing else owner)
-    return dict(reversed(found.items()))
+    reductions = {}
+
+    def visit(body: Body) -> None:
+        for op in reversed(body.ops):
+            if op.has_body:
+                for yielded, result in zip(op.body.outputs, op.results):
+                    claim(yielded, owners.get(id(result), _SHARED))
+                visit(op.body)
+            owner = owners.get(id(op.result), _SHARED) if len(op.results) == 1 else _SHARED
+            reduces = isinstance(op, AllReduceOp | ReduceScatterOp)
+            if reduces and owner != _SHARED and op.phase != "forward":
+                reductions[op] = owner
+            if op.phase == "update" and owner == _SHARED:
+                continue  # Such as the global norm, which can wait for the buckets.
+            summing = op.has_body or (not isinstance(op, DistOp) and op.signature.rule.reduced)
+            for operand in op.inputs:
+                if op.phase != "update" or id(operand) not in owners:
+                    claim(operand, _SHARED if reduces or summing else owner)
+
+    visit(function)
+    return dict(reversed(reductions.items()))
 
 
 def _buckets(function: Function, reductions: dict[Op, int], limit: int | None) -> list[list[Op]]:
@@ -57,7 +67,7 @@ def _buckets(function: Function, reductions: dict[Op, int], limit: int | None) -
         group = function.arguments[owner].bucket
         if (group if grouped else limit) is None:
             continue
-        key = group, op.name, attrs["over"], attrs["reduce"], spec.dtype
+        key = op.parent, group, op.name, attrs["over"], attrs["reduce"], spec.dtype
         members, size = filling.get(key, ([], 0))
         if not members or (not grouped and size + spec.nbytes > (limit or 0)):
             members, size = [], 0
@@ -93,9 +103,9 @@ def _merge(rewriter: Rewriter, members: list[Op]) -> None:
         rewriter.define(op, b.permuted(part, inverse(perm)))
 
 
-def _fused(function: Function, buckets: list[list[Op]]) -> Rewriter:
+def _fused(body: Body, buckets: list[list[Op]]) -> Rewriter:
     """An op that needs a reduction waits for its bucket; a bucket that needs itself is cut."""
-    rewriter = Rewriter(function)
+    rewriter = Rewriter(body)
     bucket_of = {id(op): i for i, members in enumerate(buckets) for op in members}
     waiting: list[Op] = []
     filling: dict[int, list[Op]] = {}
@@ -105,7 +115,7 @@ def _fused(function: Function, buckets: list[list[Op]]) -> Rewriter:
 
     def offer(op: Op) -> None:
         if not filling or ready(op):
-            rewriter.copy(op)
+            rewriter.copy(op, lambda inner: _fused(inner, buckets))
         else:
             waiting.append(op)
 
@@ -115,7 +125,7 @@ def _fused(function: Function, buckets: list[list[Op]]) -> Rewriter:
         for op in blocked:
             offer(op)
 
-    for op in function.ops:
+    for op in body.ops:
         if (bucket := bucket_of.get(id(op))) is None:
             offer(op)
             continue
@@ -140,6 +150,9 @@ class FuseCollectivesPass(LoweringPass):
 
     fusion_bytes: int | None = None
     memory_limit: int | None = None
+
+    def prerequisites(self) -> Sequence[Pass]:
+        return (InlinePass(),)
 
     def transform(self, function: Function) -> None:
         lowering = Lowering.of(function)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from parcomp.dialects.dist import ReshardOp
 from parcomp.dialects.nn.base import replaced
@@ -11,8 +13,10 @@ from parcomp.errors import ParcompError
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import KINDS, Builder
 from parcomp.ir.function import Function
-from parcomp.ir.op import Op
+from parcomp.ir.op import Body, Op
 from parcomp.ir.rewriting import Rewriter
+from parcomp.passes.base import Pass
+from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.lowering.base import LoweringPass
 from parcomp.sharding.layout import Layout, nests
 from parcomp.sharding.reshard import ReshardStep, plan_reshard
@@ -78,31 +82,40 @@ class InsertCollectivesPass(LoweringPass):
 
     name = "insert-collectives"
 
+    def prerequisites(self) -> Sequence[Pass]:
+        return (InlinePass(),)
+
     def transform(self, function: Function) -> None:
         if not function.is_local:
             raise ParcompError("this is a single-device program; run shard first", function.place)
-        requests: dict[int, list[Op]] = {}
-        for op in function.ops:
-            if isinstance(op, ReshardOp):
-                same = requests.setdefault(id(op.inputs[0]), [])
-                same.append(op)
-                _check(op, same[0], function.devices)
-        held = {key: _Copies(ops) for key, ops in requests.items()}
-        rewriter = Rewriter(function)
-        for op in function.ops:
-            if isinstance(op, ReshardOp):
-                copies = held[id(op.inputs[0])]
-                copies.values[0] = rewriter.operands(op)[0]
-                rewriter.stand_in_for(op)
-                served = copies.route.served[copies.requests.index(op)]
-                rewriter.define(op, copies.make(rewriter.b, served, op))
-                continue
-            rewriter.copy(op)
-            if (made := held.get(id(op.result))) and made.source.partial and made.route.hops:
-                made.values[0] = rewriter.values[id(op.result)]
+        rewriter = _carried_out(function, function.devices)
+        function.replace(rewriter.b, rewriter.outputs)
+
+
+def _carried_out(body: Body, devices: int) -> Rewriter:
+    requests: dict[int, list[Op]] = {}
+    for op in body.ops:
+        if isinstance(op, ReshardOp):
+            same = requests.setdefault(id(op.inputs[0]), [])
+            same.append(op)
+            _check(op, same[0], devices)
+    held = {key: _Copies(ops) for key, ops in requests.items()}
+    rewriter, in_loops = Rewriter(body), partial(_carried_out, devices=devices)
+    for op in body.ops:
+        if isinstance(op, ReshardOp):
+            copies = held[id(op.inputs[0])]
+            copies.values[0] = rewriter.operands(op)[0]
+            rewriter.stand_in_for(op)
+            served = copies.route.served[copies.requests.index(op)]
+            rewriter.define(op, copies.make(rewriter.b, served, op))
+            continue
+        copy = rewriter.copy(op, in_loops)
+        for old, new in zip(op.results, copy.results):
+            if (made := held.get(id(old))) and made.source.partial and made.route.hops:
+                made.values[0] = new
                 rewriter.stand_in_for(op)
                 made.make(rewriter.b, 1, made.requests[0])
-        function.replace(rewriter.b, rewriter.outputs)
+    return rewriter
 
 
 def _check(op: Op, first: Op, devices: int) -> None:

@@ -2,111 +2,150 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from parcomp.analysis.graph import Graph
-from parcomp.dialects.nn.base import Site, TensorOp
+from parcomp.analysis.graph import Graph, Loop
+from parcomp.dialects.control import LoopBuilder
+from parcomp.dialects.nn.base import TensorOp
+from parcomp.dialects.nn.sources import is_zero
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
 from parcomp.ir.function import Function
-from parcomp.ir.op import Signature, literal_attribute
+from parcomp.ir.op import Op, Signature, literal_attribute
 from parcomp.passes.base import Pass
+from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.lowering.base import LoweringPass
-from parcomp.passes.lowering.borders import masked, with_halo
+from parcomp.passes.lowering.borders import local_op
 from parcomp.passes.settings import Lowering
 from parcomp.passes.training.decompose import DecomposePass
-from parcomp.sharding.layout import Layout, is_even, is_plain
+from parcomp.sharding.layout import Layout, is_plain
 from parcomp.sharding.rule import RESULT
 from parcomp.sharding.spec import Spec
 
 _KEPT_ATTRIBUTES = ("name", "phase")
 
 
-def _local_op(
-    b: Builder, signature: Signature, layouts: tuple[Layout, ...], shards: list[Value]
-) -> Value:
-    rule = signature.rule
-    for slot, (spec, layout) in enumerate(zip(signature.operands, layouts)):
-        for d, axes in enumerate(layout.dims):
-            if axes and (slot, d) in rule.halos:
-                shards[slot] = with_halo(b, shards[slot], d, rule.halos[slot, d], axes, rule.reduce)
-            elif not is_even(spec.shape[d], axes) and any(
-                factor in rule.reduced for _, factor in rule.slots[slot][d]
-            ):
-                shards[slot] = masked(b, shards[slot], d, spec.shape[d], axes, rule.reduce)
-    kind: Any = signature.kind
-    return kind.localize(b, Site(signature, layouts), *shards, **signature.attrs)
-
-
 class _Sharder:
-    def __init__(self, graph: Graph, regather: bool) -> None:
-        arrivals = ((graph.spec(n), graph.layouts(n)[RESULT]) for n in range(graph.first_op))
-        self.b = Builder(Spec(held.local_shape(s.shape), s.dtype) for s, held in arrivals)
-        self.graph, self.regather = graph, regather
-        self.shards: dict[int, Value] = dict(enumerate(self.b.block.args))
-        self.copies: dict[tuple[int, Layout, str], Value] = {}
-        self.plain: dict[tuple[Signature, tuple[Layout, ...]], Signature] = {}
+    """Builds one block of the per-device program: the function's, or a loop's body."""
 
-    def _during(self, phase: str) -> None:
+    def __init__(self, graph: Graph, needed: Sequence[bool], regather: bool, b: Builder) -> None:
+        self.graph, self.needed, self.regather, self.b = graph, needed, regather, b
+        self.shards: dict[int, Value] = {}
+        self._copies: dict[tuple[int, Layout, str], Value] = {}
+        self._plain: dict[tuple[Signature, tuple[Layout, ...]], Signature] = {}
+        """The local op of each global one that needs no other op around it."""
+
+    def _stand_in_for(self, node: int) -> None:
+        phase = self.graph.phases[node]
+        self.b.location = self.graph.op(node).location
         self.b.attributes = (
             {} if phase == "forward" else {"phase": literal_attribute("phase", phase)}
         )
 
     def laid_out(self, node: int, layout: Layout, phase: str, user: str) -> Value:
-        graph, signature = self.graph, self.graph.signatures[node]
-        if graph.is_source(node):
-            if not signature.spec.shape and not layout.partial:
-                return self.b.shared(signature)
-            layouts = signature.rule.layouts(
-                signature.rule.adopt(signature.rule.replicated, RESULT, layout, graph.devices)
-            )
-            shard = _local_op(self.b, signature, layouts, [])
-            return self._reshard(node, shard, layouts[RESULT], layout, phase, user)
-        held = graph.layouts(node)[RESULT]
+        """The shard of a value under `layout`, for a use in `phase`."""
+        if self.graph.is_source(node):
+            return self._source(node, layout, phase, user)
+        held = self.graph.layout(node)
         if held == layout:
             return self.shards[node]
-        if (node, layout, phase) not in self.copies:
+        if (node, layout, phase) not in self._copies:
             copy = self._reshard(node, self.shards[node], held, layout, phase, user)
-            self.copies[node, layout, phase] = copy
-        return self.copies[node, layout, phase]
+            self._copies[node, layout, phase] = copy
+        return self._copies[node, layout, phase]
+
+    def _source(self, node: int, layout: Layout, phase: str, user: str) -> Value:
+        signature = self.graph.signatures[node]
+        if not signature.spec.shape and not layout.partial:
+            return self.b.shared(signature)
+        rule = signature.rule
+        layouts = rule.layouts(rule.adopt(rule.replicated, RESULT, layout, self.graph.devices))
+        shard, made = local_op(self.b, signature, layouts, []), layouts[RESULT]
+        if layout.partial and made.dims == layout.dims and is_zero(shard):
+            shard.owner.set_attribute("pending", layout.partial)  # Zeros are their own sum.
+            return shard
+        return self._reshard(node, shard, made, layout, phase, user)
 
     def _reshard(
         self, node: int, shard: Value, source: Layout, target: Layout, phase: str, user: str
     ) -> Value:
         if source == target:
             return shard
-        whole, reason = (
-            self.graph.spec(node).shape,
-            f"{self.graph.name(node) or 'a constant'} to {user}",
-        )
-        scope = phase if self.regather else None
         return self.b.dist_reshard(
-            shard, whole=whole, source=source, target=target, reason=reason, scope=scope
+            shard,
+            whole=self.graph.spec(node).shape,
+            source=source,
+            target=target,
+            reason=f"{self.graph.name(node) or 'a constant'} to {user}",
+            scope=phase if self.regather else None,
         )
 
-    def add(self, node: int) -> None:
-        graph, b = self.graph, self.b
-        op, signature, layouts = graph.op(node), graph.signatures[node], graph.layouts(node)
-        b.location, phase = op.location, graph.phases[node]
-        self._during(phase)
-        needs = zip(graph.operands[node], layouts)
-        shards = [self.laid_out(operand, layout, phase, op.label) for operand, layout in needs]
+    def _operands(self, node: int) -> list[Value]:
+        graph, phase, user = self.graph, self.graph.phases[node], self.graph.name(node)
+        self._stand_in_for(node)
+        needs = zip(graph.operands[node], graph.layouts(node))
+        return [self.laid_out(operand, layout, phase, user) for operand, layout in needs]
+
+    def add(self, op: Op) -> Sequence[int]:
+        """Appends what a result needs of an op, and gives the nodes of the op's results."""
+        graph = self.graph
+        if op.has_body:
+            return self._add_loop(graph.loop_of(op))
+        node = graph.node_of(op.result)
+        nodes = range(node, node + len(op.results))
+        if self.needed[node] and op.inputs:
+            self.shards.update(
+                zip(nodes, self._local(op, graph.layouts(node), self._operands(node)))
+            )
+        return nodes
+
+    def _local(self, op: Op, layouts: tuple[Layout, ...], shards: list[Value]) -> Sequence[Value]:
+        b, signature = self.b, op.signature
         attributes = {key: op.attributes[key] for key in _KEPT_ATTRIBUTES if key in op.attributes}
-        if pending := layouts[RESULT].partial:
-            attributes["pending"] = literal_attribute("pending", pending)
-        if local := self.plain.get((signature, layouts)):
-            self.shards[node] = b.emit(local, shards, attributes)
-            return
+        results = layouts[len(shards) :][::-1]
+        pending = tuple([layout.partial for layout in results])
+        if any(pending):
+            key, axes = ("pending", pending[0]) if len(pending) == 1 else ("pending_each", pending)
+            attributes[key] = literal_attribute(key, axes)
+        if local := self._plain.get((signature, layouts)):
+            return b.emit_op(local, shards, attributes).results
         previous = b.block.last_op
-        self.shards[node] = shard = _local_op(b, signature, layouts, shards)
-        made = shard.owner
+        values = signature.results_of(local_op(b, signature, layouts, shards))
+        for value, layout, spec in zip(values, results, signature.specs):
+            assert spec_of(value).shape == layout.local_shape(spec.shape), op.name
+        made = values[0].owner
         assert isinstance(made, TensorOp)
-        assert spec_of(shard).shape == layouts[RESULT].local_shape(signature.spec.shape), op.name
+        assert not any(pending) or tuple(made.results) == tuple(values), op.name
         made.attributes.update(attributes)
         if made.prev_op is previous and made.inputs == tuple(shards):
-            self.plain[signature, layouts] = made.signature
+            self._plain[signature, layouts] = made.signature
+        return values
+
+    def _add_loop(self, loop: Loop) -> Sequence[int]:
+        """Operands and results that nothing needs are left out."""
+        op, builder = loop.op, LoopBuilder()
+        results = [node for node in loop.results if self.needed[node]]
+        if not results:
+            return ()
+        inner = _Sharder(self.graph, self.needed, self.regather, builder.b)
+        entries = builder.carry, builder.slice, builder.invariant
+        for enter, ports in zip(entries, op.roles(loop.inputs)):
+            for port in ports:
+                if self.needed[port]:
+                    inner.shards[port] = enter(*self._operands(port))
+        for nested in op.body.ops:
+            inner.add(nested)
+        yielded = [inner._operands(node)[0] for node in results]
+        carries = sum(self.needed[port] for port in loop.inputs[: op.carries])
+        self._stand_in_for(results[0])
+        local = builder.finish(
+            self.b, yielded[:carries], yielded[carries:], trips=op.trips, reverse=op.reverse
+        )
+        local.set_attribute("name", op.label)
+        self.shards.update(zip(results, local.results))
+        return results
 
 
 def _output_layout(graph: Graph, k: int, plain: bool) -> Layout:
@@ -133,25 +172,28 @@ class ShardPass(LoweringPass):
     plain_boundaries: bool = False
 
     def prerequisites(self) -> Sequence[Pass]:
-        return (DecomposePass(),)
+        return (InlinePass(), DecomposePass())
 
     def transform(self, function: Function) -> None:
         graph, lowering = Graph(function), Lowering.of(function)
         graph.arrive_as_first_used()
-        sharder, needed = _Sharder(graph, lowering.regather), graph.ancestors(graph.outputs)
+        arrivals = [(graph.spec(n), graph.layout(n)) for n in range(graph.first_op)]
+        b = Builder(Spec(held.local_shape(spec.shape), spec.dtype) for spec, held in arrivals)
+        sharder = _Sharder(graph, graph.ancestors(graph.outputs), lowering.regather, b)
+        sharder.shards.update(enumerate(b.block.args))
         plain = self.plain_boundaries or lowering.plain_boundaries
         layouts = [_output_layout(graph, k, plain) for k in range(len(graph.outputs))]
         returned: dict[int, list[int]] = {}
         for k, node in enumerate(graph.outputs):
             returned.setdefault(node, []).append(k)
         outputs: dict[int, Value] = {}
-        for node in range(len(graph)):
-            if needed[node] and graph.operands[node]:
-                sharder.add(node)
-            for k in returned.get(node, ()):
-                outputs[k] = sharder.laid_out(node, layouts[k], graph.phases[node], f"result {k}")
+        for nodes in itertools.chain([range(graph.first_op)], map(sharder.add, function.ops)):
+            for node in nodes:
+                for k in returned.get(node, ()):
+                    phase, user = graph.phases[node], f"result {k}"
+                    outputs[k] = sharder.laid_out(node, layouts[k], phase, user)
         arguments = [
-            replace(argument, pin=None, layout=graph.layouts(n)[RESULT], whole=graph.spec(n).shape)
+            replace(argument, pin=None, layout=graph.layout(n), whole=graph.spec(n).shape)
             for n, argument in enumerate(graph.arguments)
         ]
         results = [

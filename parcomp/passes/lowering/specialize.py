@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from parcomp.dialects.dist import DistOp, OffsetOp
 from parcomp.dialects.nn.slicing import sliced
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
+from parcomp.ir.op import Body
 from parcomp.ir.rewriting import Rewriter
 from parcomp.passes.base import Pass
+from parcomp.passes.control_flow import InlinePass
 from parcomp.sharding.layout import coordinate, group
 
 
@@ -21,6 +24,9 @@ class SpecializePass(Pass):
 
     rank: int | None = None
 
+    def prerequisites(self) -> Sequence[Pass]:
+        return (InlinePass(),)
+
     def transform(self, function: Function) -> None:
         rank, devices = self.rank or 0, function.devices
         if not function.is_local:
@@ -31,19 +37,24 @@ class SpecializePass(Pass):
             )
         if function.setting("dist.rank", rank) != rank:
             raise ParcompError("this is another rank's program; start from the shared one")
-        rewriter = Rewriter(function)
-        for op in function.ops:
-            attrs, spec, b = op.signature.attrs, op.signature.spec, rewriter.b
-            rewriter.stand_in_for(op)
-            if isinstance(op, OffsetOp):
-                rewriter.define(op, b.scalar(op.on(rank, **attrs), spec.dtype))
-            elif isinstance(op, DistOp) and not op.communicates:
-                dim, (x,) = attrs["dim"], rewriter.operands(op)
-                start = coordinate(rank, attrs["over"]) * spec.shape[dim]
-                rewriter.define(op, sliced(b, x, dim, start, start + spec.shape[dim]))
-            else:
-                if isinstance(op, DistOp) and "over" in attrs:
-                    op.set_attribute("group", group(rank, attrs["over"]))
-                rewriter.copy(op)
+        rewriter = _specialized(function, rank)
         function.replace(rewriter.b, rewriter.outputs)
         function.set("dist.rank", rank)
+
+
+def _specialized(body: Body, rank: int) -> Rewriter:
+    rewriter = Rewriter(body)
+    for op in body.ops:
+        attrs, spec, b = op.signature.attrs, op.signature.spec, rewriter.b
+        rewriter.stand_in_for(op)
+        if isinstance(op, OffsetOp):
+            rewriter.define(op, b.scalar(op.on(rank, **attrs), spec.dtype))
+        elif isinstance(op, DistOp) and not op.communicates:
+            dim, (x,) = attrs["dim"], rewriter.operands(op)
+            start = coordinate(rank, attrs["over"]) * spec.shape[dim]
+            rewriter.define(op, sliced(b, x, dim, start, start + spec.shape[dim]))
+        else:
+            copy = rewriter.copy(op, lambda inner: _specialized(inner, rank))
+            if isinstance(op, DistOp) and "over" in attrs:
+                copy.set_attribute("group", group(rank, attrs["over"]))
+    return rewriter

@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
+from parcomp.dialects.control import ScanOp
 from parcomp.dialects.dist import AllReduceOp, DistOp, ExchangeOp, ReduceScatterOp, ReshardOp
 from parcomp.dialects.nn.elementwise import SelectOp
 from parcomp.dialects.nn.slicing import ConcatOp, SliceOp
-from parcomp.dialects.nn.sources import ConstantOp
+from parcomp.dialects.nn.sources import is_zero
 from parcomp.errors import ParcompError
-from parcomp.ir.attributes import Value
+from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Function
-from parcomp.ir.op import Op, Signature
+from parcomp.ir.op import Body, Op, Signature
 from parcomp.passes.base import Pass
 from parcomp.sharding.layout import Axes, Layout, as_set, group, nests, show_axes
 
@@ -41,10 +42,6 @@ def _group_fault(signature: Signature, devices: int) -> str | None:
     return None
 
 
-def _is_zero(value: Value) -> bool:
-    return isinstance(value.owner, ConstantOp) and not any(value.owner.signature.attrs["value"])
-
-
 def _after_reduction(op: Op, pending: Pending) -> Pending:
     (devices, reduce), attrs = pending, op.signature.attrs
     summed = _partners(attrs["over"])
@@ -62,8 +59,8 @@ def _passed_through(op: Op, operands: list[Pending]) -> Pending:
         return _after_reduction(op, operands[0])
     if isinstance(op, DistOp):
         return operands[0]
-    terms = {state for state, x in zip(operands, op.inputs) if state != _SETTLED or not _is_zero(x)}
-    if isinstance(op, SelectOp) and operands[0] == _SETTLED and _is_zero(op.inputs[2]):
+    terms = {state for state, x in zip(operands, op.inputs) if state != _SETTLED or not is_zero(x)}
+    if isinstance(op, SelectOp) and operands[0] == _SETTLED and is_zero(op.inputs[2]):
         return operands[1]
     rule, (_, reduce) = op.signature.rule, next(iter(terms))
     moves = rule.view or isinstance(op, SliceOp | ConcatOp)
@@ -76,39 +73,59 @@ def _passed_through(op: Op, operands: list[Pending]) -> Pending:
     return terms.pop()
 
 
+def _with_added(op: Op, state: Pending, axes: Axes, devices: int) -> Pending:
+    """`state`, and what the op itself leaves pending on `axes`."""
+    if op.declared_by != "rule" or not nests(axes, devices):
+        raise op.error(f"cannot be pending on {show_axes(axes)}; fix it")
+    added = _partners(axes)
+    joint = added if state[0] <= added else {a + b for a in added for b in state[0]}
+    return frozenset(joint), op.signature.rule.reduce
+
+
+def _check_groups(op: Op, devices: int, rank: int | None) -> None:
+    if isinstance(op, ReshardOp):
+        raise op.error("has not been carried out; run insert-collectives")
+    if fault := _group_fault(op.signature, devices):
+        raise op.error(f"{fault}; fix its axes")
+    listed, over = op.attribute("group"), op.signature.attrs.get("over", ())
+    if listed and (type(rank) is not int or listed != group(rank, over)):
+        raise op.error("lists a group that the other ranks will not meet in; remove it")
+
+
+def _check_body(body: Body, inputs: list[Pending], devices: int, rank: int | None) -> list[Pending]:
+    """What is pending in the body's outputs, given what is in its inputs."""
+    pending = dict(zip(map(id, body.inputs), inputs))
+    for op in body.ops:
+        operands = [pending[id(operand)] for operand in op.inputs]
+        if isinstance(op, ScanOp):
+            yielded = _check_body(op.body, operands, devices, rank)
+            if yielded[: op.carries] != operands[: op.carries]:
+                raise op.error("a trip changes what is pending in a carried value; all-reduce it")
+            pending.update(zip(map(id, op.results), yielded))
+            continue
+        if isinstance(op, DistOp):
+            _check_groups(op, devices, rank)
+        state = _SETTLED
+        reduces = isinstance(op, AllReduceOp | ReduceScatterOp)
+        if reduces or operands.count(_SETTLED) < len(operands):
+            state = _passed_through(op, operands)
+        for k, result in enumerate(op.results):
+            axes = op.pending_axes(k)
+            pending[id(result)] = _with_added(op, state, axes, devices) if axes else state
+    return [pending[id(output)] for output in body.outputs]
+
+
 def verify_lowered(function: Function) -> None:
     if not function.is_local:
         raise ParcompError("this is a single-device program; run shard first", function.place)
+    function = without_calls(function.module)
     devices, rank = function.devices, function.setting("dist.rank")
     for layout in [a.layout for a in function.arguments] + [r.layout for r in function.results]:
         if layout and not nests(layout.axes, devices):
             raise ParcompError(f"{devices} devices cannot hold {layout}; fix it", function.place)
-    pending: dict[int, Pending] = {}
-    for op in function.ops:
-        if isinstance(op, ReshardOp):
-            raise op.error("has not been carried out; run insert-collectives")
-        if isinstance(op, DistOp):
-            if fault := _group_fault(op.signature, devices):
-                raise op.error(f"{fault}; fix its axes")
-            listed, over = op.attribute("group"), op.signature.attrs.get("over", ())
-            if listed and (type(rank) is not int or listed != group(rank, over)):
-                raise op.error("lists a group that the other ranks will not meet in; remove it")
-        operands = [pending.get(id(operand), _SETTLED) for operand in op.inputs]
-        state = _SETTLED
-        if operands.count(_SETTLED) < len(operands) or isinstance(
-            op, AllReduceOp | ReduceScatterOp
-        ):
-            state = _passed_through(op, operands)
-        if axes := op.attribute("pending"):
-            if isinstance(op, DistOp) or not nests(axes, devices):
-                raise op.error(f"cannot be pending on {show_axes(axes)}; fix it")
-            added = _partners(axes)
-            joint = added if state[0] <= added else {a + b for a in added for b in state[0]}
-            state = frozenset(joint), op.signature.rule.reduce
+    outputs = _check_body(function, [_SETTLED] * len(function.inputs), devices, rank)
+    for k, state in enumerate(outputs):
         if state != _SETTLED:
-            pending[id(op.result)] = state
-    for k, output in enumerate(function.outputs):
-        if id(output) in pending:
             raise ParcompError(f"result {k} is a pending reduction; all-reduce it", function.place)
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 from parcomp.analysis.graph import Graph
 from parcomp.api.options import Options, default_of
 from parcomp.ir.function import Function
 from parcomp.passes.base import Pass
+from parcomp.passes.control_flow import InlinePass
 from parcomp.search.classic.buckets import assign_buckets
 
 
@@ -26,6 +28,9 @@ class AssignBucketsPass(Pass):
     fusion_bandwidth: float = default_of("fusion_bandwidth")
     fusion_computation_time: float = default_of("fusion_computation_time")
     fusion_distance: str = default_of("fusion_distance")
+
+    def prerequisites(self) -> Sequence[Pass]:
+        return (InlinePass(),)
 
     def transform(self, function: Function) -> None:
         graph = Graph(function)

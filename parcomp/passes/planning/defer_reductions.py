@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from parcomp.analysis.graph import Graph
 from parcomp.ir.function import Function
 from parcomp.passes.base import Pass
+from parcomp.passes.control_flow import InlinePass
 from parcomp.sharding.layout import as_set
-from parcomp.sharding.rule import RESULT
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class DeferReductionsPass(Pass):
 
     name = "defer-reductions"
 
+    def prerequisites(self) -> Sequence[Pass]:
+        return (InlinePass(),)
+
     def transform(self, function: Function) -> None:
         graph = Graph(function)
         outputs = set(graph.outputs)
@@ -27,8 +31,10 @@ class DeferReductionsPass(Pass):
             rule, placement = graph.signatures[node].rule, graph.placements[node]
             if graph.phases[node] == "forward" or not rule.linear or not placement:
                 continue
+            if graph.op(node).has_body:
+                continue  # Both ends of a loop's carry would have to agree.
             for operand, needed in zip(graph.operands[node], graph.layouts(node)):
-                given = graph.layouts(operand)[RESULT]
+                given = graph.layout(operand)
                 alone = len(graph.uses[operand]) == 1 and operand not in outputs
                 # A gradient's reduction must not wait for the update.
                 alone &= graph.phases[operand] == graph.phases[node]

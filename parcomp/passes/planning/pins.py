@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from parcomp.ir.attributes import convert, quoted
 from parcomp.ir.function import Function
 from parcomp.ir.op import require
 from parcomp.passes.base import Pass
+from parcomp.passes.control_flow import InlinePass
 from parcomp.sharding.layout import Layout, grid
 from parcomp.sharding.spec import Spec
 
@@ -28,7 +29,7 @@ def split_pins(function: Function, pins: Mapping[str, Any], resumes: bool) -> tu
     if not pins:
         return {}, {}
     arguments = {argument.name: argument for argument in function.arguments}
-    origins = {op.origin for op in function.ops}
+    origins = {op.origin for op in function.walk()}
 
     def is_written(name: str) -> bool:
         if name in arguments:
@@ -60,10 +61,13 @@ class ApplyPinsPass(Pass):
     pins: Mapping[str, Any] = default_of("pins")
     mode: str = default_of("mode")
 
+    def prerequisites(self) -> Sequence[Pass]:
+        return (InlinePass(),)
+
     def transform(self, function: Function) -> None:
         arguments, specs = list(function.arguments), function.input_specs
         numbers = {argument.name: n for n, argument in enumerate(arguments)}
-        ops = {op.label: op for op in function.ops if op.inputs}
+        ops = {op.label: op for op in function.walk() if op.inputs}
         for name, counts in self.pins.items():
             nested = isinstance(counts, tuple) and any(isinstance(item, tuple) for item in counts)
             positional = _POSITIONAL.fullmatch(name)

@@ -9,17 +9,19 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from parcomp.analysis.graph import Graph
-from parcomp.analysis.propagation import propagate
+from parcomp.analysis.propagation import edges_of, propagate
 from parcomp.api import plan_file
 from parcomp.api.options import Options
 from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.passes.base import Pass
+from parcomp.passes.control_flow import UnrollPass
 from parcomp.passes.lowering.shard import ShardPass
 from parcomp.passes.planning.cost_models import CostModel, cost_model_of
 from parcomp.passes.planning.pricing import Pricing, complete, record
 from parcomp.search.random_plan import place_randomly
+from parcomp.sharding.rule import RESULT
 from parcomp.support.units import show_bytes
 
 _NOTABLE_BYTES = 1 << 10
@@ -60,7 +62,7 @@ class StrategyPass(Pass):
         return cost_model_of(self.options)
 
     def prerequisites(self) -> Sequence[Pass]:
-        return ShardPass().prerequisites() if self.model.plans_whole_step else ()
+        return ShardPass().prerequisites() if self.model.plans_whole_step else (UnrollPass(),)
 
     def place(self, graph: Graph) -> None:
         """Decides what this pass decides before the cost model has its say."""
@@ -127,12 +129,16 @@ class PropagateStrategiesPass(StrategyPass):
 
     def place(self, graph: Graph) -> None:
         pins = list(graph.placements)
-        wanted = [(n, result.pin) for n, result in zip(graph.outputs, graph.results) if result.pin]
+        wanted = [
+            (graph.leaders[n], graph.slots[n], result.pin)
+            for n, result in zip(graph.outputs, graph.results)
+            if result.pin
+        ]
         for node, argument in enumerate(graph.arguments):
             if pins[node] and not argument.pin:
                 pins[node] = None
-                wanted.append((node, graph.layouts(node)[-1]))
-        spread = propagate(graph.signatures, graph.operands, pins, wanted, graph.devices)
+                wanted.append((node, RESULT, graph.layout(node)))
+        spread = propagate(graph.signatures, edges_of(graph), pins, wanted, graph.devices)
         for node in graph.computed:
             graph.placements[node] = spread[node]
 
@@ -168,6 +174,6 @@ class ElementwiseFollowPass(Pass):
     name = "elementwise-follow"
 
     def transform(self, function: Function) -> None:
-        for op in function.ops:
+        for op in function.walk():
             if isinstance(op, Elementwise) and len(op.inputs) == 1:
                 op.set_attribute("follows", True)

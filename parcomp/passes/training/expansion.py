@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from parcomp.analysis.propagation import place_template
 from parcomp.ir.attributes import Value
@@ -36,7 +37,7 @@ def expand(
     single = sum(bool(operands) for _, operands in template.steps) == 1
     came_from = literal_attribute("origin", origin)
 
-    def emit(position: int, signature: Signature, operands: list[Value]) -> Value:
+    def emit(position: int, signature: Signature, operands: list[Value]) -> Any:
         if not operands:
             return b.shared(signature)
         label = name if single else step_name(name, position)

@@ -11,7 +11,6 @@ from parcomp.search.candidates import Candidates
 from parcomp.search.classic.costs import UNIT, edge_costs, op_costs, trained_slots
 from parcomp.search.classic.splits import offered_splits
 from parcomp.search.outcome import Alternative
-from parcomp.sharding.rule import RESULT
 
 
 def alternatives(graph: Graph, options: Options, node: int, plan_cost: int) -> list[Alternative]:
@@ -38,13 +37,14 @@ def _local_costs(graph: Graph, options: Options, node: int, candidates: Candidat
     costs = op_costs(candidates, trained_slots(graph, node), options, graph.devices)
     for slot, operand in enumerate(graph.operands[node]):
         if not _moves_with_its_user(graph, operand):
-            held = [graph.layouts(operand)[RESULT]]
+            held = [graph.layout(operand)]
             edge = edge_costs(graph.spec(operand), held, candidates.layouts[slot], options)
             costs = costs + edge.costs.ravel()
-    for user, slot in graph.uses[node]:
-        needed = [graph.layouts(user)[slot]]
-        edge = edge_costs(graph.spec(node), candidates.layouts[RESULT], needed, options)
-        costs = costs + edge.costs.ravel()
+    for result in range(node, node + len(graph.signatures[node].specs)):
+        given = candidates.layouts[graph.slots[result]]
+        for user, slot in graph.uses[result]:
+            edge = edge_costs(graph.spec(result), given, [graph.layouts(user)[slot]], options)
+            costs = costs + edge.costs.ravel()
     return costs
 
 

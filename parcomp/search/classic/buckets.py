@@ -14,7 +14,6 @@ from parcomp.api.options import Options
 from parcomp.errors import ParcompError
 from parcomp.search.classic.costs import op_work
 from parcomp.sharding.layout import Layout, count, shard_bytes
-from parcomp.sharding.rule import RESULT
 
 _BY_SHARE, _BY_TIMING = 1, 2
 """The values of the option `fusion_algorithm`."""
@@ -50,7 +49,7 @@ def assign_buckets(graph: Graph, options: Options) -> Buckets:
 
 
 def _layout(graph: Graph, node: int) -> Layout:
-    return graph.layouts(node)[RESULT]
+    return graph.layout(node)
 
 
 def _positions(graph: Graph, distance: str) -> Positions:

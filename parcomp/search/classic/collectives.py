@@ -32,7 +32,7 @@ def priced_collectives(graph: Graph) -> list[Priced]:
     for node in graph.computed:
         name, layouts = graph.name(node), graph.layouts(node)
         for slot, operand in enumerate(graph.operands[node]):
-            source = graph.layouts(operand)[RESULT]
+            source = graph.layout(operand)
             change = _layout_change(graph.spec(operand).shape, source, layouts[slot])
             if change:
                 kind, axes = change

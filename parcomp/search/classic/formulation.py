@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parcomp.analysis.graph import Graph, arrival, normalized
+from parcomp.analysis.graph import Graph, normalized
+from parcomp.analysis.ports import arrival
 from parcomp.api.options import Options
 from parcomp.ir.op import Signature
 from parcomp.search.candidates import Candidates
@@ -67,10 +68,13 @@ class Formulation:
 
         for node in graph.computed:
             self._add_op(node)
+        for node in graph.followers:
+            variable = self._value_ports[graph.leaders[node]].variable
+            self._value_ports[node] = _Port(variable, graph.slots[node])
         binding = [self._arrives_as_needed(node) for node in range(graph.first_op)]
         for node in range(graph.first_op):
             self._add_argument(node, binding[node])
-        for node in graph.computed:
+        for node in (*graph.computed, *graph.followers):
             self._add_uses(node, binding=bool(graph.op(node).attribute("follows")))
         for node in range(graph.first_op):
             self._add_uses(node, binding[node])
@@ -186,7 +190,8 @@ class Formulation:
         for node, (tensors, start, end) in lifetimes.items():
             variable = self._value_ports[node].variable
             usages[variable] = usages[variable] + tensors * self.shard_bytes(node)
-            intervals[variable] = start, end
+            # The results of one op count for as long as any of them lives.
+            intervals[variable] = start, max(end, intervals[variable][1])
         return Problem.build(
             self._costs, self._edges, self._tables, usages, intervals, memory_limit
         )
@@ -221,7 +226,7 @@ class Formulation:
             candidates, pick = self._candidates[variable], picks[variable]
             if slot == RESULT:
                 self._graph.placements[node] = candidates.placements[pick]
-            else:
+            elif node < self._graph.first_op:
                 # This is an argument that took its first use's variable.
                 self._graph.placements[node] = Placement(candidates.layouts[slot][pick].dims)
 

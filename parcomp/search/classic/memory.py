@@ -9,7 +9,6 @@ from typing import NamedTuple
 from parcomp.analysis.graph import Graph
 from parcomp.api.options import Options, objectives_of
 from parcomp.sharding.layout import shard_bytes
-from parcomp.sharding.rule import RESULT
 
 _WEIGHT_AND_GRADIENT = 2
 
@@ -61,9 +60,11 @@ def live_lifetimes(graph: Graph, options: Options) -> Lifetimes:
     lifetimes = {}
     for node, argument in enumerate(graph.arguments):
         lifetimes[node] = Lifetime(parameter_tensors if argument.role == "parameter" else 1, 0, end)
-    for node in graph.computed:
+    for node in (*graph.computed, *graph.followers):
         last_use = max([user for user, _ in graph.uses[node]], default=node)
-        lifetimes[node] = Lifetime(1, node, end if node in kept_to_end else last_use + 1)
+        lifetimes[node] = Lifetime(
+            1, graph.leaders[node], end if node in kept_to_end else last_use + 1
+        )
     return lifetimes
 
 
@@ -72,7 +73,7 @@ def peak_bytes(graph: Graph, lifetimes: Lifetimes) -> int:
     changes = [0] * (len(graph) + 1)
     memoised_bytes = cache(shard_bytes)
     for node, (tensors, start, end) in lifetimes.items():
-        size = tensors * memoised_bytes(graph.spec(node), graph.layouts(node)[RESULT])
+        size = tensors * memoised_bytes(graph.spec(node), graph.layout(node))
         changes[start] += size
         changes[end] -= size
     return max(itertools.accumulate(changes))

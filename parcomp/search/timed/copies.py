@@ -40,6 +40,7 @@ def copy_info(producer: NodeInfo, may_be_partial: bool) -> NodeInfo:
         may_be_partial=may_be_partial,
         overlappable=producer.overlappable,
         fixed=None,
+        trips=producer.trips,
     )
 
 

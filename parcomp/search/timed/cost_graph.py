@@ -54,7 +54,10 @@ class _ReshardTable(NamedTuple):
 
 
 class CostGraph:
-    """The first variables are the model's node groups. The others are copies (see copies.py)."""
+    """The first variables are the model's node groups. The others are copies (see copies.py).
+
+    A follower's variable has no choice and no edges: those meet at its leader's instead.
+    """
 
     def __init__(self, model: StepCostModel, plain_boundaries: bool) -> None:
         self.model = model
@@ -68,6 +71,9 @@ class CostGraph:
                 self._add_edges(values)
         # A copy does no work of its own: the edges into it and out of it carry the reshards.
         self._runs = np.pad(model.runs, (0, len(self._copies)))
+        self._deciders = [*model.leader_of, *range(len(model.infos), len(self.infos))]
+        """For each variable, the one whose choice lays out its value."""
+        self._followers = [n for n, decider in enumerate(self._deciders) if decider != n]
         self._is_source = [info.role is Role.SOURCE for info in self.infos]
         self.candidates = CandidateGenerator(self.infos, model.prices, plain_boundaries).generate
         self._reshard_table = cache(self._price_reshards)
@@ -99,7 +105,8 @@ class CostGraph:
             for use in uses:
                 takes_any_layout = use.is_result and use.user == values.producer
                 target = source if takes_any_layout else use.user
-                demand = _Demand(use.slot, use.is_result, use.pin)
+                slot = self.infos[source].value_slot if takes_any_layout else use.slot
+                demand = _Demand(slot, use.is_result, use.pin)
                 self._edge_runs[_Edge(source, target, demand)] += values.runs
 
     def _add_copy(
@@ -132,8 +139,7 @@ class CostGraph:
         if live_counts is not None:
             held = np.bincount(self._holders, live_counts, len(candidates))
             held[self._is_source] = 0
-            shard_bytes = _concatenated(own.shard_bytes for own in candidates)
-            usages = _integers(shard_bytes * np.repeat(held, counts))
+            usages = _integers(self._held_bytes(candidates, held))
         table_seconds = _concatenated(table.ravel() for table in tables)
         return Problem(
             node_start=_offsets(counts),
@@ -144,6 +150,20 @@ class CostGraph:
             usages=usages,
         )
 
+    def _held_bytes(self, candidates: Sequence[AxisCandidates], held: np.ndarray) -> np.ndarray:
+        """For each candidate, the bytes of `held` values of its variable and of its followers."""
+        counts = [len(own.placements) for own in candidates]
+        total = _concatenated(own.shard_bytes for own in candidates) * np.repeat(held, counts)
+        starts, shard_bytes = _offsets(counts), self.model.prices.shard_bytes
+        for follower in self._followers:
+            info, leader = self.infos[follower], self._deciders[follower]
+            total[starts[follower]] = 0
+            if held[follower]:
+                layouts = candidates[leader].layouts[info.value_slot]
+                sizes = np.array([shard_bytes(info.spec, layout) for layout in layouts])
+                total[starts[leader] : starts[leader + 1]] += held[follower] * sizes
+        return total
+
     def _edge_costs(
         self, candidates: Sequence[AxisCandidates], exposed_fraction: float
     ) -> tuple[list[tuple[int, int, int]], list[np.ndarray]]:
@@ -153,15 +173,15 @@ class CostGraph:
         table_numbers: dict[tuple, int] = {}
         for (source, target, demand), runs in self._edge_runs.items():
             info = self.infos[source]
-            key = candidates[source], candidates[target], info.overlappable, demand, runs
+            source, target = self._deciders[source], self._deciders[target]
+            value = info.value_slot, info.overlappable, info.bucketed
+            key = candidates[source], candidates[target], value, demand, runs
             if key not in table_numbers:
-                made = candidates[source].value_layouts
+                made = candidates[source].layouts[info.value_slot]
                 needed = candidates[target].layouts[demand.slot]
                 if demand.is_result:
                     needed = tuple(demand.pin or layout.without_partial for layout in needed)
-                table = self._reshard_table(
-                    info.spec, made, needed, info.overlappable, demand.gathers
-                )
+                table = self._reshard_table(info.spec, made, needed, info.bucketed, demand.gathers)
                 exposed = exposed_fraction if info.overlappable else 1
                 table_numbers[key] = len(tables)
                 tables.append(runs * (table.compute + table.communication * exposed))
@@ -173,14 +193,14 @@ class CostGraph:
         spec: Spec,
         sources: tuple[Layout, ...],
         targets: tuple[Layout, ...],
-        overlappable: bool,
+        bucketed: bool,
         gathers: int,
     ) -> _ReshardTable:
         reshard = self.model.prices.reshard
         compute, communication = [], []
         for source in sources:
             runs = 1 if source.partial else gathers
-            prices = [reshard(spec, source, target, overlappable) for target in targets]
+            prices = [reshard(spec, source, target, bucketed) for target in targets]
             compute.append([runs * price.compute for price in prices])
             communication.append([runs * price.communication for price in prices])
         return _ReshardTable(np.array(compute), np.array(communication))

@@ -59,7 +59,8 @@ def zero1(node: NodeInfo, legal: Choices) -> Choices:
 
 def fsdp(node: NodeInfo, legal: Choices) -> Choices:
     """Weights are split too, but vectors need not be: gathering each costs more than it saves."""
-    if node.role in (Role.WEIGHT, Role.OPTIMIZER_STATE) and node.spec.ndim > 1:
+    is_state = node.role in (Role.WEIGHT, Role.OPTIMIZER_STATE) or node.is_weight_port
+    if is_state and len(node.signature.rule.factors) > 1:
         return _any_split(legal)
     if node.role is Role.DATA:
         return data_parallel(node, legal)

@@ -24,7 +24,7 @@ from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
 from parcomp.search.timed.improve import improve, pinned_borders
 from parcomp.search.timed.mesh import Mesh, mesh_of, mesh_with_borders
 from parcomp.sharding.layout import Layout, is_plain
-from parcomp.sharding.rule import RESULT, Placement
+from parcomp.sharding.rule import Placement
 from parcomp.solver import Problem
 from parcomp.support.units import show_bytes
 
@@ -77,7 +77,7 @@ def _place_arguments_as_used(graph: Graph, plain_boundaries: bool) -> None:
     undecided = [node for node in range(graph.first_op) if not graph.placements[node]]
     graph.arrive_as_first_used()
     for node in undecided:
-        shape, layout = graph.spec(node).shape, graph.layouts(node)[RESULT]
+        shape, layout = graph.spec(node).shape, graph.layout(node)
         if plain_boundaries and not is_plain(shape, layout):
             layout = Layout.whole(len(shape))
         graph.placements[node] = Placement(layout.dims)
@@ -151,7 +151,7 @@ class _Planner:
     def _place(self, plan: CandidatePlan) -> int:
         """Writes the plan into the graph, and returns its peak memory: measured, near the limit."""
         for node, group in enumerate(self.model.group_of.tolist()):
-            if not self.graph.is_source(node):
+            if self.graph.leaders[node] == node and not self.graph.is_source(node):
                 self.graph.placements[node] = plan.placements[group]
         near = _NEAR_GIVEN_LIMIT if self.options.memory_limit else _NEAR_CLUSTER_MEMORY
         if near * self.memory_limit < plan.peak_bytes < self.memory_limit / near:

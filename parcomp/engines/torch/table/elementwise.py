@@ -173,3 +173,8 @@ def _cast(op: Signature, x: str, *, dtype: DType) -> Code | str:
 @entry("bitcast")
 def _bitcast(op: Signature, x: str, *, dtype: DType) -> Code:
     return Code(f"{x}.view({held_dtype(dtype)})", view=True)
+
+
+@entry("control.index")
+def _trip(op: Signature) -> str:
+    return "torch.full((), trip, dtype=torch.int32, device=mesh.device)"

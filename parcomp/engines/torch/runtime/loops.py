@@ -1,0 +1,31 @@
+"""The loop op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from parcomp.engines.torch.runtime.mesh import Mesh
+
+
+def scan(
+    mesh: Mesh,
+    body: Callable[..., list[Tensor]],
+    trips: range,
+    carried: list[Tensor],
+    sliced: Sequence[Tensor],
+    invariant: Sequence[Tensor],
+) -> list[Tensor]:
+    """The last carried values, and then the stack of each further value that `body` gives.
+
+    The body empties the list `carried`, so that it can free each value at its last use.
+    """
+    carries = len(carried)
+    stacks: list[Tensor] = []
+    for trip in trips:
+        carried = body(mesh, trip, carried, *(stack[trip] for stack in sliced), *invariant)
+        stacks = stacks or [row.new_empty(len(trips), *row.shape) for row in carried[carries:]]
+        for stack in reversed(stacks):
+            stack[trip] = carried.pop()
+    return carried + stacks
