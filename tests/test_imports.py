@@ -18,6 +18,7 @@ LAYERS = [
     "cost",
     "api.options",
     "search",
+    "api.plan_format",
     "api.plan_file",
     "passes",
     "engines",

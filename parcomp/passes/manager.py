@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from parcomp.analysis.graph import Graph
+from parcomp.api import plan_format
 from parcomp.api.options import Options, given
 from parcomp.api.plan import Plan
 from parcomp.api.program import Program
@@ -161,6 +162,7 @@ class _Run:
         return None if self.before_shard is None else Graph(Function(self.before_shard))
 
 
+@plan_format.reading_once()
 def run_in_place(
     manager: PassManager,
     module: ModuleOp,

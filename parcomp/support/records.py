@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import reprlib
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -25,6 +26,21 @@ def checked(value: Any, kind: Any, name: str) -> Any:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         raise ParcompError(_explained(str(error), value, kind, name)) from None
+    except UnicodeError:
+        raise ParcompError(f"{name} has a text that is not valid Unicode; retype it") from None
+
+
+def checked_entries(table: dict[str, Any], kind: Any, name: str) -> dict[str, Any]:
+    """Each value as the type `kind`. An error starts with the key, which msgspec leaves out."""
+    with suppress(msgspec.ValidationError, UnicodeError):
+        return msgspec.convert(table, dict[str, kind])
+    entries = {}
+    for key, value in table.items():
+        try:
+            entries[key] = checked(value, kind, name)
+        except ParcompError as error:
+            raise ParcompError(f"{key!r}: {error.message}") from None
+    return entries
 
 
 def _explained(error: str, value: Any, kind: Any, name: str) -> str:

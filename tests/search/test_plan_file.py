@@ -1,9 +1,11 @@
 import json
+from unittest import mock
 
 import pytest
 
 import parcomp
 from parcomp import ParcompError
+from parcomp.api import plan_format
 from tests.commands import SMALL, call
 
 
@@ -84,7 +86,10 @@ def test_a_plan_for_other_devices_is_refused(path):
         ({"devices": "many"}, "devices must be a whole number"),
         ({"strategies": {"extra": [[1]]}}, "an op 'extra' that the model lacks"),
         ({"strategies": {"fc": [[8, 1], [1, 1]]}}, "'fc': the pin makes 8 pieces"),
-        ({"strategies": {"fc": "rows"}}, "'fc': "),
+        ({"strategies": {"fc": "rows"}}, "'fc': its strategy must be one list .* not 'rows'"),
+        ({"strategies": []}, "strategies must be a table"),
+        ({"arguments": {"w": {"split": [1, 1]}}}, "'w': the argument lacks 'type'"),
+        ({"placements": {"fc": {"factors": [["2x1"]]}}}, "'fc': factors must be lists of axes"),
         ({"arguments": {"w": {"type": "tensor<16x32xf32>", "split": [3, 1]}}}, "cannot hold it"),
     ],
 )
@@ -92,6 +97,16 @@ def test_a_bad_edit_is_refused_by_cause(path, changes, cause):
     edit(path, **changes)
     with pytest.raises(ParcompError, match=f"plan.json: error: .*{cause}"):
         reuse(path)
+
+
+@pytest.mark.parametrize("passes", [None, "load-plan,shard,insert-collectives"])
+def test_each_run_reads_the_file_once_and_afresh(path, passes):
+    manager = parcomp.PassManager(passes, plan=path)
+    for strategy in ([[1, 2], [2, 2]], [[4, 1], [1, 1]]):
+        edit(path, strategies={"fc": strategy})
+        with mock.patch.object(plan_format, "read_text", wraps=plan_format.read_text) as read_text:
+            program = manager.run(parcomp.parse(SMALL))
+        assert program.plan.strategies["fc"] == strategy and read_text.call_count == 1
 
 
 def test_broken_json_is_located(path):
