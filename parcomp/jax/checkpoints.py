@@ -92,20 +92,36 @@ def _restored(source: checkpoint.Checkpoint, name: str, like: Any, sharding: Any
     return like_typed(jax.make_array_from_single_device_arrays(spec.shape, sharding, parts), like)
 
 
+def _spans_all_processes(sharding: Any) -> bool:
+    if not isinstance(sharding, NamedSharding):
+        return False
+    devices: set[Any] = sharding.device_set
+    return len({device.process_index for device in devices}) == jax.process_count()
+
+
 def restore(path: StrPath, like: Any, shardings: Any = None) -> Any:
     """A tree with the structure, shapes and dtypes of `like`, which may be abstract.
 
     `path` is what `save` wrote, on any devices, or an ordinary safetensors checkpoint. Leaves get
-    `shardings`, or else those of `like`. A process reads only its own devices' slices.
+    `shardings`, or else those of `like`. A process reads only its own devices' slices. If the
+    shardings span all processes, all call this, and all raise if it fails in any.
     """
-    source, leaves = checkpoint.Checkpoint(path), _named(like)
-    for name, leaf in leaves.items():
-        source.check(name, spec_of_leaf(leaf, name, canonical=True))
+    leaves = _named(like)
     if shardings is None:
         wanted = [getattr(leaf, "sharding", None) for leaf in leaves.values()]
     else:
         wanted = jax.tree.leaves(jax.tree.broadcast(shardings, like))
-    arrays = [
-        _restored(source, *named, sharding) for named, sharding in zip(leaves.items(), wanted)
-    ]
-    return jax.tree.unflatten(jax.tree.structure(like), arrays)
+
+    def read() -> Any:
+        source = checkpoint.Checkpoint(path)
+        for name, leaf in leaves.items():
+            source.check(name, spec_of_leaf(leaf, name, canonical=True))
+        arrays = [
+            _restored(source, *named, sharding) for named, sharding in zip(leaves.items(), wanted)
+        ]
+        return jax.tree.unflatten(jax.tree.structure(like), arrays)
+
+    # A process may restore on its own, and must then not wait for the others.
+    if any(map(_spans_all_processes, set(wanted))):
+        return on_all(read, str(path))
+    return read()

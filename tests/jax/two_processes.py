@@ -31,10 +31,15 @@ def refuse_bad_saves(folder, index):
     """A fault of either process reaches both."""
     rows = jax.NamedSharding(jax.make_mesh((4,), ("x",)), jax.sharding.PartitionSpec("x"))
     params = {"up": jax.make_array_from_callback((4,), rows, np.ones(4, np.float32).__getitem__)}
+    parcomp.jax.save(f"{folder}/rows", params)
+    if index == 1:
+        assert parcomp.jax.restore(f"{folder}/rows", {"up": np.zeros(4)})["up"].sum() == 4
     for culprit in range(2):
         at_fault = index == culprit
         with pytest.raises(ParcompError, match="gs:// URL"):
             parcomp.jax.save("gs://bucket/run" if at_fault else folder, params)
+        with pytest.raises(ParcompError, match="gs:// URL"):
+            parcomp.jax.restore("gs://bucket/run" if at_fault else f"{folder}/rows", params)
         with pytest.raises(ParcompError, match="plain JSON"):
             parcomp.jax.save(folder, params, {"step": print if at_fault else 1})
         with pytest.raises(ParcompError, match=r"is missing.*all hosts share"):
