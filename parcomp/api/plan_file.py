@@ -32,6 +32,14 @@ _TABLES = ("arguments", "strategies", "placements")
 _PLAN_AGAIN = "so it is for another model; plan again"
 
 
+def is_version_1(options: Options) -> bool:
+    """Whether the options name a plan of version 1, which needs the very ops that release 1 made.
+
+    A plan that is saved from such a run names those ops too, so it keeps that version.
+    """
+    return bool(options.plan and plan_format.read(options.plan).version == 1)
+
+
 def _fingerprint(graph: Graph) -> str:
     """Of the ops' kinds, types and wiring. Values such as the learning rate may change."""
     text = cache(lambda signature: signature.kind.name + signature.type_text)
@@ -81,7 +89,7 @@ def to_text(graph: Graph, options: Options) -> str:
             tables["placements"][name] = {"factors": factors, "pending": pending}
     head = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 1 if is_version_1(options) else VERSION,
         "model": _fingerprint(graph),
         "devices": graph.devices,
         "cost_model": options.cost_model,

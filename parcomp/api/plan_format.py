@@ -18,7 +18,8 @@ from parcomp.sharding.layout import Axes
 from parcomp.support.files import read_text
 from parcomp.support.records import checked, checked_entries
 
-FORMAT, VERSION = "parcomp-plan", 1
+FORMAT, VERSION = "parcomp-plan", 2
+"""The versions have the same keys, but passes made other ops of a model for version 1."""
 MAX_FILE_BYTES = 256 << 20
 
 _Axis = Annotated[str, Meta(pattern=r"^\d{1,18}:\d{1,18}\Z")] | tuple[int, int]
@@ -87,9 +88,10 @@ def _parsed_json(path: str) -> Any:
 def _checked_plan(document: Any) -> StoredPlan:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ParcompError("this is no plan file; write one with parcomp plan -o")
-    if document.get("version") != VERSION:
+    if document.get("version") not in (1, VERSION):
         version = reprlib.repr(document.get("version"))
-        raise ParcompError(f"this parcomp reads plans of version 1, not {version}; upgrade it")
+        message = f"this parcomp reads plans of version 1 or 2, not {version}; upgrade it"
+        raise ParcompError(message)
     plan: StoredPlan = checked(document, StoredPlan, "a plan")
     plan.arguments = checked_entries(plan.arguments, StoredArgument, "the argument")
     plan.strategies = checked_entries(plan.strategies, _Strategy, "its strategy")

@@ -70,3 +70,13 @@ def test_training_plan_of_a_torch_model():
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     for result, parameter in zip(stepped, model.parameters(), strict=True):
         np.testing.assert_allclose(result, (parameter - 0.01 * parameter.grad).detach(), atol=1e-6)
+
+
+def test_a_plan_of_version_1_is_saved_as_one_and_a_new_plan_as_version_2(tmp_path):
+    step, path = {"optimizer": "adam", "clip_norm": 1.0}, tmp_path / "plan.json"
+    for version, choice in ((1, {"plan": SAMPLES / "block-plan.json"}), (2, {"random_plan": 0})):
+        saved = parcomp.parallelize(models.traced_block(), cost_model="time", **choice, **step).plan
+        saved.save(path)
+        assert json.loads(path.read_text())["version"] == version
+        loaded = parcomp.parallelize(models.traced_block(), plan=path, **step).plan
+        assert loaded.strategies == saved.strategies

@@ -80,7 +80,7 @@ def test_a_plan_for_other_devices_is_refused(path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"version": 2}, "version 1, not 2"),
+        ({"version": 3}, "version 1 or 2, not 3"),
         ({"format": "other"}, "no plan file"),
         ({"strategys": 1}, "did you mean 'strategies'"),
         ({"devices": "many"}, "devices must be a whole number"),
@@ -110,6 +110,6 @@ def test_each_run_reads_the_file_once_and_afresh(path, passes):
 
 
 def test_broken_json_is_located(path):
-    path.write_text(path.read_text().replace('"version": 1,', '"version": 1'))
+    path.write_text(path.read_text().replace('"version": 2,', '"version": 2'))
     with pytest.raises(ParcompError, match=r"plan.json:4:3: error: this is not valid JSON"):
         reuse(path)
