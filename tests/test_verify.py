@@ -11,10 +11,13 @@ import pytest
 import parcomp
 from parcomp.api import verify
 from parcomp.dialects import dist
+from parcomp.dialects.control import LoopBuilder
 from parcomp.engines import simulator
 from parcomp.engines.comparison import Tolerance, distance
+from parcomp.engines.inputs import complete, seeded
 from parcomp.ir.function import Function
 from parcomp.sharding.spec import numpy_dtype
+from tests.control import programs
 
 BATCH, WIDTH, CLASSES = 16, 32, 8
 SHAPES = {"w1": (WIDTH, WIDTH), "bias": (WIDTH,), "w2": (WIDTH, CLASSES)}
@@ -79,7 +82,7 @@ def data_parallel(source, precision, optimizer):
 
 
 def collectives(program):
-    ops = Function(program.lowered).ops
+    ops = Function(program.lowered).walk()
     return [op for op in ops if isinstance(op, dist.DistOp) and op.communicates]
 
 
@@ -272,3 +275,46 @@ def test_a_program_too_large_for_f64_says_so(monkeypatch):
     monkeypatch.setattr(simulator, "MAX_BYTES", 2 * 64 * 4 * 2)
     verdict = program.verify()
     assert verdict.ok and "too large to check in f64" in verdict.message
+
+
+two_results = pytest.fixture(programs.with_op_of_two_results)
+
+
+@pytest.mark.parametrize("name", programs.PROGRAMS)
+def test_loops_calls_and_ops_of_several_results(name, two_results, quick_mismatches):
+    module = programs.PROGRAMS[name]()[0]
+    program = parcomp.parallelize(module, cluster="cpu:1x2", optimizer="sgd", random_plan=1)
+    verdict = program.verify()
+    assert verdict.ok and "swamps" not in verdict.message
+    for op in collectives(program)[-3:]:
+        with planted("doubled", op):
+            assert not program.verify().ok
+
+
+def looped(dtype):
+    """Each trip looks up rows of a table, and takes a root of what the trip before left."""
+    b, loop = parcomp.Builder(), LoopBuilder()
+    shapes = ((4, 4), dtype), ((3, 4), "i32"), ((5, 4), dtype)
+    start, indices, table = (b.input(parcomp.Spec(*shape)) for shape in shapes)
+    inner, carry = loop.b, loop.carry(start)
+    rows = inner.gather(loop.invariant(table), loop.slice(indices), dims=(0,))
+    root = inner.sqrt(carry, name="root")
+    product = inner.matmul(root, rows, name="product")
+    squashed = inner.tanh(product, name="squash")
+    scan = loop.finish(b, [inner.add(root, rows)], [squashed], trips=3)
+    arguments = list(map(parcomp.Argument, ("start", "indices", "table")))
+    return parcomp.build(b, arguments, [scan.results[1]])
+
+
+def test_seeded_inputs_respect_what_a_loop_needs():
+    module = looped("f32")
+    start, indices, table = complete(Function(module), {}, {}, seeded(module, 0))
+    assert start.min() > 0 and table.min() > 0 and 0 < indices.max() < 5
+
+
+def test_a_mismatch_in_a_loop_names_the_op_and_its_run(monkeypatch):
+    pins = {"product": [[1, 2], [2, 1]], "squash": [[1, 1]]}
+    program = parcomp.parallelize(looped("bf16"), cluster="cpu:1x2", pins=pins)
+    assert program.verify().ok
+    scale_the_gradients(monkeypatch, 2)
+    assert 'differs is nn.tanh "squash", in run 1 of its 3' in program.verify().message

@@ -8,7 +8,8 @@ single-device program with noise.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +22,11 @@ from parcomp.engines.inputs import shards_of
 from parcomp.engines.interpreter import evaluate, interpret
 from parcomp.engines.rounding import NoisyEvaluator, evaluate_in_f64, scale_of, to_f64
 from parcomp.ir.attributes import Value, quoted, spec_of
+from parcomp.ir.flattening import flatten, without_calls
 from parcomp.ir.function import Function, Result
-from parcomp.ir.op import place_of
-from parcomp.ir.rewriting import Rewriter
+from parcomp.ir.op import Op, place_of
+from parcomp.ir.rewriting import copied
 from parcomp.sharding.layout import Layout
-from parcomp.sharding.rule import RESULT
 from parcomp.sharding.spec import FLOATS, ITEMSIZE, dtype_of
 
 Arrays = Sequence[np.ndarray]
@@ -38,6 +39,9 @@ _MOST_RERUNS = 16
 _GRADIENT_FLOOR = 0.01
 """A gradient that is truly zero holds only rounding noise, so in `max_error` its scale is at
 least this share of the largest gradient's."""
+
+_MOST_UNROLLED_OPS = 100_000
+"""To name an op, loops are unrolled. With more ops than this in them, that takes minutes."""
 
 _SAMPLE_SIZE = 256
 """This many elements are plenty to tell which argument a result lies close to."""
@@ -116,7 +120,7 @@ def verify(
     function = Function(lowered)
     layouts: list[Any] = [result.layout for result in function.results]
     in_f64 = None
-    if _fits_in_f64(function) and _fits_in_f64(Function(reference)):
+    if _fits_in_f64(lowered) and _fits_in_f64(reference):
         in_f64 = _Comparison(lowered, reference, layouts, arrays, None)
         if in_f64.mismatch:
             return _failure(in_f64, lowered, placed(), arrays)
@@ -136,8 +140,9 @@ def verify(
     return Verdict(True, worst, message + _caveat(as_written, in_f64))
 
 
-def _fits_in_f64(function: Function) -> bool:
-    values = [*function.inputs, *(value for op in function.ops for value in op.results)]
+def _fits_in_f64(module: ModuleOp) -> bool:
+    function = without_calls(module)
+    values = [*function.inputs, *(value for op in function.walk() for value in op.results)]
     floats = {spec_of(value).dtype for value in values}.intersection(FLOATS)
     growth = ITEMSIZE["f64"] // min(ITEMSIZE[dtype] for dtype in (*floats, "f64"))
     return simulator.bytes_needed(function) * growth <= simulator.MAX_BYTES
@@ -205,32 +210,63 @@ def _failure(
 def _first_difference(
     lowered: ModuleOp, graph: Graph, arrays: Arrays, engine: Engine | None
 ) -> str:
-    """Compares again, with the result of every op of the global program returned."""
-    function = Function(lowered)
-    nodes = {graph.name(node): node for node in graph.computed}
-    local = [op for op in function.ops if op.label in nodes]
-    placed = [nodes[op.label] for op in local]
-    comparison = _Comparison(
-        _returning(function, [op.result for op in local]),
-        _returning(graph.function, [graph.op(node).result for node in placed]),
-        [graph.layouts(node)[RESULT] for node in placed],
-        arrays,
-        engine,
-    )
-    if comparison.mismatch is None:
+    """Compares again, with loops unrolled and the results of every op of `graph` returned."""
+    if sum(trips - 1 for trips in graph.trips) > _MOST_UNROLLED_OPS:
+        return "the loops are too long to find the first op that differs"
+    nodes = {graph.name(node): node for node in graph.computed if not graph.is_port(node)}
+    local, local_ops = _unrolled(Function(lowered), nodes)
+    whole, whole_ops = _unrolled(graph.function, nodes)
+    runs: list[_Run] = []
+    local_values: list[Value] = []
+    whole_values: list[Value] = []
+    layouts: list[Layout] = []
+    for run, op in local_ops.items():
+        if run in whole_ops and len(op.results) == len(whole_ops[run].results):
+            runs += [run] * len(op.results)
+            local_values += op.results
+            whole_values += whole_ops[run].results
+            layouts += graph.boundary(nodes[run.name])[1]
+    probes = _returning(local, local_values), _returning(whole, whole_values)
+    mismatch = _Comparison(*probes, layouts, arrays, engine).mismatch
+    if mismatch is None:
         return "every op agrees, so a result's last reshard differs"
-    index = comparison.mismatch.result
-    op = graph.op(placed[index])
-    culprit = f"the first op that differs is {op.name} {quoted(op.label)}"
-    place = place_of(local[index].location)
-    return f"{culprit} at {place}" if place else culprit
+    run = runs[mismatch.result]
+    culprit = f"the first op that differs is {whole_ops[run].name} {quoted(run.name)}"
+    if place := place_of(local_ops[run].location):
+        culprit += f" at {place}"
+    trips = graph.trips[nodes[run.name]]
+    if trips > 1:
+        culprit += f", in run {run.earlier + 1} of its {trips}"
+    return culprit
+
+
+class _Run(NamedTuple):
+    """One run of an op, which in a loop has several."""
+
+    name: str
+    earlier: int
+
+
+def _unrolled(function: Function, names: Container[str]) -> tuple[Function, dict[_Run, Op]]:
+    """A copy without loops, and its op for each run of the named ops, in order."""
+    copy = Function(_returning(function, function.outputs))
+    for op in copy.walk():
+        if op.label in names:
+            op.set_attribute("original_name", op.label)  # Unrolling renames an op.
+    flatten(copy, unrolls=lambda loop: True)
+    flat, ops = Function(copy.module), {}
+    earlier: Counter[str] = Counter()
+    for op in flat.ops:
+        if name := op.attribute("original_name"):
+            op.set_attribute("original_name", None)
+            ops[_Run(name, earlier[name])] = op
+            earlier[name] += 1
+    return flat, ops
 
 
 def _returning(function: Function, values: Sequence[Value]) -> ModuleOp:
     """A copy of a program that returns these values, each as it lies on a device."""
-    rewriter = Rewriter(function)
-    for op in function.ops:
-        rewriter.copy(op)
+    rewriter = copied(function)
     specs = map(spec_of, values)
     results = [Result(layout=Layout.whole(spec.ndim), whole=spec.shape) for spec in specs]
     outputs = [rewriter.values[id(value)] for value in values]

@@ -12,9 +12,13 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp import initializers
+from parcomp.dialects.control import ScanOp
 from parcomp.dialects.nn import binary, elementwise, indexing, slicing, unary
 from parcomp.errors import ParcompError, suggest
+from parcomp.ir.attributes import Value
+from parcomp.ir.flattening import flatten
 from parcomp.ir.function import Argument, Function
+from parcomp.ir.op import Body, Op
 from parcomp.ir.rewriting import cloned
 from parcomp.ir.weights import Weights
 from parcomp.passes.training.decompose import decompose
@@ -26,7 +30,7 @@ Inputs = Mapping[str, Any] | Sequence[Any]
 MAX_ARCHIVE_BYTES = 16 << 30
 
 _NEEDS_POSITIVE = (unary.SqrtOp, unary.RsqrtOp, unary.LogOp, unary.Log1pOp)
-_KEEPS_SIGN = (binary.AddOp, binary.MulOp, binary.DivOp, elementwise.CastOp)
+_KEEPS_SIGN = (binary.AddOp, binary.MulOp, binary.DivOp, elementwise.CastOp, indexing.GatherOp)
 _KEEPS_INDEX = (elementwise.Elementwise, slicing.SliceOp, slicing.ConcatOp, slicing.PadOp)
 
 
@@ -131,16 +135,17 @@ def initial(n: int, argument: Argument, spec: Spec, seed: int = 0) -> np.ndarray
 def seeded(module: ModuleOp, seed: int) -> Callable[[int, Argument, Spec], np.ndarray]:
     """Random arguments that keep results finite. None is all zeros, which would hide faults."""
     primitives = cloned(module)
+    flatten(Function(primitives))
     decompose(Function(primitives), training=False)
     function = Function(primitives)
-    positive, bounds = _domains(function)
+    domains = _Domains(function)
     model_state = _model_state(function)
 
     def draw(n: int, argument: Argument, spec: Spec) -> np.ndarray:
         rng, key = np.random.default_rng([seed, n]), id(function.inputs[n])
         if spec.dtype not in FLOATS:
             most = 2 if spec.dtype == BOOL else int(identity("min", spec.dtype))
-            high = max(min(bounds.get(key, 10), most), 1)
+            high = max(min(domains.bounds.get(key, 10), most), 1)
             return np.asarray(rng.integers(0, high, spec.shape)).astype(numpy_dtype(spec.dtype))
         values: Any = rng.standard_normal(spec.shape, np.float32)
         if argument.like is not None:
@@ -149,7 +154,7 @@ def seeded(module: ModuleOp, seed: int) -> Callable[[int, Argument, Spec], np.nd
             values = values / math.sqrt(max(*spec.shape, spec.size / max(spec.shape)))
         elif argument.init:
             values = initial(n, argument, spec, seed) + values / 10
-        values = np.abs(values) + 0.01 if key in positive else values
+        values = np.abs(values) + 0.01 if key in domains.positive else values
         return np.asarray(values).astype(numpy_dtype(spec.dtype))
 
     return draw
@@ -168,26 +173,55 @@ def _model_state(function: Function) -> set[int]:
     }
 
 
-def _domains(function: Function) -> tuple[set[int], dict[int, int]]:
+class _Domains:
     """The values that feed a root or a logarithm, and the size of what each index looks up."""
-    positive: set[int] = set()
-    bounds: dict[int, int] = {}
-    for op in reversed(function.ops):
-        if op.declared_by != "rule":
-            continue
+
+    def __init__(self, function: Function) -> None:
+        self.positive: set[int] = set()
+        self.bounds: dict[int, int] = {}
+        self._visit(function)
+
+    def _visit(self, body: Body) -> None:
+        for op in reversed(body.ops):
+            if isinstance(op, ScanOp):
+                self._visit_loop(op)
+            else:
+                self._visit_op(op)
+
+    def _visit_op(self, op: Op) -> None:
         signature, operands = op.signature, [id(operand) for operand in op.inputs]
+        result, is_view = id(op.results[0]), signature.rule.view
         squares = len(set(operands)) < len(operands)
-        keeps = signature.rule.view or (isinstance(op, _KEEPS_SIGN) and not squares)
-        if isinstance(op, _NEEDS_POSITIVE) or (keeps and id(op.result) in positive):
-            positive.update(operands)
-        limits = {}
+        keeps_sign = is_view or (isinstance(op, _KEEPS_SIGN) and not squares)
+        if isinstance(op, _NEEDS_POSITIVE) or (keeps_sign and result in self.positive):
+            self.positive.update(operands)
         if isinstance(op, indexing.GatherOp | indexing.ScatterOp):
-            table = (
-                signature.operands[0] if isinstance(op, indexing.GatherOp) else signature.spec
-            ).shape
-            limits = {key: table[d] for key, d in zip(operands[1:], signature.attrs["dims"])}
-        elif (signature.rule.view or isinstance(op, _KEEPS_INDEX)) and id(op.result) in bounds:
-            limits = dict.fromkeys(operands, bounds[id(op.result)])
-        for key, limit in limits.items():
-            bounds[key] = min(limit, bounds.get(key, limit))
-    return positive, bounds
+            table = signature.operands[0] if isinstance(op, indexing.GatherOp) else signature.spec
+            for index, dim in zip(operands[1:], signature.attrs["dims"]):
+                self._bound(index, table.shape[dim])
+        elif (is_view or isinstance(op, _KEEPS_INDEX)) and result in self.bounds:
+            for operand in operands:
+                self._bound(operand, self.bounds[result])
+
+    def _visit_loop(self, loop: ScanOp) -> None:
+        body = loop.body
+        self._inherit(body.outputs, loop.results)
+        # What one trip needs of a carry, the trip before must yield.
+        while True:
+            before = len(self.positive), dict(self.bounds)
+            self._visit(body)
+            self._inherit(body.outputs[: loop.carries], body.inputs)
+            if before == (len(self.positive), self.bounds):
+                break
+        self._inherit(loop.inputs, body.inputs)
+
+    def _inherit(self, sources: Sequence[Value], targets: Sequence[Value]) -> None:
+        """Each source becomes its target, so it needs the same domain."""
+        for source, target in zip(map(id, sources), map(id, targets)):
+            if target in self.positive:
+                self.positive.add(source)
+            if target in self.bounds:
+                self._bound(source, self.bounds[target])
+
+    def _bound(self, value: int, limit: int) -> None:
+        self.bounds[value] = min(limit, self.bounds.get(value, limit))

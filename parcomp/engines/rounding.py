@@ -13,8 +13,8 @@ from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.dialects.nn.reductions import CumulativeOp
 from parcomp.engines.interpreter import evaluate
 from parcomp.ir.op import Signature
-from parcomp.ir.template import decomposition
-from parcomp.sharding.spec import FLOATS, numpy_dtype
+from parcomp.ir.template import replay_decomposed
+from parcomp.sharding.spec import FLOATS, dtype_of, numpy_dtype
 
 EPSILON = {"f16": 2.0**-10, "bf16": 2.0**-7, "f32": 2.0**-23, "f64": 2.0**-52}
 """The distance from 1 to the next float."""
@@ -35,9 +35,9 @@ def to_f64(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64, copy=False) if is_float(array) else array
 
 
-def evaluate_in_f64(signature: Signature, arrays: Sequence[np.ndarray]) -> np.ndarray:
+def evaluate_in_f64(signature: Signature, arrays: Sequence[np.ndarray]) -> Any:
     """One `nn` op, with f64 in the place of every float type."""
-    kind, attrs, dtype = signature.kind, signature.attrs, signature.spec.dtype
+    kind, attrs = signature.kind, signature.attrs
     declared = [spec.dtype for spec in signature.operands]
     with np.errstate(all="ignore"):
         if getattr(kind, "reads_bits", False):
@@ -50,8 +50,13 @@ def evaluate_in_f64(signature: Signature, arrays: Sequence[np.ndarray]) -> np.nd
             ]
         elif arrays and attrs.get("dtype") in FLOATS:
             attrs = attrs | {"dtype": "f64"}
-        result = np.asarray(kind.evaluate(*arrays, **attrs))
-        return result.astype(numpy_dtype("f64" if dtype in FLOATS else dtype), copy=False)
+        made = signature.results_of(kind.evaluate(*arrays, **attrs))
+        dtypes = ["f64" if spec.dtype in FLOATS else spec.dtype for spec in signature.specs]
+        results = tuple(
+            np.asarray(result).astype(numpy_dtype(dtype), copy=False)
+            for result, dtype in zip(made, dtypes, strict=True)
+        )
+    return results if len(results) > 1 else results[0]
 
 
 class NoisyEvaluator:
@@ -68,18 +73,30 @@ class NoisyEvaluator:
         self._partial_sums: dict[int, float] = {}
         """How large the partial sums of a live array typically are, by its id."""
 
-    def __call__(self, signature: Signature, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    def __call__(self, signature: Signature, arrays: Sequence[np.ndarray]) -> Any:
         if getattr(signature.kind, "decompose", None):
-            template: Any = decomposition(signature)
-            return template.replay(arrays, lambda _, step, operands: self(step, operands))[0]
-        result = (evaluate_in_f64 if self._in_f64 else evaluate)(signature, arrays)
-        if self._rng is None or signature.spec.dtype not in FLOATS or not arrays:
-            return result
+            return replay_decomposed(signature, arrays, self)
+        made = (evaluate_in_f64 if self._in_f64 else evaluate)(signature, arrays)
+        if self._rng is None or not arrays:
+            return made
+        results = tuple(
+            self._moved(signature, arrays, result, self._rng) if is_float(result) else result
+            for result in signature.results_of(made)
+        )
+        return results if len(results) > 1 else results[0]
+
+    def _moved(
+        self,
+        signature: Signature,
+        arrays: Sequence[np.ndarray],
+        result: np.ndarray,
+        rng: np.random.Generator,
+    ) -> np.ndarray:
         with np.errstate(all="ignore"):
             size, partial_sums = self._rounded_size(signature, arrays, result)
             if np.any(size):
-                reach = np.nan_to_num(self._epsilon(signature) * size, posinf=0)
-                moved = to_f64(result) + reach * self._rng.uniform(-1, 1, result.shape)
+                reach = np.nan_to_num(_epsilon(signature, result) * size, posinf=0)
+                moved = to_f64(result) + reach * rng.uniform(-1, 1, result.shape)
                 # Adding zero would lose the sign of -0.
                 result = np.where(reach == 0, result, np.asarray(moved).astype(result.dtype))
         if partial_sums:
@@ -88,26 +105,20 @@ class NoisyEvaluator:
             weakref.finalize(result, self._partial_sums.pop, id(result))
         return result
 
-    def _epsilon(self, signature: Signature) -> float:
-        if not self._in_f64:
-            dtype = signature.spec.dtype
-            # Kernels compute 16-bit floats in f32 and round once, so they miss by half as much.
-            return EPSILON[dtype] / 2 if dtype in ("f16", "bf16") else EPSILON[dtype]
-        return EPSILON["f32" if issubclass(signature.kind, CustomOp) else "f64"]
-
     def _rounded_size(
         self, signature: Signature, arrays: Sequence[np.ndarray], result: np.ndarray
     ) -> tuple[np.ndarray | float, float]:
         """How large the numbers are that get rounded, and how large the result's partial sums."""
         kind, magnitudes = signature.kind, np.abs(to_f64(result))
-        if issubclass(kind, CustomOp):
+        if issubclass(kind, CustomOp) or len(signature.specs) > 1:
+            # Nothing is known of how such an op computes, so its terms may cancel.
             return magnitudes + scale_of(result), 0.0
         carried = 0.0
         if signature.rule.linear:
             carried = max(self._partial_sums.get(id(array), 0.0) for array in arrays)
         combine = _combines_by(signature)
         if combine == "sum":
-            if all(map(_is_whole, arrays)) and scale_of(result) * self._epsilon(signature) < 1:
+            if all(map(_is_whole, arrays)) and scale_of(result) * _epsilon(signature, result) < 1:
                 return 0.0, 0.0
             # Where terms cancel, their 2-norm is how large the partial sums get.
             squares = [np.square(to_f64(x)) if is_float(x) else x for x in arrays]
@@ -128,6 +139,17 @@ class NoisyEvaluator:
         for array in arrays:
             is_exact = is_exact | (magnitudes == np.abs(to_f64(array)))
         return np.where(is_exact, 0, magnitudes), 0.0
+
+
+def _epsilon(signature: Signature, result: np.ndarray) -> float:
+    """How far one rounding may move an op's result, as a share of it."""
+    dtype = dtype_of(result)
+    if dtype in ("f16", "bf16"):
+        # Kernels compute these in f32 and round once, so they miss by half an ulp at most.
+        return EPSILON[dtype] / 2
+    if issubclass(signature.kind, CustomOp) and signature.spec.dtype != "f64":
+        return EPSILON["f32"]
+    return EPSILON[dtype]
 
 
 def _combines_by(signature: Signature) -> str | None:

@@ -15,7 +15,6 @@ from parcomp.errors import ParcompError
 from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Function
 from parcomp.ir.op import Body, Op
-from parcomp.sharding.spec import numpy_dtype
 from parcomp.support.units import show_bytes
 
 Shards = list[np.ndarray]
@@ -77,22 +76,18 @@ class Simulator:
 
     def _run_loop(self, loop: ScanOp, operands: Sequence[Shards]) -> list[Shards]:
         (carried, sliced, invariant), body = loop.roles(operands), loop.body
-        stacks = [
-            [np.empty(shape, numpy_dtype(dtype)) for _ in range(self._devices)]
-            for shape, dtype in loop.signature.specs[loop.carries :]
-        ]
-        self._allocate(_bytes_of(stacks))
+        self._allocate(sum(spec.nbytes for spec in loop.signature.specs[loop.carries :]))
+        rows: dict[int, list[Shards]] = {}
         between_trips = self._live_bytes + _bytes_of(carried)
         for trip in loop.indices:
             elements = [[shard[trip, ...] for shard in stack] for stack in sliced]
             self._live_bytes = between_trips + _bytes_of(elements)
             yielded = self._run_body(body, [*carried, *elements, *invariant], trip)
-            carried = yielded[: loop.carries]
-            for stack, element in zip(stacks, yielded[loop.carries :]):
-                for shard, row in zip(stack, element):
-                    shard[trip] = row
+            carried, rows[trip] = yielded[: loop.carries], yielded[loop.carries :]
         self._live_bytes = between_trips
-        return [*carried, *stacks]
+        # A stack takes the dtype of its rows, which an evaluator may have widened.
+        columns = zip(*(rows[trip] for trip in range(loop.trips)))
+        return [*carried, *([np.stack(shards) for shards in zip(*column)] for column in columns)]
 
     def _apply(self, op: Op, operands: list[Shards], trip: int) -> list[Shards]:
         signature, ranks = op.signature, range(self._devices)
