@@ -20,7 +20,8 @@ Options, passes and ops. `python docs/make_reference.py` writes this page from t
 
 An option `some_name` is the flag `--some-name`, a keyword of `parcomp.Options` and
 `parcomp.parallelize`, an argument of any pass, and a key of a module's `parcomp.options`. A switch
-also has the flag `--no-some-name`. The caller's options win over the module's.
+also has the flag `--no-some-name`. The caller's options win over the module's. Of the commands,
+only `parcomp-opt` has the flags of the group Pipeline.
 """
 
 OPS = """\

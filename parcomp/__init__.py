@@ -14,8 +14,11 @@ __version__ = "0.1.0"
 _HOMES = {
     "ir.builder": ("Builder",),
     "dialects.custom": ("register_op",),
+    "dialects.nn.sources": ("constant_of",),
     "ir.function": ("Argument",),
     "dialects.optimizers": ("SGD", "Adam", "AdamW", "Momentum"),
+    "ir.attributes": ("spec_of",),
+    "ir.replacing": ("replace_op",),
     "ir.parser": ("parse",),
     "ir.printer": ("to_text",),
     "engines.comparison": ("Verdict",),

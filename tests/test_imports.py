@@ -19,7 +19,7 @@ LAYERS = [
     "api.options",
     "search",
     "api.plan_format",
-    "api.plan_file",
+    "api.plan_file engines.interpreter",
     "passes",
     "engines",
     "importers api.plan",

@@ -20,6 +20,9 @@ from parcomp.passes.planning.strategies import (
     RandomStrategiesPass,
     SearchStrategiesPass,
 )
+from parcomp.passes.simplifying.canonicalize import CanonicalizePass
+from parcomp.passes.simplifying.cse import CommonSubexpressionPass
+from parcomp.passes.simplifying.dce import DeadCodePass
 from parcomp.passes.training.apply_optimizer import ApplyOptimizerPass
 from parcomp.passes.training.autodiff import AutodiffPass
 from parcomp.passes.training.decompose import DecomposePass
@@ -49,5 +52,8 @@ PASSES: dict[str, type[Pass]] = {
         VerifyLoweredPass,
         InlinePass,
         UnrollPass,
+        CanonicalizePass,
+        CommonSubexpressionPass,
+        DeadCodePass,
     )
 }

@@ -19,6 +19,7 @@ from parcomp.dialects.nn.base import Composite
 from parcomp.errors import ParcompError
 from parcomp.ir import verifier
 from parcomp.ir.builder import paused_collector
+from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Function
 from parcomp.ir.op import Signature
 from parcomp.ir.rewriting import cloned
@@ -92,7 +93,7 @@ def _steps(manager: PassManager, module: ModuleOp, options: Options) -> Iterator
 
 def _decisions(function: Function) -> tuple:
     """All that the price of a plan depends on."""
-    graph = Graph(function)
+    graph = Graph(without_calls(function.module))
     return graph.signatures, graph.operands, graph.outputs, graph.phases, graph.placements
 
 

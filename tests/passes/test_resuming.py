@@ -9,10 +9,13 @@ import parcomp
 from fuzz.programs import random_case
 from parcomp import Objective, ParcompError
 from tests.commands import MLP, SMALL, call, chain
+from tests.control import programs
 
 SAMPLES = Path(__file__).parents[1] / "formats" / "v1"
 LOWERING = ["shard", "insert-collectives", "fuse-collectives", "verify-lowered"]
 TIME = {"cluster": "a100:2x2"}
+
+custom_op = pytest.fixture(autouse=True, scope="module")(programs.with_op_of_two_results)
 
 NORMED = """\
 func.func @main(%x: tensor<8x16xf32> {nn.role = "batch"}, \
@@ -112,6 +115,13 @@ def test_random_programs_resume(seed):
     if options.pop("gradients", False):
         options["objectives"] = [Objective(loss=None)]
     check_resuming(case.module, options, stopping=False)
+
+
+@pytest.mark.parametrize("options", [{"devices": 4}, TIME])
+@pytest.mark.parametrize("name", programs.PROGRAMS)
+def test_programs_with_loops_and_calls_resume(name, options):
+    options = {**options, "train": True, "random_plan": 1}
+    check_resuming(programs.PROGRAMS[name]()[0], options, stopping=False)
 
 
 def gathers(program):

@@ -77,6 +77,16 @@ def is_zero(value: Value) -> bool:
     return isinstance(value.owner, ConstantOp) and not any(value.owner.signature.attrs["value"])
 
 
+def constant_of(value: Value) -> np.ndarray | None:
+    """The elements of a value that an `nn.constant` gives; None for any other value."""
+    op = value.owner
+    if not isinstance(op, ConstantOp):
+        return None
+    # The properties are current even in the middle of a pass that changes them.
+    attrs: Any = op.properties
+    return ConstantOp.evaluate(**{key: attribute.data for key, attribute in attrs.items()})
+
+
 @register
 class IotaOp(TensorOp):
     """Each element is its own index along `dim`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar
 
 from parcomp.analysis.graph import Graph
@@ -12,6 +12,9 @@ from parcomp.api.options import Options
 from parcomp.cost.cluster import Cluster
 from parcomp.cost.prices import DEFAULT_BUCKET_BYTES
 from parcomp.ir.function import Function
+from parcomp.passes.base import Pass
+from parcomp.passes.control_flow import UnrollPass
+from parcomp.passes.lowering.shard import ShardPass
 from parcomp.passes.settings import Lowering
 from parcomp.search.classic import search as classic
 from parcomp.search.classic.collectives import Priced, priced_collectives
@@ -33,6 +36,10 @@ class CostModel(ABC):
 
     def __init__(self, options: Options) -> None:
         self.options = options
+
+    @abstractmethod
+    def prerequisites(self) -> Sequence[Pass]:
+        """The passes that remove the ops which it cannot price."""
 
     @abstractmethod
     def lowering(self) -> Lowering:
@@ -65,6 +72,9 @@ class CostModel(ABC):
 class ClassicModel(CostModel):
     name = "classic"
     plans_whole_step = False
+
+    def prerequisites(self) -> Sequence[Pass]:
+        return (UnrollPass(),)
 
     def lowering(self) -> Lowering:
         return Lowering(
@@ -99,6 +109,9 @@ class TimeModel(CostModel):
         super().__init__(options)
         assert options.cluster is not None
         self.cluster = options.cluster
+
+    def prerequisites(self) -> Sequence[Pass]:
+        return ShardPass().prerequisites()
 
     def lowering(self) -> Lowering:
         return Lowering(

@@ -11,6 +11,7 @@ from parcomp.analysis.strategies import check_counts
 from parcomp.api.options import default_of
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import convert, quoted
+from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Function
 from parcomp.ir.op import require
 from parcomp.passes.base import Pass
@@ -29,7 +30,7 @@ def split_pins(function: Function, pins: Mapping[str, Any], resumes: bool) -> tu
     if not pins:
         return {}, {}
     arguments = {argument.name: argument for argument in function.arguments}
-    origins = {op.origin for op in function.walk()}
+    origins = {op.origin for op in without_calls(function.module).walk()}
 
     def is_written(name: str) -> bool:
         if name in arguments:

@@ -90,9 +90,9 @@ def price(module: ModuleOp, options: Options) -> Pricing:
             f"{model.cluster.name}; give that cluster to see its plan",
             Function(module).place,
         )
-    if model.plans_whole_step:
-        needed = [step for step in ShardPass().prerequisites() if step.is_needed(Function(module))]
-        run_passes(needed, module)
+    for step in model.prerequisites():
+        if step.is_needed(Function(module)):
+            run_passes([step], module)
     graph = Graph(Function(module))
     for node in graph.computed:
         graph.placements[node] = graph.placements[node] or graph.signatures[node].rule.replicated

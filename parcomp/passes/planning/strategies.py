@@ -16,8 +16,6 @@ from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.passes.base import Pass
-from parcomp.passes.control_flow import UnrollPass
-from parcomp.passes.lowering.shard import ShardPass
 from parcomp.passes.planning.cost_models import CostModel, cost_model_of
 from parcomp.passes.planning.pricing import Pricing, complete, record
 from parcomp.search.random_plan import place_randomly
@@ -62,7 +60,7 @@ class StrategyPass(Pass):
         return cost_model_of(self.options)
 
     def prerequisites(self) -> Sequence[Pass]:
-        return ShardPass().prerequisites() if self.model.plans_whole_step else (UnrollPass(),)
+        return self.model.prerequisites()
 
     def place(self, graph: Graph) -> None:
         """Decides what this pass decides before the cost model has its say."""

@@ -1,0 +1,1 @@
+"""The passes that simplify a module without changing any result."""
