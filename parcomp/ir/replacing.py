@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from xdsl.ir import Operation
 from xdsl.pattern_rewriter import PatternRewriter
@@ -31,12 +32,12 @@ def replace_op(
         raise ParcompError(f"{op.name} cannot be replaced; give an nn or dist op")
     b = Builder()
     b.location = op.location
-    inherited = {key: op.attributes[key] for key in ("phase", "scope") if key in op.attributes}
+    inherited = {key: value for key, value in op.attributes.items() if key in ("phase", "scope")}
     if op.origin:
         inherited["origin"] = literal_attribute("origin", op.origin)
     b.attributes = inherited
     made = build(b)
-    results = list(made) if isinstance(made, list | tuple) else [made]
+    results: list[Any] = list(made) if isinstance(made, list | tuple) else [made]
     if not all(isinstance(value, Value) for value in results):
         raise op.error(f"its replacement is {made!r}; return a value for each result")
     if [value.type for value in results] != list(op.result_types):

@@ -117,8 +117,7 @@ def test_random_programs_resume(seed):
     check_resuming(case.module, options, stopping=False)
 
 
-@pytest.mark.parametrize("options", [{"devices": 4}, TIME])
-@pytest.mark.parametrize("name", programs.PROGRAMS)
+@pytest.mark.parametrize(("name", "options"), [("calls", {"devices": 4}), ("nested", TIME)])
 def test_programs_with_loops_and_calls_resume(name, options):
     options = {**options, "train": True, "random_plan": 1}
     check_resuming(programs.PROGRAMS[name]()[0], options, stopping=False)

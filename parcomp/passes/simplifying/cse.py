@@ -32,7 +32,7 @@ def _structure(body: Body) -> Hashable:
 
 
 def _is_repeated_on_purpose(op: Op, is_local: bool) -> bool:
-    """Lowering shares all the copies that it should. It makes the others to free them in between."""
+    """Lowering shares the copies that it should, and repeats others to free them in between."""
     if isinstance(op, DistOp) and op.inputs:
         return True
     return is_local and not op.inputs and bool(op.signature.spec.shape)

@@ -1,4 +1,4 @@
-"""The rewrites of `canonicalize`. Each keeps every element, the sign of a zero, and the gradient."""
+"""The rewrites of `canonicalize`. Each keeps all elements, the sign of zero, and the gradient."""
 
 from __future__ import annotations
 
