@@ -21,5 +21,5 @@ func.func @main(
 // CHECK: %matmul_1 = nn.matmul {{.*}} : (tensor<8x16xf32>, tensor<16x4xf32>)
 // CHECK: %cast_0 = nn.cast {{.*}} : (tensor<8x4xf32>)
 // CHECK: %cast_1 = nn.cast {{.*}} : (tensor<4x16xf32>)
-// CHECK: %matmul_2 = nn.matmul {{.*}} : (tensor<8x4xf16>, tensor<4x16xf16>)
+// CHECK: %matmul_2 = nn.dot {{.*}} : (tensor<8x4xf16>, tensor<4x16xf16>) -> tensor<8x16xf32>
 // CHECK: dist.all_reduce {{.*}} over [8:1]

@@ -24,6 +24,7 @@ from parcomp.sharding.layout import MAX_DEVICES
 from parcomp.support.units import parse_bytes
 
 MODES = ("auto", "semi-auto", "propagate", "data-parallel")
+PRECISIONS = ("f32", "bf16-mixed", "bf16")
 DEFAULT_PRESET = "a100"
 
 Check = Callable[[str, Any], Any]
@@ -189,6 +190,9 @@ class Options:
     train: bool = _training(False, _switch, "turn a module that returns a loss into its step")
     optimizer: Optimizer | None = _training(
         None, _optimizer, f"{', '.join(OPTIMIZERS)}; implies train, whose default is sgd"
+    )
+    precision: str | None = _training(
+        None, _word(*PRECISIONS), f"{', '.join(PRECISIONS)}; else a model keeps its dtypes"
     )
     learning_rate: float | None = _training(None, _number(0), "replaces the optimizer's own")
     clip_norm: float | None = _training(None, _number(0), "the most for the gradients' joint norm")

@@ -105,6 +105,10 @@ def _manager(args: argparse.Namespace) -> PassManager:
         return PassManager(passes, options)
     if not passes and objectives_of(options):
         passes = [kind.name for kind in training_passes(options)]
+        # A module may bring its own precision.
+        passes.insert(0, "set-precision")
+    elif options.precision and "set-precision" not in args.passes:
+        passes.insert(0, "set-precision")
     if options.pins and "apply-pins" not in args.passes:
         passes.insert(0, "apply-pins")
     if options.rank is not None and "specialize" not in args.passes:

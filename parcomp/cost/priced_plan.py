@@ -8,7 +8,7 @@ from typing import NamedTuple
 from parcomp.cost.node_info import NodeInfo, Role
 from parcomp.cost.prices import Price, Prices
 from parcomp.cost.value_groups import GroupLayouts, ValueGroup
-from parcomp.sharding.layout import Layout
+from parcomp.sharding.layout import Layout, held_spec
 from parcomp.sharding.routes import Route, route
 from parcomp.sharding.rule import Placement
 
@@ -52,7 +52,7 @@ def price_plan(
         source = layouts[values.producer][producer.value_slot]
         wants = tuple([(use.needs(layouts), use.phase) for use in values.uses])
         if any([layout != source for layout, _ in wants]):
-            spec = producer.spec
+            spec = held_spec(producer.spec, source)
             taken = route(spec.shape, source, wants)
             hop_prices = [
                 prices.reshard(spec, before, after, producer.bucketed)

@@ -10,9 +10,10 @@ from functools import cache
 from typing import NamedTuple
 
 from parcomp.cost.cluster import Cluster
+from parcomp.dialects.nn.widening import MATRIX_PRODUCTS
 from parcomp.ir.op import Signature
 from parcomp.sharding.halo import reach
-from parcomp.sharding.layout import Axes, Layout, count, group, is_even, shard_bytes
+from parcomp.sharding.layout import Axes, Layout, count, group, held_spec, is_even, shard_bytes
 from parcomp.sharding.reshard import plan_reshard
 from parcomp.sharding.routes import Traffic, reshard_traffic
 from parcomp.sharding.rule import RESULT, Placement
@@ -81,7 +82,7 @@ class Prices:
     def __init__(self, cluster: Cluster, bucket_bytes: int | None = None) -> None:
         self.cluster = cluster
         self.bucket_bytes = bucket_bytes or DEFAULT_BUCKET_BYTES
-        self.shard_bytes = cache(shard_bytes)
+        self.shard_bytes = cache(lambda spec, layout: shard_bytes(held_spec(spec, layout), layout))
         self.op = cache(self._op)
         self.reshard = cache(self._reshard)
         self._fan_outs = cache(self._count_fan_outs)
@@ -112,7 +113,7 @@ class Prices:
         """A `bucketed` reduction shares its latency with the other gradients of its bucket."""
         if source == target:
             return Price()
-        itemsize = ITEMSIZE[spec.dtype]
+        itemsize = ITEMSIZE[held_spec(spec, source).dtype]
         communication = bytes_sent = saved_latency = 0.0
         for collective in reshard_traffic(spec.shape, source, target):
             latency, transfer = self.collective(collective, itemsize)
@@ -139,7 +140,11 @@ class Prices:
         accessed = zip(self._accessed_bytes(signature, layouts), materialized)
         seconds = sum(size for size, in_memory in accessed if in_memory) / cluster.memory_bandwidth
         if rule.flops:
-            rate = cluster.rate(signature.operands[0].dtype)
+            multiplied = signature.operands[0]
+            if signature.kind not in MATRIX_PRODUCTS:
+                # Other products give f32 only by running in it.
+                multiplied = held_spec(multiplied, layouts[RESULT])
+            rate = cluster.rate(multiplied.dtype)
             seconds = max(seconds, rule.flops * rule.share(placement) / rate)
         borders = [
             self._borders(signature, slot, layouts[slot]) for slot in range(len(signature.operands))
@@ -154,7 +159,7 @@ class Prices:
         written = self.shard_bytes(signature.spec, layouts[RESULT])
         if not signature.rule.reduced:
             # An op such as a slice reads no more elements than it writes.
-            elements = written // ITEMSIZE[signature.spec.dtype]
+            elements = written // ITEMSIZE[held_spec(signature.spec, layouts[RESULT]).dtype]
             operands = zip(read, signature.operands)
             read = [min(size, elements * ITEMSIZE[spec.dtype]) for size, spec in operands]
         return [*read, written]

@@ -13,6 +13,7 @@ from parcomp.cost.node_info import NodeInfo, Role
 from parcomp.cost.priced_plan import PricedPlan, Resharding
 from parcomp.cost.prices import Prices
 from parcomp.cost.value_groups import Use, ValueGroup
+from parcomp.sharding.layout import held_spec
 
 
 class Peak(NamedTuple):
@@ -163,7 +164,7 @@ class StepMemory:
         return copies
 
     def _copy_buffers(self, resharding: Resharding, copies: list[Lifetimes]) -> Iterator[_Buffers]:
-        spec, hops = resharding.producer.spec, resharding.route.hops
+        spec, hops = held_spec(resharding.producer.spec, resharding.source), resharding.route.hops
         for (first, last), (_, layout), price in zip(copies, hops, resharding.hop_prices):
             yield _Buffers(first, last, self._prices.shard_bytes(spec, layout))
             if price.scratch_bytes:

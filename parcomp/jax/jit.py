@@ -75,6 +75,8 @@ class Parallelized:
         self._options = (options.pop("options", None) or Options()).replace(**options)
         if objectives_of(self._options):
             raise ParcompError("a JAX function is the whole step; use jax.grad in it, not train")
+        if self._options.precision:
+            raise ParcompError("a JAX function is the whole step; cast in it, and drop precision")
         self._plans: dict[Any, Planned] = {}
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

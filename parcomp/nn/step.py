@@ -16,6 +16,7 @@ from parcomp.nn.parameter import Parameter
 from parcomp.nn.recording import blaming_user, user_error
 from parcomp.nn.tracing import Traced, record, refilled
 from parcomp.passes import manager
+from parcomp.passes.training.set_precision import require_weights_kept
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.shards import assemble, cut
 from parcomp.sharding.spec import Spec, numpy_dtype
@@ -36,10 +37,12 @@ def parallelize(
     unless `training` says otherwise. `seed` is for the parameters that are not initialised yet.
     """
     with blaming_user():
+        options = (options or Options()).replace(**overrides)
         if training is None:
-            training = bool(objectives_of((options or Options()).replace(**overrides)))
+            training = bool(objectives_of(options))
         traced = record(model, inputs, training)
-        return Step(traced, manager.parallelize(traced.module, options, **overrides), seed, engine)
+        require_weights_kept(Function(traced.module), options.precision)
+        return Step(traced, manager.parallelize(traced.module, options), seed, engine)
 
 
 class Step:

@@ -26,6 +26,7 @@ from parcomp.passes.simplifying.dce import DeadCodePass
 from parcomp.passes.training.apply_optimizer import ApplyOptimizerPass
 from parcomp.passes.training.autodiff import AutodiffPass
 from parcomp.passes.training.decompose import DecomposePass
+from parcomp.passes.training.set_precision import SetPrecisionPass
 
 AUTO_PARALLEL = "auto-parallel"
 """In a pipeline, this name stands for all the passes of `--auto-parallel`."""
@@ -41,6 +42,7 @@ PASSES: dict[str, type[Pass]] = {
         RandomStrategiesPass,
         LoadPlanPass,
         AssignBucketsPass,
+        SetPrecisionPass,
         DecomposePass,
         AutodiffPass,
         ApplyOptimizerPass,

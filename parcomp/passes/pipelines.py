@@ -38,6 +38,7 @@ from parcomp.passes.settings import record_lowering, resolve
 from parcomp.passes.training.apply_optimizer import ApplyOptimizerPass
 from parcomp.passes.training.autodiff import AutodiffPass
 from parcomp.passes.training.decompose import DecomposePass
+from parcomp.passes.training.set_precision import PRECISION, SetPrecisionPass
 
 _BY_MODE: dict[str, type[Pass]] = {
     "auto": SearchStrategiesPass,
@@ -190,12 +191,18 @@ def auto_parallel(function: Function, given: Options) -> list[Stage]:
     def stages(kinds: Sequence[type[Pass]]) -> list[Stage]:
         return [Stage(kind, given) for kind in kinds]
 
+    is_step = any(op.phase == "backward" for op in function.ops)
+    if is_step and not objectives_of(given) and given.start_after is None:
+        # The module's own options asked for the step that it has become.
+        given = given.replace(train=False)
     options = resolve(function, given)
+    precision = [SetPrecisionPass] if options.precision else []
     if not cost_model_of(options).plans_whole_step:
-        return stages([*_forward_planning(options), *_lowering(options)])
+        return stages([*precision, *_forward_planning(options), *_lowering(options)])
     resumes = options.start_after is not None
     written, made = split_pins(function, options.pins, resumes)
     pipeline = [
+        *stages(precision),
         Stage(ApplyPinsPass, given.replace(pins=written)),
         *stages(training_passes(options)),
     ]
@@ -243,6 +250,8 @@ def check_skipped(stages: Sequence[Stage], function: Function) -> None:
             continue
         if issubclass(step, StrategyPass):
             done = SUMMARY in function.module.attributes
+        elif step is SetPrecisionPass:
+            done = PRECISION in function.module.attributes
         elif step is AutodiffPass and trainable:
             done = any(result.partner is not None for result in function.results)
         elif step is ApplyOptimizerPass and trainable:

@@ -227,3 +227,10 @@ def is_plain(shape: Dims, layout: Layout) -> bool:
 
 def shard_bytes(spec: Spec, layout: Layout) -> int:
     return Spec(layout.local_shape(spec.shape), spec.dtype).nbytes
+
+
+def held_spec(spec: Spec, layout: Layout) -> Spec:
+    """The parts of an f16 sum or product are f32, as one may overflow where the whole fits."""
+    if spec.dtype == "f16" and layout.partial and layout.reduce in ("sum", "prod"):
+        return spec._replace(dtype="f32")
+    return spec

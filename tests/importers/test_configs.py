@@ -44,7 +44,7 @@ def assert_matches_eager(module, model):
             parameter += torch.randn_like(parameter) / 10
     loss = model(**{key: torch.tensor(array) for key, array in inputs.items()}).loss
     loss.backward()
-    options = {"devices": 1, "objectives": parcomp.Objective()}
+    options = {"devices": 1, "precision": "f32", "objectives": parcomp.Objective()}
     program = parcomp.parallelize(module, cost_model="classic", mode="data-parallel", **options)
     own = dict(model.named_parameters(remove_duplicate=False))
     names = [a.name for a in Function(module).arguments if a.role == "parameter"]

@@ -211,3 +211,18 @@ def test_misuse_is_refused_before_any_collective():
     ] * dist.get_rank():
         with pytest.raises(ParcompError, match=message):
             attempt()
+
+
+@on_ranks(4)
+def test_mixed_precision_keeps_the_models_own_dtypes():
+    plain, inputs = made(Perceptron).float(), [x.float() for x in batch(Perceptron)]
+    model = parallelize(made(Perceptron).float(), inputs, precision="bf16-mixed")
+    outputs = [m(*inputs) for m in (model, plain)]
+    assert not torch.equal(*outputs)
+    assert_close(*outputs, atol=0.03, rtol=0.03)
+    for output in outputs:
+        loss_of(output).backward()
+    for (name, shard), whole in zip(model.named_parameters(), plain.parameters(), strict=True):
+        assert_close(model.whole(name, shard.grad), whole.grad, atol=0.03, rtol=0.03)
+    with pytest.raises(ParcompError, match="precision bf16 holds weights in bf16"):
+        parallelize(plain, inputs, precision="bf16")

@@ -18,7 +18,9 @@ from parcomp.sharding.spec import FLOATS, NUMBERS, DType, Pairs, Spec, numpy_dty
 Labels = Sequence[Hashable]
 
 
-def einsum(b: Builder, x: Value, xs: Labels, y: Value, ys: Labels, out: Labels) -> Value:
+def einsum(
+    b: Builder, x: Value, xs: Labels, y: Value, ys: Labels, out: Labels, dtype: DType | None = None
+) -> Value:
     """A product of labelled tensors. Dims labelled 1 have size 1 and take no part."""
     out = [label for label in out if label != 1]
     x, y = (
@@ -34,13 +36,13 @@ def einsum(b: Builder, x: Value, xs: Labels, y: Value, ys: Labels, out: Labels) 
         and free[-1] in ys
         and [*batch, *sorted(free, key=xs.__contains__)] == out != batch + free
     ):
-        return einsum(b, y, ys, x, xs, out)
+        return einsum(b, y, ys, x, xs, out, dtype)
     product = b.dot(
         x,
         y,
         batch=tuple((xs.index(label), ys.index(label)) for label in batch),
         contract=tuple((xs.index(label), ys.index(label)) for label in shared if label not in out),
-        dtype=spec_of(x).dtype,
+        dtype=dtype or spec_of(x).dtype,
     )
     return b.permuted(product, [(batch + free).index(label) for label in out])
 
@@ -159,5 +161,10 @@ class MatmulOp(TensorOp):
 
     @staticmethod
     def decompose(b: Builder, x: Value, y: Value, **attrs: bool) -> Value:
-        xs, ys, out, _ = _matmul_factors(spec_of(x), spec_of(y), **attrs)
-        return einsum(b, x, xs, y, ys, out)
+        return matmul_in(b, spec_of(x).dtype, x, y, **attrs)
+
+
+def matmul_in(b: Builder, dtype: DType, x: Value, y: Value, **attrs: bool) -> Value:
+    """`matmul` as a `dot` that gives `dtype`."""
+    xs, ys, out, _ = _matmul_factors(spec_of(x), spec_of(y), **attrs)
+    return einsum(b, x, xs, y, ys, out, dtype)

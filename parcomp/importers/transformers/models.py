@@ -25,7 +25,7 @@ from parcomp.importers.transformers.masks import without_plain_masks
 from parcomp.importers.transformers.starting_values import starting_values
 from parcomp.ir.function import Function
 
-DEFAULT_OPTIONS = {"optimizer": "adamw"}
+DEFAULT_OPTIONS = {"optimizer": "adamw", "precision": "bf16-mixed"}
 
 _HEADS = (
     (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, "AutoModelForSeq2SeqLM"),

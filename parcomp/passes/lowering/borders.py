@@ -20,6 +20,14 @@ def local_op(
     b: Builder, signature: Signature, layouts: tuple[Layout, ...], operands: Sequence[Value]
 ) -> Any:
     """The shard of the op's result, or a tuple of them, from the shards of its operands."""
+    kind: Any = signature.kind
+    shards = with_borders(b, signature, layouts, operands)
+    return kind.localize(b, Site(signature, layouts), *shards, **signature.attrs)
+
+
+def with_borders(
+    b: Builder, signature: Signature, layouts: tuple[Layout, ...], operands: Sequence[Value]
+) -> list[Value]:
     rule, shards = signature.rule, list(operands)
     for slot, (spec, layout) in enumerate(zip(signature.operands, layouts)):
         for d, axes in enumerate(layout.dims):
@@ -29,8 +37,7 @@ def local_op(
                 factor in rule.reduced for _, factor in rule.slots[slot][d]
             ):
                 shards[slot] = masked(b, shards[slot], d, spec.shape[d], axes, rule.reduce)
-    kind: Any = signature.kind
-    return kind.localize(b, Site(signature, layouts), *shards, **signature.attrs)
+    return shards
 
 
 def _offset(b: Builder, axes: Axes, step: int) -> Value:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from parcomp.analysis.graph import Graph, Loop
 from parcomp.dialects.control import LoopBuilder
 from parcomp.dialects.nn.base import TensorOp
+from parcomp.dialects.nn.elementwise import CastOp
 from parcomp.dialects.nn.sources import is_zero
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
@@ -18,9 +19,10 @@ from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.lowering.base import LoweringPass
 from parcomp.passes.lowering.borders import local_op
+from parcomp.passes.lowering.wide_parts import runs_in_f32, wide_part
 from parcomp.passes.settings import Lowering
 from parcomp.passes.training.decompose import DecomposePass
-from parcomp.sharding.layout import Layout, is_plain
+from parcomp.sharding.layout import Layout, held_spec, is_plain
 from parcomp.sharding.rule import RESULT
 from parcomp.sharding.spec import Spec
 
@@ -47,14 +49,17 @@ class _Sharder:
     def laid_out(self, node: int, layout: Layout, phase: str, user: str) -> Value:
         """The shard of a value under `layout`, for a use in `phase`."""
         if self.graph.is_source(node):
-            return self._source(node, layout, phase, user)
+            return self._held(node, self._source(node, layout, phase, user), layout)
         held = self.graph.layout(node)
         if held == layout:
             return self.shards[node]
         if (node, layout, phase) not in self._copies:
             copy = self._reshard(node, self.shards[node], held, layout, phase, user)
-            self._copies[node, layout, phase] = copy
+            self._copies[node, layout, phase] = self._held(node, copy, layout)
         return self._copies[node, layout, phase]
+
+    def _held(self, node: int, shard: Value, layout: Layout) -> Value:
+        return self.b.to(shard, held_spec(self.graph.spec(node), layout).dtype)
 
     def _source(self, node: int, layout: Layout, phase: str, user: str) -> Value:
         signature = self.graph.signatures[node]
@@ -96,9 +101,9 @@ class _Sharder:
         node = graph.node_of(op.result)
         nodes = range(node, node + len(op.results))
         if self.needed[node] and op.inputs:
-            self.shards.update(
-                zip(nodes, self._local(op, graph.layouts(node), self._operands(node)))
-            )
+            shards = self._local(op, graph.layouts(node), self._operands(node))
+            for result, shard in zip(nodes, shards):
+                self.shards[result] = self._held(result, shard, graph.layout(result))
         return nodes
 
     def _local(self, op: Op, layouts: tuple[Layout, ...], shards: list[Value]) -> Sequence[Value]:
@@ -109,10 +114,13 @@ class _Sharder:
         if any(pending):
             key, axes = ("pending", pending[0]) if len(pending) == 1 else ("pending_each", pending)
             attributes[key] = literal_attribute(key, axes)
+        build = wide_part if runs_in_f32(signature, layouts) else local_op
+        if build is local_op and any(pending) and not isinstance(op, CastOp):
+            shards = [b.to(x, spec.dtype) for x, spec in zip(shards, signature.operands)]
         if local := self._plain.get((signature, layouts)):
             return b.emit_op(local, shards, attributes).results
         previous = b.block.last_op
-        values = signature.results_of(local_op(b, signature, layouts, shards))
+        values = signature.results_of(build(b, signature, layouts, shards))
         for value, layout, spec in zip(values, results, signature.specs):
             assert spec_of(value).shape == layout.local_shape(spec.shape), op.name
         made = values[0].owner
@@ -164,7 +172,7 @@ class ShardPass(LoweringPass):
     A `dist.reshard` stands wherever a use needs another layout than its operand has. Padding is
     masked before a reduction, a window fetches its halo, and an op whose result is a pending
     reduction is marked `pending`. If `dist.lowering` says `regather`, each reshard's `scope` is
-    its phase.
+    its phase. The parts of a pending f16 sum or product are f32, and are rounded once combined.
     """
 
     name = "shard"

@@ -10,11 +10,12 @@ from parcomp.analysis.graph import Graph, Loop
 from parcomp.dialects.control import LoopBuilder
 from parcomp.dialects.nn.base import widened
 from parcomp.errors import ParcompError
-from parcomp.ir.attributes import Value
+from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
 from parcomp.ir.op import Op, Signature, literal_attribute
 from parcomp.ir.template import Template, trace
 from parcomp.passes.training.expansion import expand
+from parcomp.passes.training.wide_gradients import weight_copies, with_wide_outputs
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import FLOATS, Spec
 
@@ -74,6 +75,7 @@ class Backward:
         self.grads: dict[int, Value] = {}
         self.placed = all(graph.placements[node] for node in graph.computed)
         self._sums: dict[int, int] = {}
+        self._weight_copies = weight_copies(graph.function)
 
     def emit(
         self,
@@ -93,7 +95,7 @@ class Backward:
             self._sums[node] = self._sums.get(node, 0) + 1
             name = f"{self.graph.name(node)}{self.suffix}.sum{self._sums[node]}"
             held, terms = self.graph.layout(node).without_partial, [self.grads[node], grad]
-            template, origin = _sum(self.graph.spec(node)), self.graph.origin(node)
+            template, origin = _sum(spec_of(grad)), self.graph.origin(node)
             (total,) = self.emit(template, terms, name, origin, [held, held], [held])
             assert total is not None
             grad = total
@@ -119,12 +121,18 @@ class Backward:
         results, operands = range(node, node + len(op.results)), graph.operands[node]
         if not any(map(self._is_reached, results)):
             return
+        if op.result in self._weight_copies:
+            self.add(operands[0], self.take(node))
+            return
         if getattr(op, "vjp", None) is None:
             raise op.error("has no gradient; put nn.stop_gradient after it, or give it a vjp")
         try:
             template = _gradients(op.signature, tuple(self.active[x] for x in operands))
         except ParcompError as error:
             raise op.error(error.message) from None
+        if not self._weight_copies.isdisjoint(op.inputs):
+            wide = tuple(x in self._weight_copies for x in op.inputs)
+            template = with_wide_outputs(template, wide)
         self.b.location = op.location
         inputs = list(map(self.take, results))
         for value in (*op.results, *op.inputs):

@@ -46,6 +46,8 @@ def _matmul(op: Signature, x: str, y: str, *, transpose_a: bool, transpose_b: bo
 @entry("dot")
 def _dot(op: Signature, x: str, y: str, *, batch: Pairs, contract: Pairs, dtype: DType) -> str:
     left, right = (spec.ndim for spec in op.operands)
+    if not batch and op.operands[0].dtype in ("f16", "bf16") and dtype == "f32":
+        return call("tensordot_in_f32", x, y, contract=contract)
     if not batch and len(contract) == 1 and left == right == 2:
         ((i, j),) = contract
         return _matmul(op, x, y, transpose_a=i == 0, transpose_b=j == 1)  # type: ignore[return-value]

@@ -1,0 +1,231 @@
+"""Choosing the dtypes of a model before it becomes a step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import ml_dtypes
+import numpy as np
+
+from parcomp.dialects.custom import CustomOp
+from parcomp.dialects.nn.elementwise import CastOp
+from parcomp.dialects.nn.indexing import GatherOp
+from parcomp.dialects.nn.normalization import BatchNormOp
+from parcomp.dialects.nn.reductions import CumulativeOp, ReduceMeanOp, ReduceProdOp, ReduceSumOp
+from parcomp.dialects.nn.sources import ConstantOp
+from parcomp.errors import ParcompError
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.builder import Builder
+from parcomp.ir.function import Function
+from parcomp.ir.op import Op, Signature, signature_of
+from parcomp.passes.base import Pass
+from parcomp.passes.control_flow import UnrollPass
+from parcomp.sharding.spec import FLOATS, ITEMSIZE, DType, numpy_dtype
+
+PRECISION = "parcomp.precision"
+"""The module attribute that says what this pass has done."""
+
+_ACCUMULATING = (ReduceSumOp, ReduceMeanOp, ReduceProdOp, CumulativeOp)
+_LARGEST_BF16 = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+
+
+def weight_dtype(precision: str) -> DType:
+    return "bf16" if precision == "bf16" else "f32"
+
+
+def require_weights_kept(function: Function, precision: str | None) -> None:
+    """For a caller whose weights live outside the module, and so keep their dtype."""
+    if precision is None:
+        return
+    wanted = weight_dtype(precision)
+    for argument, spec in zip(function.arguments, function.input_specs):
+        if argument.role == "parameter" and spec.dtype in FLOATS and spec.dtype != wanted:
+            raise ParcompError(
+                f"precision {precision} holds weights in {wanted}, but {argument.name} is "
+                f"{spec.dtype}; convert the model first"
+            )
+
+
+def from_data(function: Function) -> set[Value]:
+    """The values that depend on the step's data, and not just on weights and constants."""
+    arguments = zip(function.inputs, function.arguments)
+    values = {value for value, argument in arguments if argument.role in ("data", "batch")}
+    for op in function.ops:
+        if not values.isdisjoint(op.inputs):
+            values.update(op.results)
+    return values
+
+
+def _before_products(function: Function) -> set[Value]:
+    """The values that feed a product. The others make up the loss and the results."""
+    values: set[Value] = set()
+    for op in reversed(function.ops):
+        if op.signature.rule.flops or not values.isdisjoint(op.results):
+            values.update(op.inputs)
+    return values
+
+
+def _is_float(value: Value) -> bool:
+    return spec_of(value).dtype in FLOATS
+
+
+@lru_cache(maxsize=1 << 10)
+def _constant_in(signature: Signature, dtype: DType, bounded: bool) -> Signature:
+    """If `bounded`, finite values stay so in bf16. Masks often hold the least f32."""
+    flat = np.frombuffer(signature.attrs["value"], numpy_dtype(signature.spec.dtype)).astype(
+        np.float64
+    )
+    if bounded:
+        flat = np.where(np.isfinite(flat), flat.clip(-_LARGEST_BF16, _LARGEST_BF16), flat)
+    attrs = ConstantOp.read(signature.attrs | {"value": flat, "dtype": dtype})
+    return signature_of(ConstantOp, (), attrs)
+
+
+class _Retyper:
+    """Builds the new body, and casts each value at most once to each dtype."""
+
+    def __init__(self, function: Function, precision: str) -> None:
+        self.precision = precision
+        specs = [
+            spec._replace(dtype=weight_dtype(precision))
+            if argument.role == "parameter" and spec.dtype in FLOATS
+            else spec
+            for argument, spec in zip(function.arguments, function.input_specs)
+        ]
+        self.b = Builder(specs)
+        self.values: dict[Value, Value] = dict(zip(function.inputs, self.b.block.args))
+        self.casts: dict[tuple[Value, DType], Value] = {}
+        self.names: dict[Value, str] = {
+            value: argument.name for value, argument in zip(function.inputs, function.arguments)
+        }
+        self.taken = {*self.names.values(), *(op.label for op in function.ops)}
+        self.from_data, self.before_products = from_data(function), _before_products(function)
+
+    def dtype(self, old: Value) -> DType:
+        return spec_of(self.values[old]).dtype
+
+    def as_dtype(self, old: Value, dtype: DType) -> Value:
+        if isinstance(old.owner, ConstantOp) and _is_float(old):
+            return self.b.shared(_constant_in(old.owner.signature, dtype, self.precision != "f32"))
+        if not _is_float(old) or self.dtype(old) == dtype:
+            return self.values[old]
+        if (old, dtype) not in self.casts:
+            origin = self.names[old] or "source"
+            name = f"{origin}${dtype}"
+            while name in self.taken:
+                name += "_"
+            self.taken.add(name)
+            self.casts[old, dtype] = self.b.cast(
+                self.values[old], dtype=dtype, name=name, origin=origin
+            )
+        return self.casts[old, dtype]
+
+    def _compute_dtype(self, op: Op) -> DType:
+        if self.precision == "f32":
+            return "f32"
+        floats = [x for x in op.inputs if _is_float(x) and not isinstance(x.owner, ConstantOp)]
+        narrow = [self.dtype(x) == "bf16" for x in floats]
+        if not any(map(_is_float, op.results)):
+            # Rounding an operand could change the outcome of a comparison.
+            return "bf16" if narrow and all(narrow) else "f32"
+        if op.result not in self.from_data and self.precision == "bf16-mixed":
+            return "f32"
+        if op.signature.rule.flops:
+            return "bf16"
+        if self.before_products.isdisjoint(op.results) or isinstance(op, _ACCUMULATING):
+            return "f32"
+        embeds = isinstance(op, GatherOp) and op.inputs[0] not in self.from_data
+        return "bf16" if embeds or any(narrow) else "f32"
+
+    def _operand_dtypes(self, op: Op, dtype: DType) -> Sequence[DType]:
+        if isinstance(op, BatchNormOp):
+            # A cast of the running statistics would hide them from their update.
+            return [dtype, *[self.dtype(op.inputs[-1])] * 4]
+        return [dtype] * len(op.inputs)
+
+    def add(self, op: Op) -> None:
+        self.b.location = op.location
+        self.names.update(dict.fromkeys(op.results, op.label))
+        attrs = op.signature.attrs
+        if isinstance(op, ConstantOp | CustomOp) or getattr(op, "reads_bits", False):
+            operands = [self.as_dtype(x, spec_of(x).dtype) for x in op.inputs]
+        else:
+            dtype = self._compute_dtype(op)
+            if isinstance(op, CastOp):
+                operands = [self.values[op.inputs[0]]]
+                # A model that widens a value wants the accuracy.
+                if ITEMSIZE[attrs["dtype"]] > ITEMSIZE[spec_of(op.inputs[0]).dtype]:
+                    dtype = "f32"
+            else:
+                operands = list(map(self.as_dtype, op.inputs, self._operand_dtypes(op, dtype)))
+            if attrs.get("dtype") in FLOATS:
+                attrs = attrs | {"dtype": dtype}
+        signature = signature_of(type(op), tuple(map(spec_of, operands)), attrs)
+        self.values.update(
+            zip(op.results, self.b.emit_op(signature, operands, op.attributes).results)
+        )
+
+
+def _check_is_model(function: Function, precision: str) -> None:
+    roles = [argument.role for argument in function.arguments]
+    partners = (result.partner for result in function.results if result.partner is not None)
+    steps = any(roles[partner] != "buffer" for partner in partners)
+    steps |= any(op.phase != "forward" for op in function.ops)
+    if steps or function.is_local or function.setting("parcomp.source") == "stablehlo":
+        raise ParcompError(
+            f"precision {precision} is for steps that parcomp builds, and this module is a whole "
+            "step already; leave the option out, and set the dtypes where the step is written",
+            function.place,
+        )
+    if "parameter" not in roles:
+        raise ParcompError(
+            f"precision {precision} needs to know the weights; mark them "
+            '{nn.role = "parameter"}, or leave the option out',
+            function.place,
+        )
+
+
+@dataclass(frozen=True)
+class SetPrecisionPass(Pass):
+    """Sets the dtypes of a model's weights and ops, whatever they were.
+
+    `f32` makes all of them f32. Under `bf16-mixed` the weights are f32 and each is cast once, as
+    `%w$bf16`. Products and embeddings run in bf16, and so does each op that takes a bf16 value.
+    Sums, all that follows the last product, and all that the data do not reach stay in f32.
+    `autodiff` then gives each cast weight an f32 gradient. `bf16` stores the weights in bf16 too.
+
+    Other arguments, results that are no scalars, and a user's own ops keep their dtypes. Loops
+    are unrolled.
+    """
+
+    name = "set-precision"
+
+    precision: str | None = None
+
+    @property
+    def changes_meaning(self) -> bool:
+        return self.precision is not None
+
+    def transform(self, function: Function) -> None:
+        if self.precision is None or self.precision == function.setting(PRECISION):
+            return
+        _check_is_model(function, self.precision)
+        if UnrollPass().is_needed(function):
+            # Not a prerequisite: a module that has its precision already keeps its loops.
+            UnrollPass().transform(function)
+            function = Function(function.module)
+        retyper = _Retyper(function, self.precision)
+        for op in function.ops:
+            retyper.add(op)
+        outputs: list[Value] = []
+        for output, result in zip(function.outputs, function.results):
+            shape, dtype = spec_of(output)
+            is_loss = not shape and result.partner is None
+            outputs.append(retyper.as_dtype(output, "f32" if is_loss else dtype))
+        for made in list(retyper.b.block.ops):
+            if isinstance(made, ConstantOp) and not made.result.uses and made.result not in outputs:
+                retyper.b.block.erase_op(made)
+        function.replace(retyper.b, outputs)
+        function.set(PRECISION, self.precision)
