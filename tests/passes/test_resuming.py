@@ -44,6 +44,10 @@ def deep():
 CASES = {
     "classic": (normed, {"optimizer": "adam", "fusion_bytes": "1KiB", "elementwise_follow": True}),
     "classic pins": (normed, {"train": True, "rank": 3, "pins": {"soft": [[2, 2]], "w": [2, 1]}}),
+    "plain boundaries": (
+        lambda: chain("a", rows=8, width=6),
+        {"devices": 4, "plain_boundaries": True, "pins": {"a": [[1, 1], [1, 4]]}},
+    ),
     "time": (normed, {**TIME, "optimizer": "adam", "clip_norm": 1.0, "plain_boundaries": True}),
     "time pins": (
         normed,

@@ -189,3 +189,13 @@ def test_an_op_that_advances_a_buffer_stays():
     module = parcomp.build(b, [Argument("x", "parameter"), Argument("key", "buffer")], [loss])
     before, after = (run(passes, module) for passes in ("autodiff", f"{ALL},autodiff"))
     assert_same_bits(before, after, [np.ones(4, np.float32), np.int32(5)])
+
+
+def test_equal_shards_of_different_tensors_stay_apart():
+    """On each of two devices, the broadcast to two rows changes nothing."""
+    b = parcomp.Builder()
+    x = b.input(Spec((1, 4), "f32"))
+    rows = b.broadcast(x, dims=(0, 1), shape=(2, 4), placement=(((2, 1),), ()))
+    outputs = [b.exp(rows), b.exp(x, strategy=((1, 2),))]
+    module = parcomp.build(b, [Argument("x")], outputs)
+    assert PassManager(f"shard,{ALL},insert-collectives", devices=2).run(module).verify().ok
