@@ -19,6 +19,7 @@ _GPT2 = {"n_embd": 16, "n_layer": 3, "n_head": 4, "n_positions": 32}
 _GPT2 |= {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 _LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 16}
 _LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 3.0]}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
 
 CONFIGS = {
@@ -28,7 +29,7 @@ CONFIGS = {
     "qwen2": _DECODER,
     "qwen3": _DECODER,
     "gemma2": _DECODER | {"num_hidden_layers": 4, "sliding_window": 4},
-    "phi3": _DECODER,
+    "phi3": _DECODER | {"original_max_position_embeddings": 4, "rope_scaling": _LONG_ROPE},
     "gpt_neox": _DECODER | {"rotary_pct": 0.5},
     "gpt2": _GPT2,
     "gpt2 scaled by layer": _GPT2 | {"scale_attn_by_inverse_layer_idx": True},

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
+from parcomp.api import plan_file
 from parcomp.errors import ParcompError
 from parcomp.importers.transformers import configs, from_config
 from parcomp.ir import verifier
@@ -40,8 +41,13 @@ def is_archive(data: bytes) -> bool:
 
 
 def from_bytes(
-    data: bytes, name: str, batch: int | None = None, seq: int | None = None
+    data: bytes,
+    name: str,
+    batch: int | None = None,
+    seq: int | None = None,
+    plan: str | None = None,
 ) -> ModuleOp:
+    """A config takes the sizes that are not given from the plan file `plan`."""
     if is_archive(data):
         from parcomp.importers.torch import load_archive
 
@@ -49,6 +55,8 @@ def from_bytes(
     else:
         text = decode_text(data, name)
         if configs.is_json(text):
+            if plan:
+                batch, seq = plan_file.sizes(plan, batch, seq)
             return from_config(configs.parse_config(text, name), name, batch, seq)
         module = from_text(text, name)
     check_sizes(module, name, batch, seq)
@@ -81,7 +89,7 @@ def display_name(path: StrPath) -> str:
 def read_model(path: StrPath, sized: bool) -> tuple[bytes, str]:
     """The content of a model's file, and its name. A folder stands for the config in it.
 
-    The hub is asked only if the caller gave sizes, which shows that a config is meant.
+    The hub is asked only if the caller has sizes, which shows that a config is meant.
     """
     if os.path.isdir(path) and os.path.exists(config := os.path.join(path, configs.CONFIG_FILE)):
         return read_bytes(config), config

@@ -96,6 +96,9 @@ def to_text(graph: Graph, options: Options) -> str:
         "cluster": options.cluster and options.cluster.to_toml(),
         "training": _training(options),
     }
+    for key in ("precision", "batch", "seq"):
+        if (value := graph.function.setting(f"parcomp.{key}")) is not None:
+            head[key] = value
     parts = [f'  "{key}": {json.dumps(value)}' for key, value in head.items()]
     for key, table in tables.items():
         rows = ",".join(f"\n    {json.dumps(k)}: {json.dumps(v)}" for k, v in table.items())
@@ -127,11 +130,29 @@ def settings(options: Options) -> dict[str, Any]:
                 asked[key] in (None, value),
                 f"this plan was made with {key} {value}, not {asked[key]}; plan again, or use that",
             )
+        if plan.precision is not None:
+            stored |= given(Options(precision=plan.precision))
+        if options.precision not in (None, stored.get("precision")):
+            was = f"precision {plan.precision}" if plan.precision else "the model's own dtypes"
+            raise ParcompError(
+                f"this plan was made with {was}, not precision {options.precision}; "
+                "plan again, or leave the option out"
+            )
         if plan.cluster:
             stored["cluster"] = from_toml(str(plan.cluster), path)
             same = stored["cluster"].devices == stored["devices"]
             require(same, "its cluster and its devices give different counts; make them agree")
     return stored
+
+
+def sizes(path: str, batch: int | None, seq: int | None) -> tuple[int | None, int | None]:
+    """The batch and the sequence length of a config: the plan's, which given ones must equal."""
+    plan = plan_format.read(path)
+    for flag, stored, asked in (("batch", plan.batch, batch), ("seq", plan.seq, seq)):
+        if stored is not None and asked not in (None, stored):
+            message = f"this plan was made with --{flag} {stored}, not {asked}"
+            raise ParcompError(f"{message}; plan again, or use that", path)
+    return plan.batch or batch, plan.seq or seq
 
 
 def _check_names(what: str, names: list[str], stored: dict[str, Any]) -> None:
@@ -192,6 +213,7 @@ def place(graph: Graph, options: Options) -> None:
     if not (path := options.plan):
         raise ParcompError("load-plan needs a file; give it as load-plan{plan=FILE}")
     plan = plan_format.read(path)
+    sizes(path, graph.function.setting("parcomp.batch"), graph.function.setting("parcomp.seq"))
     with _blamed_on(path):
         _check_model(graph, plan, options)
     for node in (*range(graph.first_op), *graph.computed):

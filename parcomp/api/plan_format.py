@@ -28,6 +28,7 @@ _Axes = Annotated[tuple[_Axis, ...], Meta(description='a list of axes such as ["
 _DimAxes = Annotated[
     tuple[tuple[_Axis, ...], ...], Meta(description='lists of axes such as [["2:4"], []]')
 ]
+_Size = Annotated[int, Meta(ge=1, description="a whole number from 1")]
 _Split = Annotated[tuple[int, ...], Meta(description="a count for each dim, as in [8, 1]")]
 _Strategy = Annotated[
     tuple[tuple[int, ...], ...],
@@ -58,6 +59,10 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True):
     cluster: Any = None
     """The text of a cluster file."""
     training: Any = []
+    precision: Any = None
+    batch: _Size | None = None
+    seq: _Size | None = None
+    """With `batch`, the sizes at which a Hugging Face config was imported."""
     # `read` checks the entries of these one table at a time, so that an error can name its entry.
     arguments: dict[str, Any] = {}
     """A `StoredArgument` for each argument."""

@@ -6,7 +6,7 @@ import argparse
 import json
 from typing import Any
 
-from parcomp.api.loading import load
+from parcomp.api.loading import from_bytes, read_model
 from parcomp.api.options import FIELDS, Options
 from parcomp.api.program import ENGINES, Program
 from parcomp.errors import ParcompError
@@ -80,9 +80,15 @@ def natural(text: str) -> int:
     return int(text)
 
 
+def has_sizes(args: argparse.Namespace) -> bool:
+    """Whether the flags may give the sizes of a config, as a plan file does too."""
+    return (args.batch, args.seq, args.plan) != (None, None, None)
+
+
 def compiled(args: argparse.Namespace, keep_source: bool = False) -> Program:
     manager = PassManager(None, options_of(args))
-    module = load(args.model, batch=args.batch, seq=args.seq)
+    data, name = read_model(args.model, has_sizes(args))
+    module = from_bytes(data, name, args.batch, args.seq, args.plan)
     return (
         manager.run(module) if keep_source else run_in_place(manager, module, None, lambda: module)
     )

@@ -79,14 +79,13 @@ class _Part(NamedTuple):
 
 def _parts(args: argparse.Namespace) -> Iterator[_Part]:
     batch, seq = args.batch, args.seq
-    sized = (batch, seq) != (None, None)
-    data, name = read_model(args.input, sized)
+    data, name = read_model(args.input, flags.has_sizes(args))
     if not args.split_input_file:
         has_comments = args.verify_diagnostics and not is_archive(data) and b"expected-" in data
         text = decode_text(data, name) if has_comments else ""
-        yield _Part(partial(from_bytes, data, name, batch, seq), text, 1)
+        yield _Part(partial(from_bytes, data, name, batch, seq, args.plan), text, 1)
         return
-    if sized:
+    if (batch, seq) != (None, None):
         raise ParcompError(
             "--split-input-file reads IR, which has its shapes; drop --batch and --seq"
         )

@@ -16,6 +16,7 @@ from parcomp.nn.parameter import Parameter
 from parcomp.nn.recording import blaming_user, user_error
 from parcomp.nn.tracing import Traced, record, refilled
 from parcomp.passes import manager
+from parcomp.passes.settings import resolve
 from parcomp.passes.training.set_precision import require_weights_kept
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.shards import assemble, cut
@@ -41,7 +42,8 @@ def parallelize(
         if training is None:
             training = bool(objectives_of(options))
         traced = record(model, inputs, training)
-        require_weights_kept(Function(traced.module), options.precision)
+        function = Function(traced.module)
+        require_weights_kept(function, resolve(function, options).precision)
         return Step(traced, manager.parallelize(traced.module, options), seed, engine)
 
 

@@ -22,6 +22,7 @@ from parcomp.importers.torch.program import ImportedProgram
 from parcomp.ir import weights
 from parcomp.ir.function import Function
 from parcomp.ir.printer import to_text
+from parcomp.passes.settings import resolve
 from parcomp.sharding.layout import Layout, count
 from parcomp.torch import planning
 from parcomp.torch.calls import Call
@@ -207,7 +208,9 @@ class ParallelModule(nn.Module):
             # A plan file is for the example's program, and some pins may be too.
             ops = {op.label for op in function.ops}
             options = options.replace(
-                plan=None, pins={name: pin for name, pin in options.pins.items() if name in ops}
+                plan=None,
+                precision=resolve(function, options).precision,
+                pins={name: pin for name, pin in options.pins.items() if name in ops},
             )
         specs = [s for s, r in zip(function.output_specs, function.results) if r.partner is None]
         outputs = [Layout.whole(spec.ndim) for spec in specs]

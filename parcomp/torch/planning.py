@@ -16,6 +16,7 @@ from parcomp.engines.torch.writer import Writer
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.passes.manager import parallelize
+from parcomp.passes.settings import resolve
 from parcomp.passes.training.set_precision import require_weights_kept
 from parcomp.sharding.layout import Layout, grid
 from parcomp.sharding.spec import Dims, Spec
@@ -88,7 +89,7 @@ def plan(
     output_pins: Sequence[Layout],
 ) -> PlannedModule:
     function = Function(module)
-    require_weights_kept(function, options.precision)
+    require_weights_kept(function, resolve(function, options).precision)
     count, outputs = len(function.arguments), len(output_pins)
     function.annotate(
         [replace(argument, pin=pins.get(argument.name)) for argument in function.arguments],

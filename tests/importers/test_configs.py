@@ -49,7 +49,8 @@ def assert_matches_eager(module, model):
     own = dict(model.named_parameters(remove_duplicate=False))
     names = [a.name for a in Function(module).arguments if a.role == "parameter"]
     assert len(names) == len(parameters)
-    ours, *gradients = program.run(inputs | {name: own[name].detach().numpy() for name in names})
+    results = program.run(inputs | {name: own[name].detach().numpy() for name in names})
+    ours, gradients = results[0], results[-len(names) :]
     np.testing.assert_allclose(ours, loss.item(), rtol=1e-5)
     for name, gradient in zip(names, gradients, strict=True):
         np.testing.assert_allclose(gradient, own[name].grad, atol=2e-5, rtol=1e-3, err_msg=name)
@@ -201,6 +202,19 @@ def test_every_command_takes_a_config(config, tmp_path):
     assert "dist.local" in call(f"parcomp-opt {model} --auto-parallel").out
 
 
+def test_a_plan_file_keeps_the_sizes_and_the_precision(config, llama, tmp_path):
+    plan = tmp_path / "plan.json"
+    made = call(
+        f"parcomp plan {config} --batch 2 --seq 6 --precision bf16 --devices 2 -o {plan} --json"
+    )
+    assert call(f"parcomp plan {config} --plan {plan} --json").json["cost"] == made.json["cost"]
+    assert "--batch 2, not 4" in call(f"parcomp plan {config} --plan {plan} --batch 4").error
+    with pytest.raises(parcomp.ParcompError, match="--batch 2, not 4"):
+        parcomp.parallelize(llama, plan=plan)
+    with pytest.raises(parcomp.ParcompError, match="precision bf16, not precision f32"):
+        parcomp.parallelize(llama, plan=plan, precision="f32")
+
+
 def test_a_folder_and_a_hub_name_stand_for_their_config(config, llama, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(config.read_text())
     asked = []
@@ -250,6 +264,17 @@ SIZES = "--batch 4 --seq 8"
         (fields_of("llama"), "--batch 4 --seq 1", "--seq must be"),
         (fields_of("llama"), "--batch 4 --seq 8k", "whole number"),
         (fields_of("gpt2"), "--batch 4 --seq 33", "32 positions, not 33"),
+        (
+            fields_of("bert", model_type="roberta", max_position_embeddings=9, pad_token_id=1),
+            SIZES,
+            "7 positions",
+        ),
+        (fields_of("llama", num_hidden_layers=0), SIZES, "0 layers"),
+        (
+            fields_of("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0}),
+            SIZES,
+            "modeling_rope_utils.py",
+        ),
         (fields_of("llama", hidden_size="wide"), SIZES, "cannot build"),
         (fields_of("llama", num_key_value_heads=3), SIZES, "cannot trace"),
         (fields_of("bert", architectures=["BertForTokenClassification"]), SIZES, "BertForToken"),

@@ -5,6 +5,7 @@ import pytest
 
 import parcomp
 from parcomp import Argument, Objective, Spec, nn
+from parcomp.dialects.control import LoopBuilder
 from parcomp.ir.function import Function
 from parcomp.passes.lowering.fuse_collectives import gradient_reductions
 from tests.commands import MLP, SMALL, call
@@ -180,6 +181,36 @@ def test_a_whole_step_refuses_the_option(tmp_path):
     step.write_text(SMALL.replace("parameter", "data"))
     assert "needs to know the weights" in call(f"parcomp plan {step} --precision f32").error
     assert "use one of f32" in call(f"parcomp plan {MLP} --precision fp16").error
+
+
+@pytest.mark.parametrize("model", ["classic", "time"])
+def test_a_plan_file_keeps_the_precision(model, tmp_path):
+    module, path = language_model(), tmp_path / "plan.json"
+    options = {"devices": 2, "train": True, "cost_model": model}
+    made = parcomp.parallelize(module, **options, **MIXED)
+    made.plan.save(path)
+    again = parcomp.parallelize(module, train=True, plan=path)
+    assert [op.signature for op in Function(again.lowered).ops] == [
+        op.signature for op in Function(made.lowered).ops
+    ]
+    parcomp.parallelize(module, **options).plan.save(path)
+    with pytest.raises(parcomp.ParcompError, match="made with the model's own dtypes"):
+        parcomp.parallelize(module, train=True, plan=path, **MIXED)
+
+
+def test_a_loop_is_unrolled_for_the_option():
+    b, loop = parcomp.Builder(), LoopBuilder()
+    x, w = b.input(Spec((8, 4), "f32")), b.input(Spec((3, 4, 4), "f32"))
+    hidden = loop.b.tanh(loop.b.matmul(loop.carry(x), loop.slice(w)))
+    loss = b.l2_loss(loop.finish(b, [hidden], [], trips=3).result)
+    module = parcomp.build(b, [Argument("x", "batch"), Argument("w", "parameter")], [loss])
+    options = {"devices": 2, "objectives": Objective()}
+    plain, mixed = (
+        parcomp.parallelize(module, **options, precision=precision).run(arrays_for(module))[1]
+        for precision in (None, "bf16-mixed")
+    )
+    assert (plain != mixed).any()
+    assert_close(mixed, plain, 0.04)
 
 
 def test_jax_refuses_the_option():

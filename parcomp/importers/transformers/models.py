@@ -44,7 +44,7 @@ def import_model(fields: dict[str, Any], batch: int, seq: int) -> ModuleOp:
     except Exception as error:  # A model's code refuses a bad config in any way it likes.
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         raise ParcompError(f"transformers cannot build it ({cause}); fix the config") from None
-    _check_length(model.config.get_text_config(), seq)
+    _check_sizes(model, seq)
     module = _export(model, batch, seq)
     finish(module, starts)
     function = Function(module)
@@ -104,27 +104,48 @@ def _build(factory: Any, fields: dict[str, Any]) -> Any:
     return model.train()
 
 
-def _check_length(config: Any, seq: int) -> None:
-    """A lookup past the end of a table of positions would read zeros."""
-    longest = getattr(config, "max_position_embeddings", None)
-    rotary = getattr(config, "rope_parameters", None)
-    if isinstance(longest, int) and 0 < longest < seq and not rotary:
+def _check_sizes(model: Any, seq: int) -> None:
+    config = model.config.get_text_config()
+    layers = getattr(config, "num_hidden_layers", None)
+    if isinstance(layers, int) and layers < 1:
+        raise ParcompError(f"the model has {layers} layers; give it at least one")
+    rows = getattr(config, "max_position_embeddings", None)
+    if not isinstance(rows, int) or rows < 1 or getattr(config, "rope_parameters", None):
+        return
+    # A lookup past the end of a table of positions would read zeros. If the table has a row for
+    # padding, its positions start after that.
+    longest, words = rows, model.get_input_embeddings()
+    for table in model.modules():
+        is_positions = isinstance(table, torch.nn.Embedding) and table.num_embeddings == rows
+        if is_positions and table.weight is not words.weight and table.padding_idx is not None:
+            longest = rows - table.padding_idx - 1
+    if seq > longest:
         key = config.attribute_map.get("max_position_embeddings", "max_position_embeddings")
         raise ParcompError(
             f"the model has {longest} positions, not {seq}; lower --seq, or raise {key!r}"
         )
 
 
+class _KeepConstants(torch.overrides.TorchFunctionMode):
+    """A constant that the model's code makes on the meta device would lose its value."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.tensor and str(kwargs.get("device")) == "meta":
+            return func(*args, **kwargs | {"device": "cpu"}).to("meta")
+        return func(*args, **kwargs)
+
+
 def _export(model: Any, batch: int, seq: int) -> ModuleOp:
     tokens = torch.empty(batch, seq, dtype=torch.int64, device="meta")
     inputs = {"input_ids": tokens, "labels": tokens}
     try:
-        with without_plain_masks(), skipping_equal_layers(model):
+        with without_plain_masks(), _KeepConstants(), skipping_equal_layers(model):
             program = exported(model, (), inputs)
         module = convert(program, complete=copy_layers).module
     except (EntangledLayers, ParcompError):
         # If the model itself is at fault, this fails as well, and says so.
-        with without_plain_masks():
+        with without_plain_masks(), _KeepConstants():
             program = exported(model, (), inputs)
         module = convert(program).module
     if any("grouped_mm" in str(node.target) for node in program.graph.nodes):
