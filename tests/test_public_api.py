@@ -25,12 +25,16 @@ INTERNAL = re.compile(
 
 LATER_FLAGS = {"--batch", "--load-pass-plugin", "--seq"}
 """Flags that came after release 1. Each gets its own line, so that the command's line stays."""
+LATER_PARAMETERS = {parcomp.Argument: ["batch_dim"]}
+"""The same for optional parameters that were added at the end of a signature."""
 
 
 def signature(function):
     """Without annotations, which callers do not depend on."""
     parameters = inspect.signature(function).parameters.values()
     plain = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    later = LATER_PARAMETERS.get(function, [])
+    plain = [parameter for parameter in plain if parameter.name not in later]
     return re.sub(r"<function \S+ at 0x\w+>", "...", str(inspect.Signature(plain)))
 
 
@@ -56,6 +60,9 @@ def python_api():
                 signature(thing) if callable(thing) and made_by_users and not is_exception else ""
             )
             if inspect.isclass(thing):
+                for later in LATER_PARAMETERS.get(thing, []):
+                    default = inspect.signature(thing).parameters[later].default
+                    yield f"{full}(..., {later}={default!r})"
                 fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
                 defaults = {f".{field.name}" for field in fields}
                 yield from (full + member for member in members(thing) if member not in defaults)

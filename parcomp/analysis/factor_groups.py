@@ -180,3 +180,17 @@ class FactorGroups:
     def indices(self, groups: tuple[Group, ...]) -> set[Index]:
         """All indices that run through these groups."""
         return {span.index_id for group in groups for span in self.spans(group)}
+
+
+_latest: dict[tuple, FactorGroups] = {}
+
+
+def factor_groups(graph: Graph) -> FactorGroups:
+    """Remembers the last answer, since several passes in a row ask about the same ops."""
+    key = tuple(graph.signatures), tuple(graph.operands), tuple(graph.leaders)
+    groups = _latest.get(key)
+    if groups is None:
+        groups = FactorGroups(graph)
+        _latest.clear()
+        _latest[key] = groups
+    return groups

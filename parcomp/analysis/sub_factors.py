@@ -6,8 +6,8 @@ from collections import Counter
 from enum import StrEnum
 from typing import NamedTuple
 
-from parcomp.analysis.batch import batch_index
-from parcomp.analysis.factor_groups import FactorGroups, Index, Span
+from parcomp.analysis.batch import batch_indices
+from parcomp.analysis.factor_groups import Index, Span, factor_groups
 from parcomp.analysis.graph import Graph
 
 
@@ -47,8 +47,8 @@ class SubFactorAnalysis(NamedTuple):
 
 
 def analyze_sub_factors(graph: Graph) -> SubFactorAnalysis:
-    groups = FactorGroups(graph)
-    batch = batch_index(graph, groups)
+    groups = factor_groups(graph)
+    batch = batch_indices(graph, groups)
     # Many nodes have the same groups, so the work is done once for each distinct tuple.
     node_counts = Counter(groups.of_node)
     indices = {own: groups.indices(own) for own in node_counts}
@@ -60,14 +60,14 @@ def analyze_sub_factors(graph: Graph) -> SubFactorAnalysis:
     in_data: set[Index] = set()
     in_weights: set[Index] = set()
     for node, own in enumerate(groups.of_node[: graph.first_op]):
-        if batch in indices[own]:
+        if batch & indices[own]:
             batch_arguments.append(node)
             in_data |= indices[own]
         else:
             in_weights |= indices[own]
 
     def sub_factor(span: Span) -> SubFactor:
-        if span.index_id == batch:
+        if span.index_id in batch:
             kind = IndexKind.BATCH
         elif span.index_id in in_weights and span.index_id not in in_data:
             kind = IndexKind.WEIGHT
@@ -80,3 +80,19 @@ def analyze_sub_factors(graph: Graph) -> SubFactorAnalysis:
         for own in node_counts
     }
     return SubFactorAnalysis([sub_factors[own] for own in groups.of_node], batch_arguments)
+
+
+def batch_sub_factors(graph: Graph) -> list[dict[int, SubFactor]]:
+    """For each node, the factors through which the batch runs, each with its batch sub-factor.
+
+    An op has two such factors if it compares the examples with each other, as a contrastive loss.
+    """
+    return [
+        {
+            factor: sub_factor
+            for factor, of_factor in enumerate(sub_factors)
+            for sub_factor in of_factor
+            if sub_factor.kind == IndexKind.BATCH
+        }
+        for sub_factors in analyze_sub_factors(graph).of_node
+    ]

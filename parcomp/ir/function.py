@@ -51,6 +51,8 @@ class Argument:
     """Its global shape, once the function works on local ones."""
     bucket: int | None = None
     """The fusion group of its gradient."""
+    batch_dim: int | None = None
+    """The dim that counts the examples of a step. The role `batch` implies dim 0."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ _FIELDS = {
     "role": ("nn.role", "str"),
     "init": ("nn.init", "str"),
     "like": ("nn.like", "int"),
+    "batch_dim": ("nn.batch_dim", "int"),
     "updates": ("nn.updates", "int"),
     "gradient": ("nn.gradient", "int"),
     "pin": ("dist.pin", "Layout"),

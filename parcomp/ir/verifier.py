@@ -102,10 +102,22 @@ def _check_signature(function: Function) -> None:
             raise ParcompError(
                 f"{what} has the role {argument.role!r}; {suggest(argument.role, ROLES)}"
             )
+        if argument.batch_dim is not None:
+            _check_batch_dim(what, argument, spec)
         _check_record(function, what, argument, spec_of(value), spec, argument.like, specs)
     results = zip(function.results, function.outputs, function.output_specs)
     for i, (result, value, spec) in enumerate(results):
         _check_record(function, f"result {i}", result, spec_of(value), spec, result.partner, specs)
+
+
+def _check_batch_dim(what: str, argument: Argument, spec: Spec) -> None:
+    has = f"{what} has nn.batch_dim = {argument.batch_dim}"
+    fix = f"use one from 0 to {spec.ndim - 1}" if spec.ndim else "remove it"
+    require(argument.batch_dim in range(spec.ndim), f"{has}, but {spec} has no such dim; {fix}")
+    require(
+        argument.role != "batch" or argument.batch_dim == 0,
+        f'{has}, but the role "batch" means dim 0; give it the role "data"',
+    )
 
 
 def _check_record(

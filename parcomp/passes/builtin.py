@@ -11,6 +11,7 @@ from parcomp.passes.lowering.specialize import SpecializePass
 from parcomp.passes.lowering.verify_lowered import VerifyLoweredPass
 from parcomp.passes.planning.assign_buckets import AssignBucketsPass
 from parcomp.passes.planning.defer_reductions import DeferReductionsPass
+from parcomp.passes.planning.inference import InferBatchPass, InferPhasesPass
 from parcomp.passes.planning.pins import ApplyPinsPass
 from parcomp.passes.planning.strategies import (
     DefaultStrategiesPass,
@@ -35,6 +36,8 @@ PASSES: dict[str, type[Pass]] = {
     kind.name: kind
     for kind in (
         ApplyPinsPass,
+        InferPhasesPass,
+        InferBatchPass,
         ElementwiseFollowPass,
         SearchStrategiesPass,
         DefaultStrategiesPass,

@@ -23,6 +23,7 @@ from parcomp.passes.lowering.verify_lowered import VerifyLoweredPass
 from parcomp.passes.planning.assign_buckets import AssignBucketsPass
 from parcomp.passes.planning.cost_models import cost_model_of
 from parcomp.passes.planning.defer_reductions import DeferReductionsPass
+from parcomp.passes.planning.inference import InferBatchPass, InferPhasesPass
 from parcomp.passes.planning.pins import ApplyPinsPass, split_pins
 from parcomp.passes.planning.pricing import SUMMARY
 from parcomp.passes.planning.strategies import (
@@ -172,7 +173,7 @@ def _forward_planning(options: Options) -> list[type[Pass]]:
 
 def _step_planning(options: Options) -> list[type[Pass]]:
     """Plans a whole step that `training_passes` have made."""
-    kinds = [_strategy_pass(options)]
+    kinds: list[type[Pass]] = [InferPhasesPass, InferBatchPass, _strategy_pass(options)]
     if options.fusion_algorithm in (1, 2):
         kinds.append(AssignBucketsPass)
     return kinds
