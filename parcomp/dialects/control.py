@@ -179,6 +179,10 @@ class IndexOp(Op):
     def rule() -> Rule:
         return Rule([], [], "i32")
 
+    @classmethod
+    def localize(cls, b: Builder, site: object) -> Value:
+        return trip_index(b)
+
     def verify_(self) -> None:
         super().verify_()
         if not isinstance(self.parent_op(), ScanOp):

@@ -17,7 +17,7 @@ from parcomp.api.plan import Plan
 from parcomp.api.program import Program
 from parcomp.dialects.nn.base import Composite
 from parcomp.errors import ParcompError
-from parcomp.ir import verifier
+from parcomp.ir import unrolled_import, verifier
 from parcomp.ir.builder import paused_collector
 from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Function
@@ -27,6 +27,7 @@ from parcomp.passes import pipelines
 from parcomp.passes.base import Pass, scheduled, scheduled_up_to
 from parcomp.passes.builtin import AUTO_PARALLEL
 from parcomp.passes.external import ExternalPass
+from parcomp.passes.import_form import needs_unrolled_import
 from parcomp.passes.lowering.shard import ShardPass
 from parcomp.passes.lowering.verify_lowered import verify_lowered
 from parcomp.passes.pipelines import Point
@@ -172,7 +173,10 @@ def run_in_place(
     before_pass: Observer | None = None,
 ) -> Program:
     """Rewrites a verified module. `source` gives it as it was, should a reference be needed."""
-    start, function = time.perf_counter(), Function(module)
+    start = time.perf_counter()
+    if needs_unrolled_import(Function(module), manager._pipeline):
+        unrolled_import.take(module)
+    function = Function(module)
     verifier.name_ops(function)
     composites = {op.label: op.signature for op in function.walk() if isinstance(op, Composite)}
     run = _Run(module, manager.options)

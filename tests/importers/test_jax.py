@@ -34,7 +34,7 @@ def assert_close(found, wanted):
 
 
 def kinds(module):
-    return Counter(op.name.removeprefix("nn.") for op in Function(module).ops)
+    return Counter(op.name.removeprefix("nn.") for op in Function(module).walk())
 
 
 @pytest.mark.parametrize("name", jax_models.MODELS)
@@ -58,14 +58,15 @@ def test_state_is_named_by_its_path_and_paired_with_its_result():
 
 
 def test_ops_are_placed_in_the_users_file():
-    places = {place_of(op.location) for op in Function(model("scan")[0]).ops if op.name == "nn.dot"}
+    ops = Function(model("scan")[0]).walk()
+    places = {place_of(op.location) for op in ops if op.name == "nn.dot"}
     assert all(place.startswith(jax_models.__file__) for place in places)
 
 
-def test_a_scan_leaves_no_dynamic_slices_and_one_stack_for_each_gradient():
-    found = kinds(model("scan")[0])
-    assert not found["dynamic_slice"] and not found["dynamic_update"]
-    assert found["concat"] == 5 + 3  # The five weights, and the fused QKV gradient of each layer.
+def test_a_scan_leaves_no_dynamic_slices():
+    counts = kinds(model("scan")[0])
+    assert not counts["dynamic_slice"] and not counts["dynamic_update"]
+    assert (counts["control.scan"], counts["concat"]) == (2, 1)  # That is the fused QKV gradient.
 
 
 def test_a_checkpointed_scan_still_recomputes():
@@ -75,8 +76,8 @@ def test_a_checkpointed_scan_still_recomputes():
 
         return kinds(from_jax(jax.grad(loss), np.ones((2, 4)), np.ones((3, 4, 4))))["tanh"]
 
-    assert count(lambda f: f) == 3
-    assert count(lambda f: jax.checkpoint(f, prevent_cse=False)) == 5
+    assert count(lambda f: f) == 1
+    assert count(lambda f: jax.checkpoint(f, prevent_cse=False)) == 2
 
 
 def test_counting_indices_become_a_batch_dim():

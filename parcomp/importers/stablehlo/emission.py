@@ -5,15 +5,22 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
+from parcomp.dialects.control import LoopBuilder, trip_index
 from parcomp.importers.stablehlo.graph import Node, ancestors
+from parcomp.importers.stablehlo.loops import Loop
 from parcomp.ir.attributes import Value
 from parcomp.ir.builder import KINDS, Builder, location
 from parcomp.ir.op import Signature, signature_of
 
 
 def emit(b: Builder, inputs: Sequence[Node], outputs: Sequence[Node]) -> list[Value]:
-    values = {node: b.input(node.spec) for node in inputs}
+    return _emit_body(b, {node: b.input(node.spec) for node in inputs}, outputs)
+
+
+def _emit_body(b: Builder, values: dict[Node, Any], outputs: Sequence[Node]) -> list[Value]:
+    """`values` has the body's inputs. The value of a loop is its results by key."""
     nodes = ancestors(outputs)
     uses = Counter([x for node in nodes for x in node.operands] + list(outputs))
     for node in nodes:
@@ -23,12 +30,30 @@ def emit(b: Builder, inputs: Sequence[Node], outputs: Sequence[Node]) -> list[Va
     for node in nodes:
         if node.kind == "barrier":
             values[node] = values[node.operands[0]]
+        elif node.kind == "scan":
+            b.location = locate(*node.place)
+            values[node] = _emit_loop(b, node.attrs["loop"], [values[x] for x in node.operands])
+        elif node.kind == "result":
+            values[node] = values[node.operands[0]][node.attrs["key"]]
+        elif node.kind == "index":
+            values[node] = trip_index(b)
         elif uses[node] and node not in values:
             b.location = locate(*node.place)
             values[node] = value = b.emit(node.signed(), [values[x] for x in node.operands])
             if node.placement:
                 value.owner.placement = node.placement  # type: ignore[union-attr]
     return [values[node] for node in outputs]
+
+
+def _emit_loop(b: Builder, loop: Loop, operands: Sequence[Value]) -> dict[int, Value]:
+    builder = LoopBuilder()
+    take = {"carry": builder.carry, "row": builder.slice, "invariant": builder.invariant}
+    inputs = {x: take[x.kind](operand) for x, operand in zip(loop.inputs, operands)}
+    yielded = _emit_body(builder.b, inputs, list(loop.outputs.values()))
+    carries = sum(x.kind == "carry" for x in loop.inputs)
+    carried, stacked = yielded[:carries], yielded[carries:]
+    op = builder.finish(b, carried, stacked, trips=loop.trips, reverse=loop.reverse)
+    return dict(zip(loop.outputs, op.results))
 
 
 def _absorb(view: Node, source: Node, uses: Counter[Node]) -> None:

@@ -31,6 +31,8 @@ class Form(NamedTuple):
     """One of its types that parcomp lacks."""
     regions: tuple[Callable[..., Any], ...] = ()
     """Set when the op runs: each region as a function from nodes to a list of nodes."""
+    unchanged: frozenset[int] = frozenset()
+    """Set when a `while` runs: the positions of the values that its body only hands on."""
 
     @property
     def spec(self) -> Spec:

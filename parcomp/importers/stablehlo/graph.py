@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +16,10 @@ from parcomp.ir.op import Signature, signature_of
 from parcomp.sharding.rule import Placement
 from parcomp.sharding.spec import Dims, DType, Spec, dtype_of, numpy_dtype
 
+if TYPE_CHECKING:
+    from parcomp.importers.stablehlo.loops import Loop
+    from parcomp.importers.stablehlo.trips import Trip
+
 MOST_FOLDED = 64
 """A larger tensor stays the ops that make it, as devices can each make their own piece."""
 MOST_KNOWN = 1 << 20
@@ -23,11 +28,14 @@ _FREE = frozenset(("constant", "iota", "broadcast", "reshape", "transpose", "sli
 
 
 class Node:
-    """`kind` is an `nn` op's short name, `input`, `barrier`, or `pinned` (by a constraint)."""
+    """`kind` is an `nn` op's short name, `input`, `barrier`, or `pinned` (by a constraint).
+
+    The module `loops` describes the kinds that belong to loops.
+    """
 
     __slots__ = (
         *("attrs", "kind", "number", "operands", "place", "placement", "signature", "spec"),
-        *("dtype", "ends", "shape", "static", "thin", "value"),
+        *("depth", "dtype", "ends", "shape", "static", "thin", "value"),
     )
 
     def __init__(
@@ -37,6 +45,8 @@ class Node:
         self.shape, self.dtype = spec
         self.place = g.place
         self.number = g.count = g.count + 1
+        self.depth = max([x.depth for x in operands], default=0) if g.depth else 0
+        """How deep the innermost open loop lies whose trips change its value; 0 for none."""
         self.signature: Signature | None = None
         self.placement: Placement | None = None
         self.static = False
@@ -69,15 +79,17 @@ class Node:
         return self.value
 
 
-def ancestors(outputs: Iterable[Node], through_known: bool = True) -> list[Node]:
+def ancestors(
+    outputs: Iterable[Node], through_known: bool = True, above_depth: int = -1
+) -> list[Node]:
     """The outputs and all that they depend on, in the order of their making."""
-    pending = list(outputs)
+    pending = [node for node in outputs if node.depth > above_depth]
     seen = set(pending)
     while pending:
         node = pending.pop()
         if through_known or node.value is None:
             for operand in node.operands:
-                if operand not in seen:
+                if operand not in seen and operand.depth > above_depth:
                     seen.add(operand)
                     pending.append(operand)
     return sorted(seen, key=lambda node: node.number)
@@ -90,7 +102,60 @@ class NodeTable:
         self.count = 0
         self.scope = 0
         """Work is not shared between scopes: a backward loop that recomputes means to."""
+        self.depth = 0
+        """How many loops are open, which means that their bodies are running on unknown values."""
+        self.trips: dict[int, Trip] = {}
+        """The open loops whose counters are known, by depth."""
         self._nodes: dict[Any, Node] = {}
+        self._thinned: list[Node] = []
+
+    @contextmanager
+    def new_scope(self) -> Iterator[None]:
+        outer = self.scope
+        self.scope = self.count = self.count + 1
+        try:
+            yield
+        finally:
+            self.scope = outer
+
+    @contextmanager
+    def loop_body(self) -> Iterator[None]:
+        self.depth += 1
+        try:
+            with self.new_scope():
+                yield
+        finally:
+            self.depth -= 1
+
+    def mark(self) -> tuple[int, int]:
+        return len(self._nodes), len(self._thinned)
+
+    def forget_since(self, mark: tuple[int, int]) -> None:
+        """Undoes a trial, which must not change the order of the ops that are made in the end."""
+        nodes, thinned = mark
+        while len(self._nodes) > nodes:
+            self._nodes.popitem()
+        while len(self._thinned) > thinned:
+            self._thinned.pop().thin = None
+
+    def variable(self, kind: str, spec: Spec) -> Node:
+        """A value that changes with each trip of the innermost open loop."""
+        node = Node(kind, (), {}, spec, self)
+        node.depth = self.depth
+        return node
+
+    def copy(self, x: Node, operands: tuple[Node, ...]) -> Node:
+        """The op of `x` on other operands, neither simplified nor shared."""
+        node = Node(x.kind, operands, x.attrs, x.spec, self)
+        node.place, node.signature, node.placement = x.place, x.signature, x.placement
+        return node
+
+    def loop(self, loop: Loop, operands: Sequence[Node]) -> Node:
+        """It has no value of its own; `loop_result` gives its results."""
+        return Node("scan", tuple(operands), {"loop": loop}, Spec((), "i32"), self)
+
+    def loop_result(self, loop: Node, key: int, spec: Spec) -> Node:
+        return Node("result", (loop,), {"key": key}, spec, self)
 
     def input(self, spec: Spec) -> Node:
         """A value of which nothing is known."""
@@ -113,7 +178,11 @@ class NodeTable:
 
     def barrier(self, x: Node) -> Node:
         """`x` under a new name, so that what `jax.checkpoint` recomputes from it is not shared."""
-        return x if x.static or x.kind == "broadcast" else Node("barrier", (x,), {}, x.spec, self)
+        if x.static or x.kind == "broadcast":
+            return x
+        node = Node("barrier", (x,), {}, x.spec, self)
+        node.depth = self.depth  # What follows it must not move out of a loop either.
+        return node
 
     def pinned(self, x: Node, placement: Placement, identity: Signature) -> Node:
         """`x` through an op that no simplification looks into."""

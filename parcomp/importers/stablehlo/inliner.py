@@ -1,4 +1,4 @@
-"""Runs a module on graph nodes, which inlines its calls and unrolls its loops."""
+"""Runs a module on graph nodes, which inlines its calls and rolls or unrolls its loops."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from parcomp.importers.stablehlo.graph import Node
 from parcomp.importers.stablehlo.lowering import ELEMENTWISE, LOWERINGS, Refusal
 from parcomp.importers.stablehlo.lowering.sorting import approximate_top_k
 from parcomp.importers.stablehlo.places import Place, show_place
+from parcomp.importers.stablehlo.rolling import rolled
 from parcomp.importers.stablehlo.shardings import Shardings
 from parcomp.importers.stablehlo.syntax import MALFORMED, Region, Source, Statement
 from parcomp.importers.unsupported import Unsupported
@@ -28,9 +29,15 @@ _ON_SCALARS = ("stablehlo.broadcast_in_dim", "stablehlo.reshape")
 _ANNOTATIONS = ("LayoutConstraint", "annotate_device_placement", "xla.sdy.FuncResultSharding")
 
 
+def _handed_on(region: Region) -> frozenset[int]:
+    pairs = enumerate(zip(region.names, region.returned or ()))
+    return frozenset(k for k, (taken, returned) in pairs if taken == returned)
+
+
 class Inliner:
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, source: Source, rolls: bool) -> None:
+        self.source, self._rolls = source, rolls
+        self.has_rolled = False
         self.g = Algebra()
         self.shardings = Shardings(source.meshes, source.partitioned)
         self.unsupported = Unsupported()
@@ -108,10 +115,12 @@ class Inliner:
         if statement.regions:
             mapped = op.name not in _CONTROL
             regions = (partial(self._run, region, values, mapped) for region in statement.regions)
-            op = op._replace(regions=tuple(regions))
+            op = op._replace(regions=tuple(regions), unchanged=_handed_on(statement.regions[-1]))
         try:
             return self._lowered(op, operands)
         except Refusal as refusal:
+            if self.g.depth:
+                raise  # It may pass once the loops around it are unrolled.
             if id(statement) not in self._reported:
                 self._reported.add(id(statement))
                 target = op.attrs.get("call_target_name")
@@ -140,7 +149,12 @@ class Inliner:
         elif op.operands is not None and op.operands != tuple([x.spec for x in operands]):
             listed = ", ".join(str(x.spec) for x in operands)
             raise ParcompError(f"its operands are ({listed}); fix its type")
-        lowered = lowering(self.g, op, *operands) if lowering else self._own[op.name](op, *operands)
+        lowered: Node | Sequence[Node] | None = None
+        if op.name == "stablehlo.while" and self._rolls and not (op.foreign or self._mapped):
+            lowered = self._rolled(op, operands)
+        if lowered is None:
+            lower = partial(lowering, self.g) if lowering else self._own[op.name]
+            lowered = lower(op, *operands)
         results = [lowered] if isinstance(lowered, Node) else lowered
         if self._mapped:
             return results
@@ -150,6 +164,18 @@ class Inliner:
         if "sdy.sharding" in op.attrs and results:
             layouts = self.shardings.shardy(op.attrs["sdy.sharding"], list(op.results))
             return list(map(self._pinned, results, layouts))
+        return results
+
+    def _rolled(self, op: Form, operands: list[Node]) -> list[Node] | None:
+        mark = self.g.mark()
+        try:
+            results = rolled(self.g, op, operands)
+        except Refusal:
+            results = None
+        if results is None:
+            self.g.forget_since(mark)
+        else:
+            self.has_rolled = True
         return results
 
     def _constraint(self, op: Form, x: Node) -> list[Node]:

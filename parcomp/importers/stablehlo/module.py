@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import count
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -11,11 +15,13 @@ import parcomp.dialects.nn  # noqa: F401
 from parcomp.errors import ParcompError
 from parcomp.importers.stablehlo.emission import emit
 from parcomp.importers.stablehlo.inliner import Inliner
+from parcomp.importers.stablehlo.loops import drop_dead_results
 from parcomp.importers.stablehlo.syntax import MALFORMED, Region, Source
+from parcomp.ir import unrolled_import
 from parcomp.ir.attributes import tensor_type
 from parcomp.ir.builder import Builder, location, paused_collector
 from parcomp.ir.function import Argument, Function, Result
-from parcomp.ir.op import require
+from parcomp.ir.op import Body, require
 from parcomp.ir.verifier import check_devices, name_ops
 from parcomp.sharding.spec import DTYPES
 
@@ -26,6 +32,10 @@ def from_stablehlo(text: str, name: str = "<string>") -> ModuleOp:
     """The function `@main` of StableHLO text, pretty or generic. Errors call the text `name`."""
     if not isinstance(text, str):
         raise ParcompError(f"StableHLO must be text, not {type(text).__name__}; use as_text()")
+    return _imported(text, name, rolls=True)
+
+
+def _imported(text: str, name: str, rolls: bool) -> ModuleOp:
     with paused_collector():
         source = Source(text, name)
         entry = "main" if len(source.functions) != 1 else next(iter(source.functions))
@@ -33,16 +43,19 @@ def from_stablehlo(text: str, name: str = "<string>") -> ModuleOp:
             raise ParcompError("there is no function @main; give the entry that name", name)
         place = f"{name}:{source.functions[entry].line}:1"
         try:
-            return _module(source, entry, place)
+            module = _module(source, entry, place, rolls)
         except ParcompError as error:
             raise ParcompError(error.message, error.place or place) from error.__cause__
         except MALFORMED as error:
             message = f"the attributes of @{entry} are not valid ({error}); fix them"
             raise ParcompError(message, place) from error
+    if any(op.has_body for op in Function(module).ops):
+        unrolled_import.offer(module, partial(_imported, text, name, rolls=False))
+    return module
 
 
-def _module(source: Source, entry: str, place: str) -> ModuleOp:
-    main, inliner = source.functions[entry], Inliner(source)
+def _module(source: Source, entry: str, place: str, rolls: bool) -> ModuleOp:
+    main, inliner = source.functions[entry], Inliner(source, rolls)
     for port in main.arguments:
         if port.spec.dtype in DTYPES:
             tensor_type(port.spec)
@@ -50,7 +63,14 @@ def _module(source: Source, entry: str, place: str) -> ModuleOp:
             inliner.unsupported.add("an argument", place, f"of {port.spec.dtype}")
     inputs = [inliner.g.input(port.spec) for port in main.arguments]
     outputs = inliner.call(entry, *inputs)
-    inliner.unsupported.check(source.name)
+    try:
+        inliner.unsupported.check(source.name)
+    except ParcompError:
+        if inliner.has_rolled:
+            # A loop's result may be a constant that a later op needs, such as a trip count.
+            with suppress(ParcompError):
+                return _module(source, entry, place, rolls=False)
+        raise
     same = [x.spec for x in outputs] == [port.spec for port in main.results]
     require(same, f"@{entry} returns other types than it declares; fix its signature")
 
@@ -65,6 +85,8 @@ def _module(source: Source, entry: str, place: str) -> ModuleOp:
         Result(updates.get(i), pin=pin(port.attrs, port.spec))
         for i, port in enumerate(main.results)
     ]
+    if inliner.has_rolled:
+        drop_dead_results(outputs)
     b = Builder()
     function = Function(Function.build(b, arguments, emit(b, inputs, outputs), results))
     function.func.location = location(source.name, main.line)  # type: ignore[assignment]
@@ -72,8 +94,22 @@ def _module(source: Source, entry: str, place: str) -> ModuleOp:
     if devices := inliner.shardings.devices:
         check_devices(devices)
         function.set("dist.devices", devices)
+    if any(op.has_body for op in function.ops):
+        _name_by_loop(function, unrolled_import.OUTSIDE_LOOPS, count())
     name_ops(function)
     return function.module
+
+
+def _name_by_loop(body: Body, prefix: str, loop_numbers: Iterator[int]) -> None:
+    """Names ops as in `main.dot_0`, `main.scan_0`, and `scan_0.dot_0` in the body of that."""
+    positions: dict[str, Iterator[int]] = defaultdict(count, scan=loop_numbers)
+    for op in body.ops:
+        if op.inputs or op.has_body:
+            kind = op.name.partition(".")[2]
+            name = f"{kind}_{next(positions[kind])}"
+            op.set_attribute("name", prefix + name)
+            if op.has_body:
+                _name_by_loop(op.body, f"{name}.", loop_numbers)
 
 
 def _donations(main: Region) -> dict[int, int]:

@@ -63,6 +63,7 @@ class Views(NodeTable):
             shape = _unpadded(tuple([sizes.get(d, 1) for d in range(x.ndim)]))
             fitting = _unpadded(core.shape) == shape and core.kind != "reshape"
             x.thin = core if fitting else self.reshape(core, shape)
+            self._thinned.append(x)
         return x.thin
 
     def reshape(self, x: Node, shape: Dims) -> Node:

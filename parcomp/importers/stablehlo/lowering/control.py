@@ -1,13 +1,15 @@
-"""Loops are unrolled, and branches become selects."""
+"""Loops that cannot stay rolled are unrolled, and branches become selects."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 
 from parcomp.importers.stablehlo.algebra import Algebra
 from parcomp.importers.stablehlo.forms import Form
-from parcomp.importers.stablehlo.graph import Node, splat
+from parcomp.importers.stablehlo.graph import Node, ancestors, splat
 from parcomp.importers.stablehlo.lowering.table import Refusal, lowers
+from parcomp.importers.stablehlo.trips import contracts
 from parcomp.ir.op import require
 from parcomp.sharding.spec import (
     BOOL,
@@ -20,12 +22,8 @@ _MOST_UNCERTAIN_NODES = 200_000
 
 @lowers("while")
 def _while(g: Algebra, op: Form, *operands: Node) -> Sequence[Node]:
-    outer = g.scope
-    g.scope = g.count = g.count + 1
-    try:
+    with g.new_scope():
         return _unrolled(g, op, operands)
-    finally:
-        g.scope = outer
 
 
 def _unrolled(g: Algebra, op: Form, operands: Sequence[Node]) -> Sequence[Node]:
@@ -63,7 +61,12 @@ def _chosen(g: Algebra, op: Form, conditions: Sequence[Node]) -> Sequence[Node]:
     known = list(map(splat, conditions))
     if None not in known:
         return op.regions[[*known, True].index(True)]()
+    first = g.count
     *branches, results = [region() for region in op.regions]
+    trip = g.trips.get(conditions[0].depth)
+    if trip and trip.decides(conditions[0]):
+        nodes = ancestors(chain(results, *branches), above_depth=trip.depth - 1)
+        trip.picks_branch |= contracts(node for node in nodes if node.number > first)
     for holds, branch in zip(conditions, branches, strict=True):
         results = [g.select(holds, x, y) for x, y in zip(branch, results, strict=True)]
     return results

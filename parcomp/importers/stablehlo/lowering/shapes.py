@@ -104,6 +104,9 @@ def _dynamic_slice(g: Algebra, op: Form, x: Node, *starts: Node) -> Node:
     if not moving:
         return x
     lengths = tuple(sizes[d] for d in moving)
+    trip = g.trips.get(starts[0].depth) if (list(moving), lengths) == ([0], (1,)) else None
+    if trip and (row := trip.read(x, starts[0])):
+        return row
     return g.op("dynamic_slice", x, *moving.values(), dims=tuple(moving), sizes=lengths)
 
 

@@ -1,0 +1,44 @@
+"""Whether a pipeline is about a module's rolled import, or about the unrolled one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from parcomp.api import plan_format
+from parcomp.api.options import Options
+from parcomp.ir.function import Function
+from parcomp.ir.unrolled_import import OUTSIDE_LOOPS, is_offered
+from parcomp.passes.pipelines import AutoParallel, Stage
+from parcomp.passes.planning.cost_models import cost_model_of
+from parcomp.passes.settings import resolve
+
+_UNROLLED_NAME = re.compile(r"[a-z][a-z0-9_]*_\d+_*(\$.*)?")
+"""How the unrolled import names an op, as in `dot_7`, and what passes make of that."""
+
+
+def needs_unrolled_import(function: Function, pipeline: Sequence[Stage | AutoParallel]) -> bool:
+    """The names in a plan file or a pin tell which ops they are about."""
+    if not is_offered(function.module):
+        return False
+    arguments = {argument.name for argument in function.arguments}
+    for item in pipeline:
+        options = resolve(function, _options_of(item))
+        if not cost_model_of(options).plans_whole_step:
+            return True
+        if options.plan:
+            names = plan_format.read(options.plan).strategies
+            if not any(OUTSIDE_LOOPS in name for name in names):
+                return True
+        if any(_UNROLLED_NAME.fullmatch(name) for name in options.pins.keys() - arguments):
+            return True
+    return False
+
+
+def _options_of(item: Stage | AutoParallel) -> Options:
+    """A pass that is given as an instance brings its own."""
+    step = item.step if isinstance(item, Stage) else None
+    if step is None or isinstance(step, type):
+        return item.options
+    options = getattr(step, "options", item.options)
+    return options.replace(pins=getattr(step, "pins", options.pins))
