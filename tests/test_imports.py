@@ -21,7 +21,7 @@ LAYERS = [
     "api.plan_format",
     "api.plan_file engines.interpreter",
     "passes",
-    "engines",
+    "engines api.plan_rows",
     "importers api.plan",
     "api report",
     "passes.manager",

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from parcomp.analysis.strategies import strategy_of
 from parcomp.api import plan_file
+from parcomp.api.plan_rows import PlanRows
 from parcomp.dialects.dist import DistOp
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import spec_of
@@ -75,7 +76,7 @@ class Plan:
     """What was decided and what it costs. docs/commands.md explains each figure.
 
     `cost` is in the classic model's units, or in seconds under the time model. No plan in `space`
-    costs less than `lower_bound`.
+    costs less than `lower_bound`. `rows` has the tables that reports are made of.
     """
 
     def __init__(
@@ -84,6 +85,7 @@ class Plan:
         self._graph, self._outcome, self._model = pricing
         self._options = self._model.options
         self._final, self._composites = final, composites
+        self.rows = PlanRows(pricing, final)
         self.seconds = seconds
         self.devices: int = self._graph.devices
         self.cost_model: str = self._model.name

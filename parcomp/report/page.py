@@ -7,19 +7,15 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from importlib.resources import files
 
-from parcomp.analysis.graph import Graph
-from parcomp.analysis.liveness import memory_profile
 from parcomp.api.plan import Collective, Plan
-from parcomp.cost.prices import Prices
+from parcomp.api.plan_rows import ArgumentRow, OpRow, Tensor, Unit
 from parcomp.errors import printable
-from parcomp.ir.op import PHASES, place_of
+from parcomp.ir.op import PHASES
 from parcomp.report.folding import runs
 from parcomp.report.pictures import layout_picture, memory_chart
-from parcomp.report.text import memory_limit, summary
-from parcomp.sharding.layout import Layout, count
+from parcomp.report.text import counted, summary
+from parcomp.sharding.layout import count
 from parcomp.sharding.routes import Traffic
-from parcomp.sharding.rule import RESULT
-from parcomp.sharding.spec import Spec
 from parcomp.support.units import show_bytes, show_seconds
 
 _SMALL_MODEL = 80
@@ -27,6 +23,11 @@ _SMALL_MODEL = 80
 _MOST_ROWS = 400
 _MOST_COLLECTIVES = 20
 _MOST_OPERANDS = 4
+_COLLECTIVE_COLUMN = {
+    Unit.SECONDS: ("time before overlap", show_seconds),
+    Unit.BYTES: ("sent", show_bytes),
+}
+"""For each unit that collectives are ranked in, the title of their column and how to write it."""
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -43,11 +44,17 @@ def _table(header: Sequence[str], styles: Sequence[str], rows: Iterable[Sequence
     return f'<div class="scroll"><table>{row("th", header) if header else ""}\n{body}</table></div>'
 
 
+def _fits(plan: Plan) -> bool:
+    limit = plan.rows.memory_limit
+    return not limit or plan.peak_memory <= limit
+
+
 def _headline(plan: Plan) -> str:
-    if (limit := memory_limit(plan)) and plan.peak_memory > limit:
+    if not _fits(plan):
         return f"It does not fit: a device needs {show_bytes(plan.peak_memory)}"
-    if not plan.cluster:
-        return f"The plan costs {plan.cost:,.0f}" + ", which is optimal" * plan.optimal
+    if plan.rows.cost_unit is Unit.SCORE:
+        cost = f"The plan costs {plan.cost:,.0f}"
+        return f"{cost}, which is optimal" if plan.optimal else cost
     start = f"It fits, at a modelled {show_seconds(plan.cost)} a step"
     fitting = {name: b.step_seconds for name, b in plan.baselines.items() if b.fits}
     if not fitting:
@@ -69,15 +76,16 @@ def _verdict(plan: Plan, model: str) -> str:
 def _baselines(plan: Plan) -> str:
     if not plan.baselines:
         return ""
-    fits = plan.peak_memory <= (memory_limit(plan) or 0)
     entries = {
-        "this plan": (plan.cost, plan.bytes_sent, plan.peak_memory, fits, ""),
+        "this plan": (plan.cost, plan.bytes_sent, plan.peak_memory, _fits(plan), ""),
         **plan.baselines,
     }
     longest = max(entry[0] for entry in entries.values()) or 1
     rows = []
     for name, (seconds, sent, peak, fits, mesh) in entries.items():
-        style = "over" if not fits else "ours" if name not in plan.baselines else ""
+        style = "" if name in plan.baselines else "ours"
+        if not fits:
+            style = "over"
         bar = f'<div class="bar {style}" style="width:{seconds / longest:.1%}"></div>'
         memory = (
             show_bytes(peak) if fits else f'<span class="bad">{show_bytes(peak)}, no fit</span>'
@@ -89,108 +97,117 @@ def _baselines(plan: Plan) -> str:
 
 
 def _memory(plan: Plan) -> str:
-    phases = [op.phase for op in plan._final.walk() if op.inputs]
-    times = [time for time, op in enumerate(plan._final.walk(), 1) if op.inputs]
-    last_seen, starts, start = dict(zip(phases, times)), {}, 0
-    for phase in PHASES:
-        if last_seen.get(phase, 0) > start:
-            starts[phase], start = start, last_seen[phase]
-    chart = memory_chart(memory_profile(plan._final), starts, memory_limit(plan))
+    held_bytes, phase_starts = plan.rows.memory
+    chart = memory_chart(held_bytes, phase_starts, plan.rows.memory_limit)
     note = "What one device holds while each op of its program runs. A dashed line is the limit."
     head = f'<h2>Memory over the step</h2><p class="faint">{note}</p>'
     return f'<section id="memory">{head}{chart}</section>'
 
 
 @cache
-def _tensor(spec: Spec, layout: Layout, devices: int) -> str:
+def _figure(tensor: Tensor, devices: int) -> str:
+    spec, layout = tensor
     sizes = (f"{n}/{k}" if k > 1 else str(n) for n, k in zip(spec.shape, layout.counts))
     copies = devices // count(layout.axes) // count(layout.partial)
-    notes = [spec.dtype, *[f"{copies} copies"] * (copies > 1)]
-    notes += [f"{layout.reduce} of {count(layout.partial)} pending"] * bool(layout.partial)
+    notes = [spec.dtype]
+    if copies > 1:
+        notes.append(f"{copies} copies")
+    if layout.partial:
+        notes.append(f"{layout.reduce} of {count(layout.partial)} pending")
     caption = f"{' &times; '.join(sizes) or 'scalar'}<br>{', '.join(notes)}"
     picture = layout_picture(spec.shape, layout)
     return f'<figure title="{layout}">{picture}<figcaption>{caption}</figcaption></figure>'
 
 
-def _op_row(graph: Graph, node: int) -> tuple[str, str]:
-    op, signature = graph.op(node), graph.signatures[node]
-    specs = signature.tensors
-    *operands, result = (_tensor(*pair, graph.devices) for pair in zip(specs, graph.layouts(node)))
-    shown = "".join(operands[:_MOST_OPERANDS]) + "&hellip;" * (len(operands) > _MOST_OPERANDS)
-    name = f'<span title="{_text(place_of(op.location) or "")}">{_text(op.label)}</span>'
+def _figures(tensors: Sequence[Tensor], devices: int) -> str:
+    shown = "".join(_figure(tensor, devices) for tensor in tensors[:_MOST_OPERANDS])
+    return f"{shown}&hellip;" if len(tensors) > _MOST_OPERANDS else shown
+
+
+def _op_cells(op: OpRow, devices: int) -> tuple[str, str]:
+    name = f'<span title="{_text(op.place or "")}">{_text(op.name)}</span>'
+    operands, results = _figures(op.operands, devices), _figures(op.results, devices)
     return (
-        f'{name}<br><span class="faint">{_text(op.name)}</span>',
-        f'<div class="tensors">{shown}&rarr;{result}</div>',
+        f'{name}<br><span class="faint">{_text(op.kind)}</span>',
+        f'<div class="tensors">{operands}&rarr;{results}</div>',
     )
 
 
-def _layers(graph: Graph, nodes: list[int], opened: bool) -> str:
-    keys = [(graph.signatures[node], graph.layouts(node)) for node in nodes]
+def _layers(ops: list[OpRow], devices: int, opened: bool) -> str:
     parts, room = [], _MOST_ROWS
-    for start, length, times in runs(keys):
-        members = nodes[start : start + min(length, room)]
-        room -= len(members)
-        if members:
-            title = f"{length} op{'s' * (length > 1)}" + f", repeated {times} times" * (times > 1)
-            title += f" (the first {len(members)} are shown)" * (len(members) < length)
-            table = _table((), ("name", ""), (_op_row(graph, node) for node in members))
-            parts.append(f"<details{' open' * opened}><summary>{title}</summary>{table}</details>")
-    return "".join(parts) + '<p class="faint">Later ops are left out.</p>' * (not room)
+    details = "<details open>" if opened else "<details>"
+    for start, length, times in runs([op.likeness for op in ops]):
+        shown = ops[start : start + min(length, room)]
+        room -= len(shown)
+        if shown:
+            title = counted(length, "op")
+            if times > 1:
+                title += f", repeated {times} times"
+            if len(shown) < length:
+                title += f" (the first {len(shown)} are shown)"
+            table = _table((), ("name", ""), (_op_cells(op, devices) for op in shown))
+            parts.append(f"{details}<summary>{title}</summary>{table}</details>")
+    if not room:
+        parts.append('<p class="faint">Later ops are left out.</p>')
+    return "".join(parts)
 
 
-def _arguments(graph: Graph) -> str:
-    families: dict[Hashable, list[int]] = {}
-    for node, argument in enumerate(graph.arguments):
-        families.setdefault((argument.role, graph.spec(node), graph.layouts(node)), []).append(node)
+def _arguments(arguments: list[ArgumentRow], devices: int) -> str:
+    families: dict[Hashable, list[ArgumentRow]] = {}
+    for argument in arguments:
+        families.setdefault((argument.role, argument.tensor), []).append(argument)
+
+    def total_bytes(family: list[ArgumentRow]) -> int:
+        return len(family) * family[0].tensor.spec.nbytes
+
     rows = []
-    for first, *others in sorted(
-        families.values(), key=lambda f: -len(f) * graph.spec(f[0]).nbytes
-    ):
+    for first, *others in sorted(families.values(), key=total_bytes, reverse=True)[:_MOST_ROWS]:
         more = f" and {len(others)} more" if others else ""
-        role = f'<span class="faint">{graph.arguments[first].role}</span>'
-        picture = _tensor(graph.spec(first), graph.layouts(first)[RESULT], graph.devices)
-        rows.append((f"{_text(graph.name(first))}{more}<br>{role}", picture))
-    table = _table((), ("name", ""), rows[:_MOST_ROWS])
+        role = f'<span class="faint">{first.role}</span>'
+        rows.append((f"{_text(first.name)}{more}<br>{role}", _figure(first.tensor, devices)))
+    table = _table((), ("name", ""), rows)
     return (
-        f"<h3>arguments</h3><details><summary>{graph.first_op} tensors</summary>{table}</details>"
+        f"<h3>arguments</h3><details><summary>{len(arguments)} tensors</summary>{table}</details>"
     )
 
 
-def _model(graph: Graph) -> str:
-    def matters(node: int) -> bool:
-        rule = graph.signatures[node].rule
-        return bool(rule.flops) or any(factor.contiguous for factor in rule.factors)
-
-    nodes = graph.computed
-    chosen = [node for node in nodes if matters(node)] if len(nodes) > _SMALL_MODEL else nodes
+def _model(plan: Plan) -> str:
     note = (
         "A square is a tensor, and the filled part is on device 0. <i>768/4</i> is a dim of 768 in "
+        "four pieces; orange is a pending reduction."
     )
-    note += "four pieces; orange is a pending reduction."
-    note += " Only contractions, windows and lookups are listed." * (0 < len(chosen) < len(nodes))
+    ops = plan.rows.ops
+    major = [op for op in ops if op.is_major]
+    if len(ops) > _SMALL_MODEL and 0 < len(major) < len(ops):
+        ops = major
+        note += " Only contractions, windows and lookups are listed."
     parts = [f'<h2>The model, by layer</h2><p class="faint">{note}</p>']
     for phase in PHASES:
-        if own := [node for node in chosen or nodes if graph.phases[node] == phase]:
-            parts.append(f"<h3>{phase}</h3>{_layers(graph, own, phase == 'forward')}")
-    return f'<section id="model">{"".join(parts)}{_arguments(graph)}</section>'
+        in_phase = [op for op in ops if op.phase == phase]
+        if in_phase:
+            parts.append(f"<h3>{phase}</h3>{_layers(in_phase, plan.devices, phase == 'forward')}")
+    parts.append(_arguments(plan.rows.arguments, plan.devices))
+    return f'<section id="model">{"".join(parts)}</section>'
 
 
 def _collectives(plan: Plan) -> str:
-    timing = plan.cluster and Prices(plan.cluster)
     families: dict[Hashable, list[Collective]] = {}
     for c in plan.collectives:
         families.setdefault((c.kind, c.bytes, c.axes, c.phase), []).append(c)
 
+    def times_run(family: list[Collective]) -> int:
+        return sum(collective.runs for collective in family)
+
     def price(family: list[Collective]) -> float:
         first = family[0]
         moved = Traffic(first.kind, first.axes, first.bytes, first.group_size)
-        return len(family) * (sum(timing.collective(moved, 1)) if timing else first.bytes_sent)
+        return times_run(family) * plan.rows.collective_cost(moved)
 
-    show = show_seconds if timing else show_bytes
+    total, show = _COLLECTIVE_COLUMN[plan.rows.collective_unit]
     rows = [
         (
             f'{family[0].kind}<br><span class="faint">{family[0].phase}</span>',
-            f"{len(family)} &times; {show_bytes(family[0].bytes)}",
+            f"{times_run(family)} &times; {show_bytes(family[0].bytes)}",
             str(family[0].group_size),
             show(price(family)),
             f"{_text(family[0].reason)}<br>"
@@ -198,7 +215,6 @@ def _collectives(plan: Plan) -> str:
         )
         for family in sorted(families.values(), key=price, reverse=True)[:_MOST_COLLECTIVES]
     ]
-    total = "time before overlap" if timing else "sent"
     header = "collective", "size", "devices", total, "reason and source line of the first"
     table = (
         _table(header, ("word", *["number"] * 3, ""), rows) if rows else "<p>There are none.</p>"
@@ -208,7 +224,7 @@ def _collectives(plan: Plan) -> str:
 
 def plan_page(plan: Plan, model: str) -> str:
     style = files("parcomp.report").joinpath("page.css").read_text(encoding="utf-8")
-    sections = _verdict(plan, model), _baselines(plan), _memory(plan), _model(plan._graph)
+    sections = _verdict(plan, model), _baselines(plan), _memory(plan), _model(plan)
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8">',

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from parcomp.api.plan import Plan
+from parcomp.api.plan_rows import OpRow, Unit
 from parcomp.errors import printable
 from parcomp.search.outcome import Alternative
 from parcomp.support.units import show_bytes, show_seconds
@@ -17,6 +18,22 @@ _FOLDED_ROWS = 40
 _MOST_OPERANDS = 6
 _WIDEST_COLUMN = 56
 """A longer cell pushes the rest of its own row aside, and no other."""
+
+
+class Wording(NamedTuple):
+    """How figures in one unit are written."""
+
+    label: str
+    show: Callable[[float], str]
+    show_in_column: Callable[[float], str]
+    """At one scale for all values, so that a column of them can be compared."""
+
+
+WORDING = {
+    Unit.SECONDS: Wording("step", show_seconds, lambda seconds: f"{seconds * 1e6:,.2f} us"),
+    Unit.SCORE: Wording("cost", "{:,.2f}".format, "{:,.2f}".format),
+}
+"""For the units that a plan's cost can have."""
 
 
 class _Row(NamedTuple):
@@ -56,13 +73,15 @@ def _folded_table(
     return [*_table(("count", *header), folded, f"count,{right}"), f"{note}; --all lists each."]
 
 
-def _show_cost(plan: Plan) -> Callable[[float], str]:
-    return show_seconds if plan.cluster else "{:,.2f}".format
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _abridged(items: Iterable[Any]) -> str:
     texts = list(map(str, items))
-    return ", ".join(texts[:_MOST_OPERANDS]) + ", ..." * (len(texts) > _MOST_OPERANDS)
+    if len(texts) > _MOST_OPERANDS:
+        texts[_MOST_OPERANDS:] = ["..."]
+    return ", ".join(texts)
 
 
 def _strategy_text(strategy: Sequence[Sequence[int]]) -> str:
@@ -70,9 +89,12 @@ def _strategy_text(strategy: Sequence[Sequence[int]]) -> str:
     return f"[{_abridged(map(list, strategy))}]".replace(" ", "")
 
 
-def _shapes_text(shapes: Sequence[Sequence[int]]) -> str:
-    *operands, result = ("x".join(map(str, shape)) or "scalar" for shape in shapes)
-    return f"{_abridged(operands)} -> {result}"
+def _shapes_text(op: OpRow) -> str:
+    operands, results = (
+        _abridged("x".join(map(str, tensor.local_shape)) or "scalar" for tensor in tensors)
+        for tensors in (op.operands, op.results)
+    )
+    return f"{operands} -> {results}"
 
 
 def _standing(plan: Plan) -> str:
@@ -84,23 +106,19 @@ def _standing(plan: Plan) -> str:
     return f"not proven optimal; gap {gap:.2%} to a lower bound on {plan.space}"
 
 
-def memory_limit(plan: Plan) -> int | None:
-    return plan._options.memory_limit or (plan.cluster.memory if plan.cluster else None)
-
-
 def summary(plan: Plan) -> tuple[str, dict[str, str]]:
     """A title, and the main facts by name."""
-    devices = f"{plan.devices:,} device{'s' * (plan.devices > 1)}"
+    devices = counted(plan.devices, "device")
     machine = f"{plan.cluster.name} ({devices})" if plan.cluster else devices
-    memory = f"{show_bytes(plan.peak_memory)} a device at the peak"
-    if limit := memory_limit(plan):
+    memory, limit = f"{show_bytes(plan.peak_memory)} a device at the peak", plan.rows.memory_limit
+    if limit:
         memory += f", {'of' if plan.peak_memory <= limit else 'OVER the'} {show_bytes(limit)}"
-    count = len(plan.collectives)
+    wording = WORDING[plan.rows.cost_unit]
+    collectives = counted(len(plan.collectives), "collective")
     facts = {
-        "step" if plan.cluster else "cost": f"{_show_cost(plan)(plan.cost)}, {_standing(plan)}",
+        wording.label: f"{wording.show(plan.cost)}, {_standing(plan)}",
         "memory": memory,
-        "traffic": f"{show_bytes(plan.bytes_sent)} sent by a device, "
-        f"in {count:,} collective{'s' * (count != 1)}",
+        "traffic": f"{show_bytes(plan.bytes_sent)} sent by a device, in {collectives}",
     }
     return f"Plan for {machine}, by the {plan.cost_model} cost model", facts
 
@@ -128,21 +146,11 @@ def _baselines(plan: Plan) -> list[str]:
 
 
 def _ops(plan: Plan, fold: bool) -> list[str]:
-    def show(cost: float) -> str:
-        return f"{cost * 1e6:,.2f} us" if plan.cluster else f"{cost:,.2f}"
-
-    graph, rows = plan._graph, []
-    for node in graph.computed:
-        signature, name, cost = (
-            graph.signatures[node],
-            graph.name(node),
-            plan._outcome.op_cost(node),
-        )
-        specs = signature.tensors
-        shapes = [layout.local_shape(s.shape) for layout, s in zip(graph.layouts(node), specs)]
-        kin = signature.kind.name.removeprefix("nn."), _strategy_text(plan.strategies[name])
-        cells = (name, *kin, _shapes_text(shapes), show(cost))
-        rows.append(_Row(cells, cells[1:], cost))
+    show, rows = WORDING[plan.rows.cost_unit].show_in_column, []
+    for op in plan.rows.ops:
+        kind, strategy = op.kind.removeprefix("nn."), _strategy_text(op.strategy)
+        cells = (op.name, kind, strategy, _shapes_text(op), show(op.cost))
+        rows.append(_Row(cells, cells[1:], op.cost))
     header = ("op", "kind", "strategy", "local shapes", "cost")
     return _folded_table(header, rows, "cost", show, fold) if rows else []
 
@@ -164,14 +172,15 @@ def plan_text(plan: Plan, fold: bool = True) -> str:
 
 def alternatives_text(plan: Plan, op: str, alternatives: Sequence[Alternative]) -> str:
     """`alternatives` starts with the chosen one."""
-    show, rows = _show_cost(plan), []
+    show, rows = WORDING[plan.rows.cost_unit].show, []
     for alternative in alternatives:
         change = alternative.cost - alternatives[0].cost
+        sign = "-" if change < 0 else "+"
         rows.append(
             (
                 _strategy_text(alternative.strategy),
                 show(alternative.cost),
-                "chosen" if alternative.chosen else "+-"[change < 0] + show(abs(change)),
+                "chosen" if alternative.chosen else sign + show(abs(change)),
                 f"{_abridged(alternative.layouts[:-1])} -> {alternative.layouts[-1]}",
             )
         )
