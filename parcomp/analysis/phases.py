@@ -16,6 +16,16 @@ def _outline(shape: Dims) -> Dims:
     return tuple(sorted(size for size in shape if size > 1))
 
 
+def _loss_of_one_trip(graph: Graph, loss: int) -> int:
+    """A loop over micro-batches has the loss in its body: its last step that reads a tensor."""
+    feeds_loss = graph.ancestors([loss])
+    for node in reversed(graph.computed):
+        in_body = graph.trips[node] > 1 and not graph.is_port(node)
+        if feeds_loss[node] and in_body and any(x.shape for x in graph.signatures[node].operands):
+            return node
+    return loss
+
+
 def _end_of_forward(graph: Graph) -> int:
     """The loss, or without one the op at which the most is live."""
     flops = np.cumsum(
@@ -26,6 +36,10 @@ def _end_of_forward(graph: Graph) -> int:
         # A scalar that comes after nearly all the work is a metric, such as a gradient norm.
         if is_loss and 0 < flops[node] < 0.7 * flops[-1]:
             return node
+        if is_loss and graph.loops:
+            node = _loss_of_one_trip(graph, node)
+            if 0 < flops[node] < 0.7 * flops[-1]:
+                return node
     ops, peak = list(graph.function.walk()), int(memory_profile(graph.function).argmax())
     return graph.node_of(ops[peak - 1].result) if peak else graph.first_op - 1
 

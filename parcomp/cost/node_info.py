@@ -161,10 +161,28 @@ def _values_in_memory(graph: Graph) -> list[bool]:
     return in_memory
 
 
+def _accumulates_contraction(graph: Graph, node: int) -> bool:
+    """Whether it adds a contraction to a loop's running sum.
+
+    The contraction's kernel does that as it writes, so only the reading of the sum is extra.
+    """
+    if graph.trips[node] == 1 or graph.signatures[node].kind.name != "nn.add":
+        return False
+    total, term = sorted(graph.operands[node])
+    if any(len(graph.uses[each]) != 1 for each in (total, term, node)):
+        return False
+    ((user, _),) = graph.uses[node]
+    is_carried = graph.is_port(total) and graph.leaders[user] == total
+    contracts = graph.signatures[term].rule.flops > 0 and graph.spec(term) == graph.spec(node)
+    return is_carried and contracts
+
+
 def _materialized_slots(graph: Graph, node: int, in_memory: Sequence[bool]) -> tuple[bool, ...]:
     rule = graph.signatures[node].rule
     if rule.view:
         return ()
+    if _accumulates_contraction(graph, node):
+        return (*map(graph.is_port, graph.operands[node]), False)
     operands = [in_memory[operand] or rule.flops > 0 for operand in graph.operands[node]]
     return (*operands, *[in_memory[node]] * len(rule.specs))
 

@@ -287,3 +287,23 @@ def test_the_classic_model_plans_the_unrolled_import_unless_the_module_was_edite
     dot.set_attribute("strategy", ((1, 2), (2, 1)))
     strategies = parcomp.parallelize(module, devices=2, cost_model="classic").plan.strategies
     assert strategies[f"main.scan_0.4.{dot.label}"] == [[1, 2], [2, 1]]
+
+
+def test_gradients_that_a_scan_sums_over_micro_batches_are_reduced_after_it():
+    def loss(ws, x):
+        return (layer(layer(x, ws[0]), ws[1]) ** 2).mean()
+
+    def step(ws, xs):
+        def add(totals, x):
+            return jax.tree.map(jnp.add, totals, jax.value_and_grad(loss)(ws, x)), None
+
+        (total, grads), _ = lax.scan(add, (0.0, jax.tree.map(jnp.zeros_like, ws)), xs)
+        return jax.tree.map(jnp.subtract, ws, grads), total
+
+    w, xs = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((2048, 2048), (4, 4096, 2048)))
+    module = parcomp.from_jax(step, [w, w], xs, donate_argnums=0)
+    program = parcomp.parallelize(module, cluster="a100:1x8")
+    large = [each for each in program.plan.collectives if each.bytes > w.size]
+    assert large and all(each.runs == 1 for each in large)
+    dots = [op.phase for op in loops(program.lowered)[0].body.ops if op.name == "nn.dot"]
+    assert dots == ["forward"] * 2 + ["backward"] * 3
