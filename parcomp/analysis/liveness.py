@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from parcomp.dialects.control import ScanOp
+from parcomp.dialects.dist import MarkerOp, WaitOp
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.function import Function
-from parcomp.ir.op import Body
+from parcomp.ir.op import Body, Op
 
 
-class Lifetimes(NamedTuple):
-    """When each value is made and last read. Time 0 is the entry, and `walk` numbers the ops."""
+class Buffers(NamedTuple):
+    """When each buffer is made and last read. Time 0 is the entry, and `walk` numbers the ops."""
 
-    values: list[Value]
+    sizes: np.ndarray
     starts: np.ndarray
     lasts: np.ndarray
     end: int
+    of_value: dict[int, int]
+    """The buffer that holds each value, by the value's `id`."""
+
+    def profile(self) -> np.ndarray:
+        return profile(self.starts, self.lasts, self.sizes, self.end + 1)
 
 
 def profile(starts: np.ndarray, lasts: np.ndarray, sizes: np.ndarray, length: int) -> np.ndarray:
@@ -27,61 +34,87 @@ def profile(starts: np.ndarray, lasts: np.ndarray, sizes: np.ndarray, length: in
     return changes.cumsum()[:length]
 
 
+def is_view(op: Op) -> bool:
+    return op.declared_by == "rule" and op.signature.rule.view
+
+
+def shares_memory(op: Op) -> bool:
+    """Whether each result lies in the buffer of the operand at the same position."""
+    return isinstance(op, MarkerOp)
+
+
+def values_read(op: Op) -> Sequence[Value]:
+    """The op's operands, and for a wait also that of its collective."""
+    if isinstance(op, WaitOp) and isinstance(collective := op.inputs[0].owner, Op):
+        return (*op.inputs, *collective.inputs)
+    return op.inputs
+
+
 class _Timeline:
     def __init__(self) -> None:
         self.now = 0
-        self.values: list[Value] = []
+        self.sizes: list[int] = []
         self.starts: list[int] = []
-        self.lasts: dict[int, int] = {}
+        self.lasts: list[int] = []
+        self.buffer_of: dict[int, int] = {}
 
     def make(self, value: Value, start: int) -> None:
-        self.values.append(value)
+        self.buffer_of[id(value)] = len(self.sizes)
+        self.sizes.append(spec_of(value).nbytes)
         self.starts.append(start)
-        self.lasts[id(value)] = self.now
+        self.lasts.append(self.now)
+
+    def read(self, values: Sequence[Value]) -> None:
+        for value in values:
+            self.lasts[self.buffer_of[id(value)]] = self.now
+
+    def share(self, values: Sequence[Value], originals: Sequence[Value]) -> None:
+        for value, original in zip(values, originals):
+            self.buffer_of[id(value)] = self.buffer_of[id(original)]
 
     def run(self, body: Body) -> None:
-        lasts = self.lasts
         for op in body.ops:
             self.now += 1
-            for operand in op.inputs:
-                lasts[id(operand)] = self.now
+            self.read(values_read(op))
             if isinstance(op, ScanOp):
                 self._run_loop(op)
+            elif shares_memory(op):
+                self.share(op.results, op.inputs)
             else:
                 for result in op.results:
                     self.make(result, self.now)
-        for output in body.outputs:
-            lasts[id(output)] = self.now
+        self.read(body.outputs)
 
     def _run_loop(self, op: ScanOp) -> None:
         """A carried value takes over from its operand, and a stack is filled in place."""
         entry, body = self.now, op.body
-        carried, sliced, _ = op.roles(body.inputs)
+        carried, sliced, invariant = op.roles(body.inputs)
         for value in (*carried, *sliced):
             self.make(value, entry + 1)
+        self.share(invariant, op.roles(op.inputs).invariant)
         self.run(body)
-        for operand in op.inputs[op.carries :]:
-            self.lasts[id(operand)] = self.now
+        self.read(op.inputs[op.carries :])
         for k, result in enumerate(op.results):
             self.make(result, self.now + 1 if k < op.carries else entry)
 
 
-def lifetimes(function: Function) -> Lifetimes:
+def buffers(function: Function) -> Buffers:
     """An argument stays throughout, unless a result updates it: then it goes after its last use."""
     timeline = _Timeline()
     for value in function.inputs:
         timeline.make(value, 0)
     timeline.run(function)
     donated = {result.updates for result in function.results}
-    for i, value in enumerate(function.inputs):
-        if i not in donated:
-            timeline.lasts[id(value)] = timeline.now
-    lasts = np.array([timeline.lasts[id(value)] for value in timeline.values], int)
-    return Lifetimes(timeline.values, np.array(timeline.starts, int), lasts, timeline.now)
+    timeline.read([value for i, value in enumerate(function.inputs) if i not in donated])
+    return Buffers(
+        np.array(timeline.sizes, float),
+        np.array(timeline.starts, int),
+        np.array(timeline.lasts, int),
+        timeline.now,
+        timeline.buffer_of,
+    )
 
 
 def memory_profile(function: Function) -> np.ndarray:
     """The bytes held on entry, and then while each op of `function.walk()` runs."""
-    values, starts, lasts, end = lifetimes(function)
-    sizes = np.array([spec_of(value).nbytes for value in values], float)
-    return profile(starts, lasts, sizes, end + 1)
+    return buffers(function).profile()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
 from enum import Enum
 from functools import cache, cached_property
@@ -117,12 +118,13 @@ class PlanRows:
 
     @cached_property
     def memory(self) -> MemoryTimeline:
-        # Constants stand wherever they were made, so they say nothing about where a phase ends.
-        ends = {op.phase: time for time, op in enumerate(self._final.walk(), 1) if op.inputs}
-        starts, start = {}, 0
-        for phase in PHASES:
-            if ends.get(phase, 0) > start:
-                starts[phase], start = start, ends[phase]
+        # Counted, as ops that wait for a collective stand in a later phase. Constants have none.
+        timed = [(time, op.phase) for time, op in enumerate(self._final.walk(), 1) if op.inputs]
+        counts = Counter(phase for _, phase in timed)
+        starts, earlier = {}, 0
+        for phase in filter(counts.get, PHASES):
+            starts[phase] = timed[earlier - 1][0] if earlier else 0
+            earlier += counts[phase]
         return MemoryTimeline(memory_profile(self._final), starts)
 
     def collective_cost(self, traffic: Traffic) -> float:

@@ -7,14 +7,14 @@ their coordinates. `collect` gives an op's meaning on the operands of all device
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from parcomp.dialects.nn.reductions import reduced
-from parcomp.ir.attributes import DimAxes, Reduction
+from parcomp.ir.attributes import DimAxes, Reduction, Specs, Value, spec_of
 from parcomp.ir.builder import register
-from parcomp.ir.op import Op, require
+from parcomp.ir.op import Op, require, signature_of
 from parcomp.sharding import shards
 from parcomp.sharding.layout import Axes, Layout, coordinate, count, fits, groups, with_coordinate
 from parcomp.sharding.spec import FLOATS, Dims, DType, Spec, dtype_of
@@ -226,3 +226,56 @@ class ReshardOp(DistOp):
     @staticmethod
     def infer(x: Spec, *, whole: Dims, source: Layout, target: Layout) -> Spec:
         return ExchangeOp.infer(x, whole=whole, source=source.dims, target=target.dims)
+
+
+class MarkerOp(DistOp):
+    """An op that only orders others. Each result is its operand under a new name."""
+
+    communicates = False
+
+    @classmethod
+    def serving(cls, op: Op, operands: Sequence[Value]) -> Self:
+        """A new one, in no block yet, with the phase and the source line of `op`."""
+        signature = signature_of(cls, tuple(map(spec_of, operands)), {})
+        phase = {key: value for key, value in op.attributes.items() if key == "phase"}
+        return cls.make(signature, operands, phase, op.location)
+
+
+@register
+class WaitOp(MarkerOp):
+    """The result of a collective that is marked `async`, once it has arrived.
+
+    Such a collective only starts where it stands. Nothing but its one wait may read its result,
+    and its operand stays in memory until then.
+    """
+
+    name = "dist.wait"
+
+    @staticmethod
+    def infer(x: Spec) -> Spec:
+        return x
+
+
+@register
+class BarrierOp(MarkerOp):
+    """Gives its operands back once all of them exist. Devices do not meet in it.
+
+    A compiler cannot see through it, so an op that reads a result is neither merged with an equal
+    op that read the operand, nor run before the other operands are made.
+    """
+
+    name = "dist.optimization_barrier"
+
+    @staticmethod
+    def infer(*operands: Spec) -> Specs:
+        require(operands, "takes at least 1 operand")
+        return operands
+
+
+def is_collective(op: Op) -> bool:
+    return isinstance(op, DistOp) and op.communicates
+
+
+def is_async(op: Op) -> bool:
+    """Whether the op only starts where it stands, and ends at a `dist.wait`."""
+    return op.attribute("async", False)

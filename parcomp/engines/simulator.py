@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.analysis.liveness import memory_profile
+from parcomp.analysis.liveness import memory_profile, shares_memory, values_read
 from parcomp.dialects.control import IndexOp, ScanOp
-from parcomp.dialects.dist import DistOp, OffsetOp, ReshardOp
+from parcomp.dialects.dist import DistOp, MarkerOp, OffsetOp, ReshardOp, WaitOp, is_async
 from parcomp.engines.interpreter import Evaluator, evaluate, with_last_uses
 from parcomp.errors import ParcompError
+from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Function
 from parcomp.ir.op import Body, Op
@@ -40,6 +42,37 @@ def check_size(function: Function) -> None:
         )
 
 
+class _Buffers:
+    """Counts the holders of each buffer of one body. A buffer goes by the value that made it."""
+
+    def __init__(self, inputs: Sequence[Value]) -> None:
+        self._buffer_of: dict[Value, Value] = {}
+        self._holders: Counter[Value] = Counter()
+        self.make(inputs)
+
+    def make(self, values: Sequence[Value]) -> None:
+        self._buffer_of.update(zip(values, values))
+        self.hold(values)
+
+    def share(self, values: Sequence[Value], originals: Sequence[Value]) -> None:
+        self._buffer_of.update(zip(values, [self._buffer_of[value] for value in originals]))
+        self.hold(values)
+
+    def hold(self, values: Iterable[Value]) -> None:
+        for value in values:
+            self._holders[self._buffer_of[value]] += 1
+
+    def release(self, values: Iterable[Value]) -> int:
+        """The bytes that this frees."""
+        freed = 0
+        for value in values:
+            buffer = self._buffer_of[value]
+            self._holders[buffer] -= 1
+            if not self._holders[buffer]:
+                freed += spec_of(buffer).nbytes
+        return freed
+
+
 class Simulator:
     """Steps all devices through each op. `peak_bytes` is the most that one of them held."""
 
@@ -59,19 +92,32 @@ class Simulator:
 
     def _run_body(self, body: Body, inputs: Sequence[Shards], trip: int) -> list[Shards]:
         values = dict(zip(body.inputs, inputs, strict=True))
+        buffers = _Buffers(body.inputs)
         for op, finished in with_last_uses(body):
             operands = [values[operand] for operand in op.inputs]
+            released = list(finished)
             if isinstance(op, ScanOp):
                 # The loop takes over the buffer of a carried operand that nothing else needs.
                 taken = set(finished) & set(op.inputs[: op.carries]) - set(op.inputs[op.carries :])
-                self._live_bytes -= _bytes_of(values.pop(value) for value in taken)
-                finished = [value for value in finished if value not in taken]
+                self._live_bytes -= buffers.release(taken)
+                released = [value for value in finished if value not in taken]
                 results = self._run_loop(op, operands)
+                buffers.make(op.results)
             else:
                 results = self._apply(op, operands, trip)
-                self._allocate(_bytes_of(results))
+                if shares_memory(op):
+                    buffers.share(op.results, op.inputs)
+                else:
+                    self._allocate(_bytes_of(results))
+                    buffers.make(op.results)
+            if is_async(op):
+                buffers.hold(op.inputs)
+            elif isinstance(op, WaitOp):
+                released += values_read(op)[1:]
             values.update(zip(op.results, results))
-            self._live_bytes -= _bytes_of(values.pop(value) for value in finished)
+            self._live_bytes -= buffers.release(released)
+            for value in finished:
+                del values[value]
         return [values[output] for output in body.outputs]
 
     def _run_loop(self, loop: ScanOp, operands: Sequence[Shards]) -> list[Shards]:
@@ -93,6 +139,8 @@ class Simulator:
         signature, ranks = op.signature, range(self._devices)
         if isinstance(op, IndexOp):
             return [[np.array(trip, np.int32) for _ in ranks]]
+        if isinstance(op, MarkerOp):
+            return operands
         if isinstance(op, OffsetOp):
             return [[op.on(rank, **signature.attrs) for rank in ranks]]
         if isinstance(op, ReshardOp):

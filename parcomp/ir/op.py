@@ -42,6 +42,7 @@ ATTRIBUTES = {
     "reason": "str",
     "scope": "str",
     "origin": "str",
+    "async": "bool",
 }
 """What users and passes may write on any op, beside its own attributes."""
 

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.engines.xla.collectives import Collectives
+from parcomp.engines.xla.cpu import true_to_plan
 from parcomp.engines.xla.tracing import device_function
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
@@ -68,6 +70,13 @@ def _without_gradient(function: Callable[..., Any]) -> Any:
     guarded = jax.custom_jvp(function)
     guarded.defjvp(refuse)
     return guarded
+
+
+def _is_traced() -> bool:
+    """Whether the caller runs inside `jax.jit` or another transformation."""
+    current = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return current != get_opaque_trace_state()
 
 
 class Planned:
@@ -149,6 +158,17 @@ class Planned:
     @cached_property
     def _jitted(self) -> Any:
         self._check_devices()
+        options = self._compiler_options or {}
+        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
+        return self._jit(true_to_plan(options) if on_cpu else options)
+
+    @cached_property
+    def _nested(self) -> Any:
+        """JAX takes compiler options only from the outermost `jit`."""
+        self._check_devices()
+        return self._jit(self._compiler_options)
+
+    def _jit(self, compiler_options: dict[str, Any] | None) -> Any:
         names = self._axes.axis_names
         body = device_function(self._function, names)
 
@@ -172,12 +192,12 @@ class Planned:
             in_shardings=self._entry_shardings,
             out_shardings=list(map(self._sharding, out_specs)),
             donate_argnums=[i for i, leaf in enumerate(self._inputs) if leaf.donated],
-            compiler_options=self._compiler_options,
+            compiler_options=compiler_options,
         )
 
     def lower(self) -> jax.stages.Lowered:
         return self._jitted.lower(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._inputs))
 
     def run(self, leaves: Sequence[Any]) -> Any:
-        jitted = self._jitted
+        jitted = self._nested if _is_traced() else self._jitted
         return self._out_tree.unflatten(jitted(*map(_placed, leaves, self._entry_shardings)))

@@ -6,6 +6,7 @@ from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass, UnrollPass
 from parcomp.passes.lowering.fuse_collectives import FuseCollectivesPass
 from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
+from parcomp.passes.lowering.schedule import SchedulePass
 from parcomp.passes.lowering.shard import ShardPass
 from parcomp.passes.lowering.specialize import SpecializePass
 from parcomp.passes.lowering.verify_lowered import VerifyLoweredPass
@@ -53,6 +54,7 @@ PASSES: dict[str, type[Pass]] = {
         ShardPass,
         InsertCollectivesPass,
         FuseCollectivesPass,
+        SchedulePass,
         SpecializePass,
         VerifyLoweredPass,
         InlinePass,

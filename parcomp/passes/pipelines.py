@@ -17,6 +17,7 @@ from parcomp.passes.builtin import AUTO_PARALLEL, PASSES
 from parcomp.passes.lowering.base import LoweringPass
 from parcomp.passes.lowering.fuse_collectives import FuseCollectivesPass
 from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
+from parcomp.passes.lowering.schedule import SchedulePass
 from parcomp.passes.lowering.shard import ShardPass
 from parcomp.passes.lowering.specialize import SpecializePass
 from parcomp.passes.lowering.verify_lowered import VerifyLoweredPass
@@ -180,7 +181,7 @@ def _step_planning(options: Options) -> list[type[Pass]]:
 
 
 def _lowering(options: Options) -> list[type[Pass]]:
-    kinds: list[type[Pass]] = [ShardPass, InsertCollectivesPass, FuseCollectivesPass]
+    kinds: list[type[Pass]] = [ShardPass, InsertCollectivesPass, FuseCollectivesPass, SchedulePass]
     if options.rank is not None:
         kinds.append(SpecializePass)
     return [*kinds, VerifyLoweredPass]

@@ -167,12 +167,14 @@ def test_the_runtime_cuts_tensors_as_the_compiler_does(ranks):
 
 def test_a_bucket_is_waited_for_after_the_work_that_follows_it():
     def build(b, x):
+        # An earlier peak leaves room for the bucket in flight.
+        x = b.reduce_max(b.concat(*[b.reshape(x, shape=(1, 4, 4))] * 8, dim=0), axes=(0,))
         bucket = b.dist_all_reduce(b.reshape(b.matmul(x, x), shape=(16,)), over=axes("2:1"))
         gradient = b.reshape(b.slice(bucket, start=(0,), stop=(8,)), shape=(2, 4))
         return [gradient, b.tanh(x)]
 
     source = engine.emit(as_local(function_of(build, np.eye(4, dtype=np.float32)), 2))
-    assert source.index("overwrite=True") < source.index(".tanh()") < source.index(".wait()")
+    assert source.index("overwrite=True") < source.index(".tanh") < source.index(".wait()")
 
 
 def summing(devices):

@@ -169,7 +169,12 @@ def test_collectives(dtype):
     batch.check(outputs)
     untested = {kind for kind in KINDS.values() if issubclass(kind, DistOp)}
     untested -= {type(output.owner) for output in outputs}
-    assert {kind.name for kind in untested} == {"dist.exchange", "dist.reshard"}
+    assert {kind.name for kind in untested} == {
+        "dist.exchange",
+        "dist.reshard",
+        "dist.wait",
+        "dist.optimization_barrier",
+    }
 
 
 def test_exchange_between_uneven_strided_and_crossed_layouts():

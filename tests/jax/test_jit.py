@@ -194,3 +194,33 @@ def test_the_example_resumes_on_fewer_devices_with_the_same_curve(tmp_path):
         lines = subprocess.check_output(command, text=True).splitlines()
     assert [line.split()[1] for line in lines] == [str(number) for number in range(26, 51)]
     assert float(lines[-1].split()[3]) < 3.5
+
+
+def checkpointed_step(weights, x):
+    def loss(weights):
+        h = x
+        for w in weights:
+            h = jax.checkpoint(lambda h, w: jnp.tanh(jnp.tanh(h @ w) @ w.T))(h, w)
+        return jnp.mean(h * h)
+
+    return jax.grad(loss)(weights)
+
+
+@pytest.mark.parametrize("disabled", [None, "fusion"])
+def test_xla_recomputes_what_a_checkpoint_asks_for(disabled):
+    weights, x = [jnp.full((16, 256), 0.01 * i) for i in range(1, 5)], jnp.ones((512, 16))
+    options = disabled and {"xla_disable_hlo_passes": disabled}
+    step = parallelize(checkpointed_step, mode="data-parallel", compiler_options=options)
+    planned = Function(step.plan(weights, x).program.lowered)
+    text = step.lower(weights, x).compile().as_text()
+    products = sum(op.name in ("nn.matmul", "nn.dot") for op in planned.walk())
+    # The last layer is recomputed at once, so XLA may keep it.
+    assert products - 2 <= text.count(" dot(") <= products
+    assert ("multiply_add_fusion" in text) == (disabled is None)
+    assert_trees_close(step(weights, x), checkpointed_step(weights, x))
+
+
+def test_a_step_with_barriers_runs_inside_another_jit():
+    weights, x = [jnp.full((16, 32), 0.01), jnp.full((16, 32), 0.02)], jnp.ones((8, 16))
+    step = parallelize(checkpointed_step, devices=1)
+    assert_trees_close(jax.jit(lambda: step(weights, x))(), checkpointed_step(weights, x))

@@ -12,7 +12,7 @@ from tests.commands import MLP, SMALL, call, chain
 from tests.control import programs
 
 SAMPLES = Path(__file__).parents[1] / "formats" / "v1"
-LOWERING = ["shard", "insert-collectives", "fuse-collectives", "verify-lowered"]
+LOWERING = ["shard", "insert-collectives", "fuse-collectives", "schedule", "verify-lowered"]
 TIME = {"cluster": "a100:2x2"}
 
 custom_op = pytest.fixture(autouse=True, scope="module")(programs.with_op_of_two_results)

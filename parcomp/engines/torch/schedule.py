@@ -1,4 +1,4 @@
-"""Writes statements as the lines of a function: when to wait, what to overwrite, what to free."""
+"""Writes statements as the lines of a function: what to overwrite, and what to free."""
 
 from __future__ import annotations
 
@@ -6,11 +6,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from parcomp.engines.torch.statements import SLOT, Statement, Variable, needed_for
-from parcomp.engines.torch.table import Code
+from parcomp.engines.torch.statements import SLOT, WAIT, Statement, Variable, needed_for
 
-_WAIT = "wait"
-_CHEAP = {f"nn.{name}" for name in ("add", "mul", "div", "cast", "select", "concat", "pad")}
 _FEWEST_FREED_BYTES = 1024
 _WIDTH = 96
 
@@ -18,41 +15,17 @@ _WIDTH = 96
 def in_order(
     statements: Sequence[Statement], inputs: Sequence[Variable], outputs: Sequence[Variable]
 ) -> list[Statement]:
-    """What `outputs` need, with a wait for each collective as late as can be.
-
-    Constants are put off until they are needed, and so is the unpacking of what a collective
-    brings. That lets a gradient bucket travel while the backward pass goes on.
-    """
+    """What `outputs` need, in the program's order. Only constants are put off until their use."""
     needed = needed_for(outputs, inputs)
     order: list[Statement] = []
-    late: dict[Variable, Statement] = {}
-    arriving: set[Variable] = set()
-
-    def force(variables: Sequence[Variable]) -> None:
-        stack: list[Variable | Statement] = list(reversed(variables))
-        while stack:
-            if isinstance(top := stack.pop(), Statement):
-                order.append(top)
-            elif statement := late.pop(top, None):
-                stack += [statement, *reversed(statement.operands)]
-
+    constants: dict[Variable, Statement] = {}
     for statement in filter(needed.__contains__, statements):
-        result, operands = statement.results[0], statement.operands
-        waits = any(x in arriving and x in late for x in operands)
-        free = all(x in late or not x.maker or not x.maker.operands for x in operands)
-        if (not operands and len(statement.results) == 1) or (
-            waits and free and (statement.code.view or statement.kind in _CHEAP)
-        ):
-            late[result] = statement
-            arriving.update([result] * waits)
-            continue
-        force(operands)
-        order.append(statement)
-        if statement.code.over is not None:
-            late[result] = Statement(Code("$0.wait()"), (result,), (result,), _WAIT, "")
-            arriving.add(result)
-    force(outputs)
-    return order
+        if not statement.operands and len(statement.results) == 1:
+            constants[statement.results[0]] = statement
+        else:
+            order += [constants.pop(x) for x in statement.operands if x in constants]
+            order.append(statement)
+    return order + [constants.pop(x) for x in outputs if x in constants]
 
 
 class _Memory:
@@ -67,11 +40,10 @@ class _Memory:
         self._in_flight: dict[Variable, list[tuple[Statement, int]]] = defaultdict(list)
         """The collectives that read a buffer, each with the time of its wait."""
         for i, step in enumerate(order):
-            if step.kind == _WAIT:
-                started = step.results[0].maker
+            if step.kind == WAIT:
+                started = step.operands[0].maker
                 assert started
                 self._in_flight[self._buffer_of(started.operands[0])].append((started, i))
-                continue
             for result in step.results:
                 if step.code.view:
                     self._buffer[result] = self._buffer_of(step.operands[0])
@@ -111,9 +83,9 @@ def lines(
 ) -> Iterator[str]:
     """The code of statements that are `in_order`. The caller holds on to what is `borrowed`."""
     memory, kept, phase = _Memory(order, outputs), set(borrowed), ""
-    several = len({step.phase for step in order if step.operands} - {""}) > 1
+    several = len({step.phase for step in order if step.operands}) > 1
     for now, step in enumerate(order):
-        if several and step.operands and step.phase not in ("", phase):
+        if several and step.operands and step.kind != WAIT and step.phase != phase:
             yield from ["", f"# The {(phase := step.phase)} phase."]
         in_place = step.code.in_place
         slots = (i for i in range(len(step.operands)) if f"${i}" in in_place)
@@ -121,10 +93,12 @@ def lines(
         text = step.code.text if slot is None else in_place[f"${slot}"]
         operands = [names[x] for x in step.operands]
         text = SLOT.sub(lambda match, known=operands: known[int(match[1])], text)  # type: ignore[misc]
-        spec = None if step.kind == _WAIT else step.results[0].spec
+        spec = None if step.kind == WAIT else step.results[0].spec
         note = f"  # {spec.dtype}{list(spec.shape)}" if spec else ""
         yield _assignment(", ".join(names[x] for x in step.results), text, note)
         touched = dict.fromkeys((*step.operands, *step.results))
+        if step.kind == WAIT:
+            continue  # Its result took over the name of its operand.
         dead = [x for x in touched if memory.last[x] == now and x not in kept and _holds_memory(x)]
         if dead:
             yield f"del {', '.join(names[x] for x in dead)}"

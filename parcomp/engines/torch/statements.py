@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from parcomp.dialects.control import ScanOp
+from parcomp.dialects.dist import BarrierOp, WaitOp, is_async
 from parcomp.engines.torch.fusions import Fusions
 from parcomp.engines.torch.spelling import call, python, splat
 from parcomp.engines.torch.table import TABLE, Code, takes_literal, without_work
@@ -20,6 +21,7 @@ from parcomp.sharding.spec import Spec
 
 SLOT = re.compile(r"\$(\d+)")
 """Stands for an operand in a statement's code."""
+WAIT = WaitOp.name
 
 
 @dataclass(eq=False)
@@ -59,11 +61,25 @@ class Listing:
             operands = self.variables(op.inputs)
             if isinstance(op, ScanOp):
                 results = self._loop(op, operands)
+            elif isinstance(op, BarrierOp):
+                results = operands  # Eager torch neither merges nor moves ops.
+            elif isinstance(op, WaitOp):
+                results = [self._awaited(*operands)]
             else:
                 made = fusions.find(op) or self._translated(op.signature, operands)
+                if op.name.startswith("dist.") and not is_async(op):
+                    made = self._awaited(made)
                 results = op.signature.results_of(made)
             self._variables.update(zip(op.results, results))
         self.outputs = self.variables(body.outputs)
+
+    def _awaited(self, started: Variable) -> Variable:
+        """What a collective brings. One that needs no other rank has brought it already."""
+        if not started.maker or started.maker.code.over is None:
+            return started
+        arrived = Variable(started.hint, started.spec)
+        self.add(WAIT, Code("$0.wait()"), [started], arrived)
+        return arrived
 
     def _loop(self, loop: ScanOp, operands: Sequence[Variable]) -> Sequence[Variable]:
         """A call of the runtime's `scan`, with the body as a function of its own."""

@@ -13,10 +13,10 @@ from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.engines.torch import bundle, schedule
 from parcomp.engines.torch.spelling import WIDE_UNSIGNED, Names, axes_text, python, torch_dtype
-from parcomp.engines.torch.statements import Listing, Variable, loop_name
+from parcomp.engines.torch.statements import WAIT, Listing, Variable, loop_name
 from parcomp.errors import ParcompError
-from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Argument, Result
+from parcomp.passes.lowering.schedule import with_schedule
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import Spec
 
@@ -65,7 +65,7 @@ class Writer:
     """Collects functions over the variables of one body, and then makes a module of them."""
 
     def __init__(self, lowered: ModuleOp) -> None:
-        self.function = function = without_calls(lowered)
+        self.function = function = with_schedule(lowered)
         if not function.is_local:
             raise ParcompError("the module is not lowered; parallelize it first", function.place)
         if function.setting("dist.rank") is not None:
@@ -78,7 +78,10 @@ class Writer:
         for listing in (self.body, *loops):
             self._names.update({x: fresh(x.hint) for x in listing.inputs})
             for statement in listing.statements:
-                self._names.update({x: fresh(x.hint) for x in statement.results})
+                if statement.kind == WAIT:
+                    self._names[statement.results[0]] = self._names[statement.operands[0]]
+                else:
+                    self._names.update({x: fresh(x.hint) for x in statement.results})
         self._functions: list[str] = []
         self._groups: dict[str, None] = {}
         for number, listing in enumerate(loops):

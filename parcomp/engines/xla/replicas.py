@@ -18,6 +18,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxlib import xla_client
 from xdsl.dialects.builtin import ModuleOp
 
+from parcomp.engines.xla.cpu import true_to_plan
 from parcomp.engines.xla.tracing import device_function
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import spec_of
@@ -30,8 +31,6 @@ MOST_VIRTUAL_DEVICES = 512
 _AXIS = "devices"
 _EXACT_AND_PATIENT: dict[str, Any] = {
     "xla_allow_excess_precision": False,
-    # On CPU this pass would drop barriers before equal collectives are merged.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
     # Virtual devices take turns on the cores, and XLA aborts the process if one seems late.
     "xla_cpu_collective_call_warn_stuck_seconds": 600,
     "xla_cpu_collective_call_terminate_timeout_seconds": 3600,
@@ -111,7 +110,7 @@ class Executable:
             num_replicas=len(self.devices),
             num_partitions=1,
             device_assignment=np.array([[device.id] for device in self.devices]),
-            env_options_overrides=_EXACT_AND_PATIENT | (_HASTY if hasty else {}),
+            env_options_overrides=true_to_plan(_EXACT_AND_PATIENT | (_HASTY if hasty else {})),
         )
         with jax.default_matmul_precision("highest"):
             text = emit(lowered)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -12,16 +12,16 @@ import numpy as np
 from jax import Array, lax
 
 from parcomp.dialects.control import IndexOp, ScanOp
-from parcomp.dialects.dist import DistOp
+from parcomp.dialects.dist import BarrierOp, DistOp, WaitOp
 from parcomp.engines.interpreter import with_last_uses
 from parcomp.engines.xla.collectives import Collectives
 from parcomp.engines.xla.ops import KERNELS, cast, zeros
 from parcomp.errors import ParcompError
-from parcomp.ir.attributes import Value, spec_of
-from parcomp.ir.flattening import without_calls
+from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
-from parcomp.ir.op import Body, Op, Signature
+from parcomp.ir.op import Body, Signature
 from parcomp.ir.template import replay_decomposed
+from parcomp.passes.lowering.schedule import with_schedule
 from parcomp.sharding.spec import ITEMSIZE
 
 
@@ -39,49 +39,25 @@ def _apply(collectives: Collectives, signature: Signature, operands: Sequence[Ar
     return replay_decomposed(signature, operands, partial(_apply, collectives))
 
 
-def _repeated_collectives(function: Body) -> set[Op]:
-    """Those that redo one of an earlier phase, so that its result need not stay in memory."""
-    numbers: dict[Value, object] = {value: value for value in function.inputs}
-    firsts: dict[tuple, Op] = {}
-    repeats = set()
-    for op in function.ops:
-        kind = op if op.has_body else op.signature
-        first = firsts.setdefault((kind, *(numbers[x] for x in op.inputs)), op)
-        if first.phase != op.phase and getattr(op, "communicates", False):
-            repeats.add(first := op)
-        numbers.update(zip(op.results, first.results))
-    return repeats
-
-
-def _latest_work(live: Iterable[Value], op: Op) -> list[Value]:
-    """The newest result that the phase of `op` has computed from something of an earlier step."""
-    for value in reversed(list(live)):
-        maker = value.owner
-        if isinstance(maker, Op) and maker.phase == op.phase and len(maker.inputs) > 1:
-            return [value]
-    return []
-
-
 class _Tracer:
     def __init__(self, names: tuple[str, ...], devices: int) -> None:
         self.names, self.devices = names, devices
 
     def run(self, body: Body, arrays: Sequence[Array], trip: Any = None) -> list[Array]:
-        # These cache the rank, which belongs to the trace of one body.
-        collectives, repeats = Collectives(self.names, self.devices), _repeated_collectives(body)
+        # It caches the rank, which belongs to the trace of one body.
+        collectives = Collectives(self.names, self.devices)
         values = dict(zip(body.inputs, arrays, strict=True))
         for op, finished in with_last_uses(body):
             operands = [values[operand] for operand in op.inputs]
-            if op in repeats:
-                # Or XLA would merge it with the first one, or start it just as early.
-                anchor = {value: values[value] for value in _latest_work(values, op)}
-                operands, held = lax.optimization_barrier((operands, [*anchor.values()]))
-                values.update(zip(anchor, held))
             results: Sequence[Array]
             if isinstance(op, ScanOp):
                 results = self._scan(op, operands)
             elif isinstance(op, IndexOp):
                 results = [trip]
+            elif isinstance(op, BarrierOp):
+                results = lax.optimization_barrier(operands)
+            elif isinstance(op, WaitOp):
+                results = operands  # XLA splits a collective into a start and an end by itself.
             else:
                 results = op.signature.results_of(_apply(collectives, op.signature, operands))
             values.update(zip(op.results, results))
@@ -104,7 +80,7 @@ class _Tracer:
 
 def device_function(function: Function, names: tuple[str, ...]) -> Callable[..., list[Array]]:
     """What to give `shard_map` on a mesh with the axes `names`, with `check_vma=False`."""
-    function = without_calls(function.module)
+    function = with_schedule(function.module)
     specs = [*map(spec_of, function.inputs)]
     specs += [spec for op in function.walk() for spec in op.signature.specs]
     wide = any(ITEMSIZE[spec.dtype] == 8 for spec in specs)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from parcomp.analysis.liveness import memory_profile
-from parcomp.dialects.dist import AllReduceOp, DistOp, ReduceScatterOp
+from parcomp.dialects.dist import AllReduceOp, DistOp, ReduceScatterOp, is_async
 from parcomp.dialects.nn.base import inverse
 from parcomp.dialects.nn.slicing import sliced
 from parcomp.ir.attributes import spec_of
@@ -159,6 +159,8 @@ class FuseCollectivesPass(LoweringPass):
         size = self.fusion_bytes or lowering.bucket_bytes
         limit = self.memory_limit or lowering.memory_limit
         reductions = gradient_reductions(function) if function.is_local else {}
+        for op in filter(is_async, reductions):
+            raise op.error("is already scheduled; run fuse-collectives before schedule")
         position = {op: i for i, op in enumerate(reductions)}
         grouped = any(argument.bucket for argument in function.arguments)
         while buckets := _buckets(function, reductions, size):

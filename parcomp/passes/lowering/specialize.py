@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from parcomp.dialects.dist import DistOp, OffsetOp
+from parcomp.dialects.dist import DistOp, OffsetOp, SliceOp
 from parcomp.dialects.nn.slicing import sliced
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
@@ -49,7 +49,7 @@ def _specialized(body: Body, rank: int) -> Rewriter:
         rewriter.stand_in_for(op)
         if isinstance(op, OffsetOp):
             rewriter.define(op, b.scalar(op.on(rank, **attrs), spec.dtype))
-        elif isinstance(op, DistOp) and not op.communicates:
+        elif isinstance(op, SliceOp):
             dim, (x,) = attrs["dim"], rewriter.operands(op)
             start = coordinate(rank, attrs["over"]) * spec.shape[dim]
             rewriter.define(op, sliced(b, x, dim, start, start + spec.shape[dim]))

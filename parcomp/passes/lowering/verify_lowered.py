@@ -6,7 +6,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from parcomp.dialects.control import ScanOp
-from parcomp.dialects.dist import AllReduceOp, DistOp, ExchangeOp, ReduceScatterOp, ReshardOp
+from parcomp.dialects.dist import (
+    AllReduceOp,
+    BarrierOp,
+    DistOp,
+    ExchangeOp,
+    ReduceScatterOp,
+    ReshardOp,
+    WaitOp,
+    is_async,
+    is_collective,
+)
 from parcomp.dialects.nn.elementwise import SelectOp
 from parcomp.dialects.nn.slicing import ConcatOp, SliceOp
 from parcomp.dialects.nn.sources import is_zero
@@ -103,6 +113,9 @@ def _check_body(body: Body, inputs: list[Pending], devices: int, rank: int | Non
                 raise op.error("a trip changes what is pending in a carried value; all-reduce it")
             pending.update(zip(map(id, op.results), yielded))
             continue
+        if isinstance(op, BarrierOp):
+            pending.update(zip(map(id, op.results), operands))
+            continue
         if isinstance(op, DistOp):
             _check_groups(op, devices, rank)
         state = _SETTLED
@@ -115,10 +128,30 @@ def _check_body(body: Body, inputs: list[Pending], devices: int, rank: int | Non
     return [pending[id(output)] for output in body.outputs]
 
 
+def check_waits(function: Function) -> None:
+    """Each `async` collective must be read by one `dist.wait`, and by nothing else."""
+    for op in function.walk():
+        if isinstance(op, WaitOp):
+            started = op.inputs[0].owner
+            if not isinstance(started, Op) or not is_async(started):
+                raise op.error("its operand is not the result of an async collective; remove it")
+        if not is_async(op):
+            continue
+        if not is_collective(op):
+            raise op.error("only a collective can be async; remove the attribute")
+        readers = [use.operation for use in op.result.uses]
+        waits = sum(isinstance(reader, WaitOp) for reader in readers)
+        if waits != 1:
+            raise op.error(f"is async and is awaited {waits} times; give it one dist.wait")
+        if len(readers) > 1:
+            raise op.error("is read before it has arrived; read the result of its dist.wait")
+
+
 def verify_lowered(function: Function) -> None:
     if not function.is_local:
         raise ParcompError("this is a single-device program; run shard first", function.place)
     function = without_calls(function.module)
+    check_waits(function)
     devices, rank = function.devices, function.setting("dist.rank")
     for layout in [a.layout for a in function.arguments] + [r.layout for r in function.results]:
         if layout and not nests(layout.axes, devices):
@@ -135,7 +168,8 @@ class VerifyLoweredPass(Pass):
 
     A pending value may pass only through linear ops, and never reaches a result. All ranks run one
     list of ops without branches, so they meet in the same collectives in the same order; in a
-    specialised program, each listed group must be the one that its axes give.
+    specialised program, each listed group must be the one that its axes give. An `async` collective
+    is awaited once, and only its wait reads it.
     """
 
     name = "verify-lowered"

@@ -1,0 +1,69 @@
+"""Writes into a per-device program where its collectives end, and what must not be merged."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+
+from parcomp.dialects.dist import MarkerOp, ReshardOp, is_async, is_collective
+from parcomp.errors import ParcompError
+from parcomp.ir.flattening import without_calls
+from parcomp.ir.function import Function
+from parcomp.ir.rewriting import cloned
+from parcomp.passes.base import Pass
+from parcomp.passes.control_flow import InlinePass
+from parcomp.passes.lowering.barriers import place_barriers
+from parcomp.passes.lowering.base import LoweringPass
+from parcomp.passes.lowering.verify_lowered import check_waits
+from parcomp.passes.lowering.waits import place_waits
+from parcomp.passes.settings import Lowering
+
+
+@dataclass(frozen=True)
+class SchedulePass(LoweringPass):
+    """Lets collectives overlap the work after them, and guards what is repeated to save memory.
+
+    A collective with work between it and its first real use becomes `async`, and gets a
+    `dist.wait` before that use; the ops that unpack a bucket move there too. The wait comes sooner
+    if another group's collective starts, or if memory would rise above the program's peak or the
+    limit in `dist.lowering`. A program that has waits keeps them as they are.
+
+    An op that repeats an earlier one whose result was freed, such as a weight's second gather or a
+    recomputed activation, reads its operands through a `dist.optimization_barrier`, together with
+    the work that precedes it. So does an op in a loop that reads only the loop's invariants.
+    """
+
+    name = "schedule"
+
+    memory_limit: int | None = None
+
+    def prerequisites(self) -> Sequence[Pass]:
+        return (InlinePass(),)
+
+    def transform(self, function: Function) -> None:
+        if not function.is_local:
+            raise ParcompError("this is a single-device program; run shard first", function.place)
+        for op in function.walk():
+            if isinstance(op, ReshardOp):
+                raise op.error("has not been carried out; run insert-collectives")
+        _schedule(function, self.memory_limit)
+
+
+def _schedule(function: Function, memory_limit: int | None = None) -> None:
+    collectives = [op for op in function.walk() if is_collective(op)]
+    if collectives and not any(map(is_async, collectives)):
+        place_waits(function, memory_limit or Lowering.of(function).memory_limit)
+    place_barriers(Function(function.module))
+
+
+def with_schedule(lowered: ModuleOp) -> Function:
+    """The function that an engine follows. One without waits or barriers is scheduled in a copy."""
+    function = without_calls(lowered)
+    check_waits(function)
+    if any(isinstance(op, MarkerOp | ReshardOp) for op in function.walk()):
+        return function
+    module = cloned(function.module)
+    _schedule(Function(module))
+    return Function(module)

@@ -1,0 +1,68 @@
+"""Waits and barriers, on whole training steps. lit_tests/passes/schedule has the single cases."""
+
+import numpy as np
+import pytest
+
+import parcomp
+from parcomp.analysis.liveness import memory_profile
+from parcomp.dialects.dist import BarrierOp, WaitOp, is_async, is_collective
+from parcomp.ir.function import Function
+from parcomp.sharding.layout import group as group_of
+from tests.control.programs import layers
+from tests.search.test_timed import GPT, LLAMA, simulated_peak, slow
+
+STEPS = {
+    "gpt": lambda: GPT.build(8),
+    "llama": lambda: LLAMA.build(8),
+    "loop": lambda: layers()[0],
+}
+
+
+def before_and_after(name, seed):
+    options = {"cluster": slow(2, 2), "optimizer": "adam", "fusion_bytes": 1 << 8 + 2 * seed}
+    options |= {"random_plan": seed} if seed else {"mode": "data-parallel"}
+    before = parcomp.parallelize(STEPS[name](), stop_after="fuse-collectives", **options)
+    return before, parcomp.PassManager("schedule,verify-lowered").run(before.lowered)
+
+
+def most_groups_in_flight(function):
+    in_flight, most = {}, 0
+    for op in function.walk():
+        if isinstance(op, WaitOp):
+            del in_flight[op.inputs[0]]
+        elif is_collective(op):
+            attrs = op.signature.attrs
+            axes = attrs.get("over") or sum(attrs["source"], ())
+            group = frozenset(group_of(0, tuple(axis for axis in axes if axis.stride)))
+            most = max(most, len({group, *in_flight.values()}))
+            if is_async(op):
+                in_flight[op.result] = group
+    return most
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", STEPS)
+def test_a_schedule_keeps_the_results_the_peak_and_one_group_at_a_time(name, seed):
+    before, after = before_and_after(name, seed)
+    old, new = Function(before.lowered), Function(after.lowered)
+    assert name == "loop" or any(isinstance(op, WaitOp) for op in new.walk())
+    assert memory_profile(new).max() <= memory_profile(old).max()
+    assert simulated_peak(after) == pytest.approx(memory_profile(new).max(), rel=0.1)
+    assert most_groups_in_flight(new) == 1
+    rng = np.random.default_rng(seed)
+    arrays = [rng.random(spec.shape).astype(f"{spec.dtype[0]}4") for spec in old.input_specs]
+    for result, wanted in zip(after.run(arrays), before.run(arrays), strict=True):
+        np.testing.assert_array_equal(result, wanted)
+    again = parcomp.PassManager("schedule").run(parcomp.parse(parcomp.to_text(after.lowered)))
+    assert parcomp.to_text(again.lowered) == parcomp.to_text(after.lowered)
+
+
+def test_a_step_that_repeats_nothing_has_no_barrier():
+    _, after = before_and_after("llama", 0)
+    assert not any(isinstance(op, BarrierOp) for op in Function(after.lowered).walk())
+
+
+def test_scheduled_gradients_cannot_be_fused_again():
+    _, after = before_and_after("llama", 0)
+    with pytest.raises(parcomp.ParcompError, match="run fuse-collectives before schedule"):
+        parcomp.PassManager("fuse-collectives").run(after.lowered)
