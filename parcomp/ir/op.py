@@ -43,6 +43,7 @@ ATTRIBUTES = {
     "scope": "str",
     "origin": "str",
     "async": "bool",
+    "recompute": "bool",
 }
 """What users and passes may write on any op, beside its own attributes."""
 

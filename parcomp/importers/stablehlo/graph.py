@@ -45,7 +45,7 @@ class Node:
         self.shape, self.dtype = spec
         self.place = g.place
         self.number = g.count = g.count + 1
-        self.depth = max([x.depth for x in operands], default=0) if g.depth else 0
+        self.depth: int = max([x.depth for x in operands], default=0) if g.depth else 0
         """How deep the innermost open loop lies whose trips change its value; 0 for none."""
         self.signature: Signature | None = None
         self.placement: Placement | None = None

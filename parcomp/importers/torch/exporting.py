@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from parcomp.errors import ParcompError, ParcompWarning
+from parcomp.importers.torch.checkpoints import Recorder
 from parcomp.importers.torch.sources import frame_location
 from parcomp.ir.op import place_of
 
@@ -107,7 +108,8 @@ def exported(model: Any, inputs: Any, keywords: Mapping[str, Any] | None) -> Exp
         custom.update(_custom_gradients(pytree.tree_leaves(output)))
         return output
 
-    with tracing(), model.register_forward_hook(on_return):
+    checkpoints = Recorder()
+    with tracing(), checkpoints.recording(), model.register_forward_hook(on_return):
         args, kwargs = pytree.tree_map_only(torch.Tensor, stand_in, (args, kwargs))
         try:
             program = torch.export.export(model, args, kwargs, strict=False)
@@ -118,6 +120,13 @@ def exported(model: Any, inputs: Any, keywords: Mapping[str, Any] | None) -> Exp
         warnings.warn(
             f"torch.export drops the backward of {', '.join(sorted(custom))}, so gradients will be "
             "those of the forward; if they differ, write the function with detach()",
+            ParcompWarning,
+            stacklevel=4,
+        )
+    if checkpoints.unhonoured:
+        warnings.warn(
+            f"a checkpoint cannot keep {' or '.join(sorted(checkpoints.unhonoured))}, so its ops "
+            "are simply run again; use a policy that only saves or recomputes",
             ParcompWarning,
             stacklevel=4,
         )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -18,6 +19,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from parcomp.errors import ParcompWarning
+from parcomp.importers.torch.checkpoints import in_region, ran_in_reentrant_checkpoint
 from parcomp.importers.torch.exporting import tracing
 from parcomp.importers.torch.ops import entry_for
 
@@ -30,6 +33,14 @@ def functional(program: ExportedProgram, name: str | None) -> tuple[Graph, Expor
     """The graph and its signature. `program` is left as it is."""
     inliner = _Inliner(program)
     outputs = inliner.inline(program.graph_module, None, grad=True, autocast=False)
+    if inliner.reentrant_checkpoints:
+        warnings.warn(
+            "torch.export recorded a checkpoint with use_reentrant=True as no_grad. Its gradients "
+            "are restored, so a real no_grad in it, around it or right after it is lost; if there "
+            "is one, export with use_reentrant=False, or pass the model itself",
+            ParcompWarning,
+            stacklevel=5,
+        )
     graph = inliner.graph
     graph.output(tuple(outputs))
     specs = [
@@ -95,6 +106,9 @@ class _Inliner:
         self.graph = Graph()
         self._buffers = program.graph_signature.inputs_to_buffers
         self._made_without_grad: set[Node] = set()
+        self.reentrant_checkpoints = 0
+        """How many a program holds that the user exported."""
+        self._follows_checkpoint = False
 
     def inline(
         self, module: GraphModule, inputs: Sequence[Any] | None, grad: bool, autocast: bool
@@ -114,6 +128,7 @@ class _Inliner:
                 values[node] = values[node.args[0]][node.args[1]]
             else:
                 values[node] = self._copy(node, values, grad)
+                self._follows_checkpoint = False
         outputs: Any = map_arg(module.graph.output_node().args[0], values.get)
         if isinstance(outputs, tuple | list):
             return list(outputs)
@@ -122,6 +137,10 @@ class _Inliner:
     def _region(self, node: Node, args: Any, grad: bool, autocast: bool) -> list[Any]:
         if node.target is _GRAD_REGION:
             enabled, body, *inputs = args
+            if not enabled and _is_reentrant_checkpoint(body):
+                return self._checkpoint(body, inputs, autocast)
+            # Export misses that gradients are on again once such a checkpoint returns.
+            enabled = enabled or self._follows_checkpoint
             outputs = self.inline(body, inputs, enabled, autocast)
             return outputs if enabled else list(map(self._leaving_no_grad, outputs))
         settings, (body, *inputs) = args[:4], args[4:]
@@ -131,6 +150,13 @@ class _Inliner:
         entered = self._call(_enter_autocast, *settings, like=node)
         outputs = self.inline(body, inputs, grad, enabled)
         self._call(_exit_autocast, entered, like=node)
+        return outputs
+
+    def _checkpoint(self, body: GraphModule, inputs: Sequence[Any], autocast: bool) -> list[Any]:
+        self.reentrant_checkpoints += 1
+        with in_region(self.graph, self.reentrant_checkpoints):
+            outputs = self.inline(body, inputs, True, autocast)
+        self._follows_checkpoint = True
         return outputs
 
     def _copy(self, node: Node, values: dict[Node, Any], grad: bool) -> Node:
@@ -173,6 +199,10 @@ class _Inliner:
         node = self.graph.call_function(target, args, kwargs)
         node.meta = dict(like.meta)
         return node
+
+
+def _is_reentrant_checkpoint(body: GraphModule) -> bool:
+    return any(n.op == "call_function" and ran_in_reentrant_checkpoint(n) for n in body.graph.nodes)
 
 
 def _is_region(node: Any) -> bool:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
 from parcomp.errors import ParcompError
+from parcomp.importers.torch.checkpoints import checkpoint_of
 from parcomp.importers.torch.ops import AtenBuilder, entry_for
 from parcomp.importers.torch.ops.complexes import Complex, build_complex, involves_complex
 from parcomp.importers.torch.ops.custom import registered_entry
@@ -44,6 +45,7 @@ def build_graph(
             {"name": literal_attribute("name", path)} if (path := module_path(node)) else {}
         )
         args: Any = map_arg(node.args, values.get)
+        previous = b.block.last_op
         try:
             if node.target is torch.ops.higher_order.cond:
                 values[node] = _either(b, unsupported, *args)
@@ -53,8 +55,17 @@ def build_graph(
             culprit: Any = node.args[0] if node.target is operator.getitem else node
             unsupported.add(_op_name(culprit), place_of(b.location), error.message or None)
             values[node] = _stand_in(b, node.meta.get("val"))
+        if place := checkpoint_of(node):
+            b.checkpointed.update(dict.fromkeys(_ops_since(b, previous), place))
     outputs: Any = map_arg(graph.output_node().args[0], values.get)
     return list(outputs)
+
+
+def _ops_since(b: AtenBuilder, previous: Any) -> Iterator[Op]:
+    op: Any = b.block.last_op
+    while op is not previous:
+        yield op
+        op = op.prev_op
 
 
 def _needed(graph: Graph) -> list[Node]:

@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.errors import ParcompError
+from parcomp.importers.torch.checkpoints import mark_recomputed
 from parcomp.importers.torch.functional import functional
 from parcomp.importers.torch.graph import build_graph, name_by_module
 from parcomp.importers.torch.ops import AtenBuilder
@@ -190,6 +191,7 @@ def _finished(
     b: AtenBuilder, arguments: _Arguments, outputs: list[Value], results: list[Result]
 ) -> ModuleOp:
     erase_unused(b, outputs)
+    mark_recomputed(b.checkpointed, outputs)
     if b.key:
         arguments.records.append(Argument(_RANDOM_KEY, "buffer", "zeros"))
     module = Function.build(b, arguments.records, outputs, results)

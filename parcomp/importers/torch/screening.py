@@ -25,9 +25,10 @@ from parcomp.importers.unsupported import Unsupported
 from parcomp.ir.op import place_of, require
 
 _AUTOCAST = "torch.ops.higher_order.wrap_with_autocast"
+_GRAD_REGION = "torch.ops.higher_order.wrap_with_set_grad_enabled"
 _HARMLESS = {
     _AUTOCAST,
-    "torch.ops.higher_order.wrap_with_set_grad_enabled",
+    _GRAD_REGION,
     "torch.ops.higher_order.cond",
     "_operator.getitem",
     *(f"{function.__module__}.{function.__name__}" for function in _SYM_OPS),
@@ -59,6 +60,7 @@ def screen(document: dict[str, Any], name: str) -> Unsupported:
             accelerators.add(record["type"])
             record.update(type="cpu", index=None)
         if "nodes" in record:
+            record["nodes"] = [node for node in record["nodes"] if not _is_empty_region(node)]
             for node in record["nodes"]:
                 replaced_all &= _screen_node(node, record["tensor_values"], unsupported)
     if not replaced_all:
@@ -68,6 +70,13 @@ def screen(document: dict[str, Any], name: str) -> Unsupported:
             device = record["inputs"][0]["arg"]
             device["as_string"] = "cpu" if device["as_string"] in accelerators else "cuda"
     return unsupported
+
+
+def _is_empty_region(node: dict[str, Any]) -> bool:
+    """One lies between two reentrant checkpoints, and PyTorch cannot read it back."""
+    if node["target"] != _GRAD_REGION or node["outputs"]:
+        return False
+    return not node["inputs"][1]["arg"]["as_graph"]["graph"]["nodes"]
 
 
 def _records(document: Any) -> Iterator[dict[str, Any]]:

@@ -13,9 +13,11 @@ import torch
 from torch.fx import Node, map_arg
 
 from parcomp.dialects.nn.views import ReshapeOp
+from parcomp.importers.torch.checkpoints import Checkpointed
 from parcomp.importers.torch.tensors import dtype_from_torch, tensor_spec
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
+from parcomp.ir.op import Op
 from parcomp.sharding.spec import BOOL, FLOATS, DType, Spec, numpy_dtype
 
 Operand = Value | float
@@ -39,6 +41,8 @@ class AtenBuilder(Builder):
         self.key: Value | None = None
         self.draws_noise = False
         """Whether the key feeds more than dropout, for which a training step advances it."""
+        self.checkpointed: dict[Op, Checkpointed] = {}
+        """The ops that were built for nodes inside a `torch.utils.checkpoint`."""
         self._salts = itertools.count()
 
     @property
