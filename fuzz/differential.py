@@ -19,7 +19,10 @@ from parcomp.sharding.spec import BOOL, FLOATS, dtype_of
 
 PASSED = ("equal", "equal but for amplified rounding", "refused", "read")
 # All else that the generator asks for must be done.
-_FAIR_REFUSALS = ("has no gradient",)
+_FAIR_REFUSALS = (
+    "micro-batches, as its batch has",
+    "has no gradient",
+)
 
 
 class Outcome(NamedTuple):

@@ -6,7 +6,7 @@ from unittest import mock
 
 from parcomp.dialects import dist
 from parcomp.dialects.nn import elementwise, indexing, reductions
-from parcomp.passes.lowering import shard
+from parcomp.passes.lowering import borders
 from parcomp.sharding.layout import as_set
 
 
@@ -45,13 +45,13 @@ FAULTS = {
         indexing, "_rebased", lambda b, site, slot, indices, dims: list(indices)
     ),
     "a halo starts one element late": _wrapped(
-        shard,
+        borders,
         "with_halo",
         lambda fetch, b, x, d, halo, *rest: fetch(
             b, x, d, halo._replace(start=halo.start + 1), *rest
         ),
     ),
-    "padding is not masked": mock.patch.object(shard, "masked", lambda b, x, *_: x),
+    "padding is not masked": mock.patch.object(borders, "masked", lambda b, x, *_: x),
     "all-gather sorts its group": _collective(dist.AllGatherOp, over=as_set),
     "all-reduce covers only one axis": _collective(dist.AllReduceOp, over=lambda axes: axes[:1]),
     "reduce-scatter always sums": _collective(dist.ReduceScatterOp, reduce=lambda _: "sum"),

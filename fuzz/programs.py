@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
 
@@ -102,6 +102,27 @@ def _options(rng, searched):
     return options
 
 
+def _trade_time_for_memory(rng, b, arguments, options):
+    """Any dim of any argument may be the batch: the result must be the same whichever it is."""
+    if rng.random() < 0.3:
+        for op in b.block.ops:
+            op.set_attribute("recompute", rng.random() < 0.6 or None)
+    if options.get("cost_model") == "classic":
+        return
+    if rng.random() < 0.15:
+        options["recompute"] = rng.choice(["none", "full"])
+    dims = [
+        (n, dim, size)
+        for n, x in enumerate(b.block.args)
+        for dim, size in enumerate(spec_of(x).shape)
+        if size > 1
+    ]
+    if dims and rng.random() < 0.4:
+        n, dim, size = rng.choice(dims)
+        arguments[n] = replace(arguments[n], batch_dim=dim)
+        options["micro_batches"] = rng.randint(2, min(size, 5))
+
+
 def random_case(seed, searched=SEARCHED):
     """`searched` is the share of cases whose plan is searched for, not drawn."""
     rng = Random(seed)
@@ -124,6 +145,8 @@ def random_case(seed, searched=SEARCHED):
     arguments = [Argument(f"x{i}", role(x), pin=pin(x)) for i, x in enumerate(draft.b.block.args)]
     if "train" in options and all(argument.role != "parameter" for argument in arguments):
         del options["train"], options["optimizer"]
-    module = Function.build(draft.b, arguments, outputs, [Result(pin=pin(x)) for x in outputs])
+    results = [Result(pin=pin(x)) for x in outputs]
+    _trade_time_for_memory(Random(f"memory {seed}"), draft.b, arguments, options)
+    module = Function.build(draft.b, arguments, outputs, results)
     name_ops(Function(module))
     return Case(module, options, seed)

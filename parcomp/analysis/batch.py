@@ -40,7 +40,21 @@ def batch_dims(graph: Graph, groups: FactorGroups) -> dict[int, int]:
 
 def batch_indices(graph: Graph, groups: FactorGroups) -> set[Index]:
     """The batch of a step. There are several only if dims are declared that no op ties together."""
-    return _indices_in_dims(graph, groups, _declared_dims(graph) or batch_dims(graph, groups))
+    dims = _declared_dims(graph) or batch_dims(graph, groups)
+    return _indices_in_dims(graph, groups, dims | _micro_batch_dims(graph))
+
+
+def _micro_batch_dims(graph: Graph) -> dict[int, int]:
+    """Where a loop over micro-batches says that its slices hold the batch. Padding the batch to
+    equal parts makes it a new index, which no rule ties to that of the arguments."""
+    dims: dict[int, int] = {}
+    for loop in graph.loops:
+        for port, dim in zip(
+            loop.op.roles(loop.inputs).sliced, loop.op.attribute("batch_dims", ())
+        ):
+            if 0 <= dim < graph.spec(port).ndim:
+                dims[port] = dim
+    return dims
 
 
 def _declared_dims(graph: Graph) -> dict[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import cache
 
 import numpy as np
@@ -9,6 +10,9 @@ import numpy as np
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.liveness import memory_profile
 from parcomp.sharding.spec import FLOATS, Dims
+
+_MOST_DATA_ARGUMENTS = 4
+"""A step takes few floats of which it returns no gradient or next value."""
 
 
 @cache
@@ -44,11 +48,24 @@ def _end_of_forward(graph: Graph) -> int:
     return graph.node_of(ops[peak - 1].result) if peak else graph.first_op - 1
 
 
-def infer_phases(graph: Graph) -> None:
-    """The update is the tail of the program in which all has the shape of some state."""
+def _returns_like_arguments(graph: Graph) -> bool:
+    """Whether it gives a value like each argument but a few, as gradients or new weights are."""
+    floats = [graph.spec(n) for n in range(graph.first_op) if graph.spec(n).dtype in FLOATS]
+    returned = Counter(graph.spec(node) for node in graph.outputs)
+    matched = sum((Counter(spec for spec in floats if spec.shape) & returned).values())
+    return matched >= max(len(floats) - _MOST_DATA_ARGUMENTS, len(floats) / 3, 1)
+
+
+def infer_phases(graph: Graph, assume_step: bool = False) -> None:
+    """The update is the tail of the program in which all has the shape of some state.
+
+    A step that donates no state is known only by its results, and only if `assume_step`.
+    """
     updated = [r.updates for r in graph.results if r.updates is not None]
     states = [node for node in updated if graph.arguments[node].role == "state"]
-    if not states or any(phase != "forward" for phase in graph.phases):
+    if any(phase != "forward" for phase in graph.phases):
+        return
+    if not states and not (assume_step and _returns_like_arguments(graph)):
         return
     outlines = {(), *(_outline(graph.spec(node).shape) for node in states)}
     end = _end_of_forward(graph)

@@ -26,6 +26,7 @@ from parcomp.support.units import parse_bytes
 MODES = ("auto", "semi-auto", "propagate", "data-parallel")
 PRECISIONS = ("f32", "bf16-mixed", "bf16")
 DEFAULT_PRESET = "a100"
+AUTO = "auto"
 
 Check = Callable[[str, Any], Any]
 
@@ -77,6 +78,16 @@ def _word(*choices: str) -> Check:
         raise ParcompError(f"{name} cannot be {value!r}; use one of {', '.join(choices)}")
 
     return check
+
+
+def _count_or_auto(name: str, value: Any) -> int | str:
+    if str(value).strip().lower() == AUTO:
+        return AUTO
+    try:
+        return _number(1, 1 << 20, int)(name, value)
+    except ParcompError:
+        message = f"{name} must be auto or a whole number from 1 to 1,048,576, not {value!r}"
+        raise ParcompError(message) from None
 
 
 def _switch(name: str, value: Any) -> bool:
@@ -174,6 +185,14 @@ class Options:
     )
     plan: str | None = _option(None, _path, "a plan file to use instead of a search")
     memory_limit: int | None = _option(None, _size, "the most memory on a device, such as 16GiB")
+    micro_batches: int | str = _option(
+        AUTO, _count_or_auto, "run the batch in this many parts; auto does if memory is short"
+    )
+    recompute: str = _option(
+        AUTO,
+        _word(AUTO, "none", "full"),
+        "auto, none or full: which activations the backward pass computes again",
+    )
     time_limit: float | None = _option(None, _number(1e-3, 1e7), "the most seconds to search for")
     gap: float = _option(0.0, _number(0, 1), "stop a search this close to its lower bound")
     fully_use_devices: bool = _option(True, _switch, "never repeat a product on several devices")
@@ -280,3 +299,8 @@ def given(options: Options) -> dict[str, Any]:
 def objectives_of(options: Options) -> tuple[Objective, ...]:
     """What the step trains; nothing if it is no training step."""
     return options._objectives
+
+
+def asks_for_rewrites(options: Options) -> bool:
+    """Whether they insist on micro-batches or recomputation, which only the time model plans."""
+    return options.micro_batches not in (AUTO, 1) or options.recompute == "full"

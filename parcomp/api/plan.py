@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from parcomp.analysis.strategies import strategy_of
 from parcomp.api import plan_file
+from parcomp.api.options import AUTO
 from parcomp.api.plan_rows import PlanRows
 from parcomp.dialects.dist import DistOp
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
+from parcomp.ir.memory_record import MICRO_BATCHES, RECOMPUTE
 from parcomp.ir.op import Signature, place_of
 from parcomp.passes.planning.pricing import Pricing
 from parcomp.passes.training.decompose import expansion
@@ -95,6 +97,9 @@ class Plan:
         self.optimal: bool = self._outcome.optimal
         self.space: str = self._outcome.space
         self.step_seconds: float | None = self.cost if self.cluster else None
+        self.micro_batches: int = self._graph.function.setting(MICRO_BATCHES, 1)
+        default = AUTO if self._model.plans_whole_step else "none"
+        self.recompute: str = self._graph.function.setting(RECOMPUTE, default)
 
     @cached_property
     def strategies(self) -> dict[str, list[list[int]]]:
@@ -172,6 +177,8 @@ class Plan:
         keys = "devices cost_model cost lower_bound optimal space seconds step_seconds bytes_sent"
         return {key: getattr(self, key) for key in keys.split()} | {
             "cluster": self.cluster and self.cluster.name,
+            "micro_batches": self.micro_batches,
+            "recompute": self.recompute,
             "peak_memory": self.peak_memory,
             "baselines": {name: baseline._asdict() for name, baseline in self.baselines.items()},
             "strategies": self.strategies,

@@ -12,7 +12,7 @@ from typing import Any
 from parcomp.analysis.graph import Graph, normalized
 from parcomp.analysis.strategies import placement_of, strategy_of
 from parcomp.api import plan_format
-from parcomp.api.options import Options, given, objectives_of
+from parcomp.api.options import AUTO, Options, given, objectives_of
 from parcomp.api.plan_format import (
     FORMAT,
     VERSION,
@@ -24,6 +24,7 @@ from parcomp.api.plan_format import (
 from parcomp.cost.cluster import from_toml
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import convert
+from parcomp.ir.memory_record import Rewrites
 from parcomp.ir.op import Signature, require
 from parcomp.sharding.layout import Axes, Layout, as_set, canonical, count, grid, nests
 from parcomp.sharding.rule import RESULT, Placement
@@ -99,6 +100,8 @@ def to_text(graph: Graph, options: Options) -> str:
     for key in ("precision", "batch", "seq"):
         if (value := graph.function.setting(f"parcomp.{key}")) is not None:
             head[key] = value
+    if options.cost_model == "time" and not is_version_1(options):
+        head |= Rewrites.of(graph.function)._asdict()
     parts = [f'  "{key}": {json.dumps(value)}' for key, value in head.items()]
     for key, table in tables.items():
         rows = ",".join(f"\n    {json.dumps(k)}: {json.dumps(v)}" for k, v in table.items())
@@ -130,6 +133,7 @@ def settings(options: Options) -> dict[str, Any]:
                 asked[key] in (None, value),
                 f"this plan was made with {key} {value}, not {asked[key]}; plan again, or use that",
             )
+        stored |= _rewrite_settings(plan, options)
         if plan.precision is not None:
             stored |= given(Options(precision=plan.precision))
         if options.precision not in (None, stored.get("precision")):
@@ -142,6 +146,18 @@ def settings(options: Options) -> dict[str, Any]:
             stored["cluster"] = from_toml(str(plan.cluster), path)
             same = stored["cluster"].devices == stored["devices"]
             require(same, "its cluster and its devices give different counts; make them agree")
+    return stored
+
+
+def _rewrite_settings(plan: StoredPlan, options: Options) -> dict[str, Any]:
+    """`auto` takes whatever the plan has."""
+    stored = given(Options(micro_batches=plan.micro_batches, recompute=plan.recompute))
+    for key, value in stored.items():
+        asked = getattr(options, key)
+        require(
+            asked in (AUTO, value),
+            f"this plan was made with {key} {value}, not {asked}; plan again, or leave that out",
+        )
     return stored
 
 

@@ -19,7 +19,7 @@ from parcomp.support.files import read_text
 from parcomp.support.records import checked, checked_entries
 
 FORMAT, VERSION = "parcomp-plan", 2
-"""The versions have the same keys, but passes made other ops of a model for version 1."""
+"""For version 1, passes made other ops of a model, and no loops or replays."""
 MAX_FILE_BYTES = 256 << 20
 
 _Axis = Annotated[str, Meta(pattern=r"^\d{1,18}:\d{1,18}\Z")] | tuple[int, int]
@@ -29,6 +29,7 @@ _DimAxes = Annotated[
     tuple[tuple[_Axis, ...], ...], Meta(description='lists of axes such as [["2:4"], []]')
 ]
 _Size = Annotated[int, Meta(ge=1, description="a whole number from 1")]
+_Count = Annotated[int, Meta(ge=1, le=1 << 20, description="a whole number from 1")]
 _Split = Annotated[tuple[int, ...], Meta(description="a count for each dim, as in [8, 1]")]
 _Strategy = Annotated[
     tuple[tuple[int, ...], ...],
@@ -59,6 +60,11 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True):
     cluster: Any = None
     """The text of a cluster file."""
     training: Any = []
+    micro_batches: _Count = 1
+    loss_parts: _Count = 1
+    recompute: Any = "none"
+    """The setting under which `recomputed` was chosen."""
+    recomputed: Annotated[tuple[str, ...], Meta(description="a list of names of ops")] = ()
     precision: Any = None
     batch: _Size | None = None
     seq: _Size | None = None

@@ -32,6 +32,8 @@ def run(args: argparse.Namespace) -> int:
         report = {
             "engine": args.engine,
             "devices": program.devices,
+            "micro_batches": plan.micro_batches,
+            "recompute": plan.recompute,
             "local_shapes": list(plan.slices.values()),
             "collectives": [collective_json(collective) for collective in plan.collectives],
         }

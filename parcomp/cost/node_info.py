@@ -206,7 +206,8 @@ def _gradients(graph: Graph) -> list[bool]:
 
     In a loop, the way there may lead through the linear ops that sum or stack it.
     """
-    urgent, pending = [False] * len(graph), []
+    urgent = [False] * len(graph)
+    pending: list[int] = []
 
     def passes_on(node: int) -> bool:
         in_loop = graph.trips[node] > 1 or graph.is_port(node)

@@ -107,14 +107,20 @@ class StepMemory:
             held += self._profile(np.concatenate(firsts), np.concatenate(lasts), each_size)
         return Peak(int(held.max()), int(held.argmax()))
 
+    def _least_sizes(self, devices: int) -> np.ndarray:
+        by_group = [0 if i.role is Role.SOURCE else i.spec.nbytes / devices for i in self._infos]
+        return np.array(by_group, float)[self._group_of] * self._is_buffer
+
+    def least_profile(self, devices: int) -> np.ndarray:
+        """The bytes held at each time, if every value is split evenly over all devices."""
+        return self._profile(*self.lifetimes, self._least_sizes(devices))
+
     def least_peak(self, devices: int) -> tuple[int, dict[int, float]]:
         """A bound on the peak of any plan, and the bytes of each node that is held then.
 
         It splits every value evenly over all devices.
         """
-        by_group = [0 if i.role is Role.SOURCE else i.spec.nbytes / devices for i in self._infos]
-        sizes = np.array(by_group, float)[self._group_of] * self._is_buffer
-        held = self._profile(*self.lifetimes, sizes)
+        sizes, held = self._least_sizes(devices), self.least_profile(devices)
         live = self.lifetimes.live_at(int(held.argmax())).nonzero()[0].tolist()
         return int(held.max()), {node: sizes[node] for node in live}
 

@@ -88,12 +88,31 @@ class ScanOp(Op):
             return self.results[yielded.index(value, self.carries)]
         assert end is not None
         end.operands = [*yielded, value]
-        signature = loop_signature(self.signature.attrs, self.inputs, end.operands)
-        self.results = SSAValues((*self.results, OpResult(signature.types[-1], self, len(yielded))))
+        self._update_signature()
+        stack = OpResult(self.signature.types[-1], self, len(yielded))
+        self.results = SSAValues((*self.results, stack))
+        return stack
+
+    def input_for(self, value: Value, sliced: bool) -> Value:
+        """The body's input for a sliced or invariant operand. If there is none, it gains one."""
+        _, slices, invariants = self.roles(range(len(self.inputs)))
+        for position in slices if sliced else invariants:
+            if self.inputs[position] is value:
+                return self.body.inputs[position]
+        position = self.carries + len(slices) if sliced else len(self.inputs)
+        spec = element_of(spec_of(value)) if sliced else spec_of(value)
+        self.operands = [*self.inputs[:position], value, *self.inputs[position:]]
+        added = self.body.block.insert_arg(tensor_type(spec), position)
+        self._update_signature(slices=len(slices) + sliced)
+        return added
+
+    def _update_signature(self, **changes: int) -> None:
+        """Brings the signature up to date. What was decided for the old ports no longer holds."""
+        signature = loop_signature(self.signature.attrs | changes, self.inputs, self.body.outputs)
         self.properties = dict(signature.properties)
         self.__dict__["signature"] = signature
         self.set_attribute("layouts", None)
-        return self.results[-1]
+        self.set_attribute("batch_dims", None)
 
     def verify_(self) -> None:
         super().verify_()
@@ -114,8 +133,8 @@ def element_of(stacked: Spec) -> Spec:
 class LoopBuilder:
     """Builds a loop whose operands turn up while its body is built with `b`."""
 
-    def __init__(self) -> None:
-        self.b = Builder()
+    def __init__(self, b: Builder | None = None) -> None:
+        self.b = b or Builder()
         self._initial: list[Value] = []
         self._slices: dict[Value, Value] = {}
         self._invariants: dict[Value, Value] = {}

@@ -10,6 +10,8 @@ from parcomp.passes.lowering.schedule import SchedulePass
 from parcomp.passes.lowering.shard import ShardPass
 from parcomp.passes.lowering.specialize import SpecializePass
 from parcomp.passes.lowering.verify_lowered import VerifyLoweredPass
+from parcomp.passes.memory.recompute import RecomputePass
+from parcomp.passes.memory.split_batch import SplitBatchPass
 from parcomp.passes.planning.assign_buckets import AssignBucketsPass
 from parcomp.passes.planning.defer_reductions import DeferReductionsPass
 from parcomp.passes.planning.inference import InferBatchPass, InferPhasesPass
@@ -59,6 +61,8 @@ PASSES: dict[str, type[Pass]] = {
         VerifyLoweredPass,
         InlinePass,
         UnrollPass,
+        SplitBatchPass,
+        RecomputePass,
         CanonicalizePass,
         CommonSubexpressionPass,
         DeadCodePass,

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from parcomp.api import plan_file
-from parcomp.api.options import DEFAULT_PRESET, Options, given
+from parcomp.api.options import DEFAULT_PRESET, Options, asks_for_rewrites, given
 from parcomp.cost.cluster import Cluster
 from parcomp.dialects.dist import ReshardOp
 from parcomp.errors import ParcompError, suggest
@@ -50,7 +50,14 @@ def resolve(function: Function, options: Options) -> Options:
         message = f"this program was lowered for {function.devices} devices, not {devices}"
         raise ParcompError(f"{message}; start from the single-device one", function.place)
     imported = function.setting("parcomp.source") is not None
-    model = merged.cost_model or ("time" if cluster or imported else "classic")
+    model = merged.cost_model or (
+        "time" if cluster or imported or asks_for_rewrites(merged) else "classic"
+    )
+    if model == "classic" and asks_for_rewrites(merged):
+        raise ParcompError(
+            "the classic cost model plans neither micro_batches nor recompute; "
+            "leave those out, or use the cost model time"
+        )
     if model == "time" and not cluster:
         cluster = Cluster.preset(DEFAULT_PRESET, devices)
     return merged.replace(devices=devices, cost_model=model, cluster=cluster)

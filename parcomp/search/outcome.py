@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.strategies import Strategy
@@ -57,13 +57,23 @@ class Outcome:
     baselines: Callable[[], dict[str, Baseline]] = dict
 
 
+class OutOfMemory(ParcompError):
+    """No plan was found that fits. Under the time model, `leanest` is the nearest one."""
+
+    leanest: tuple[Graph, Outcome] | None = None
+    """The placed graph, and what the plan costs."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ParcompError, (self.message, self.place)  # A graph does not cross processes.
+
+
 def out_of_memory(
     graph: Graph,
     limit: int,
     least: int,
     held: Iterable[tuple[int, int]],
     leanest: int | None = None,
-) -> ParcompError:
+) -> OutOfMemory:
     """The refusal when no plan was found within `limit` bytes.
 
     Any plan needs `least` bytes, and `held` gives the node and the bytes of each tensor at that
@@ -76,7 +86,7 @@ def out_of_memory(
     sizes = dict(held)
     largest = sorted(sizes, key=lambda node: -sizes[node])[:_TENSORS_NAMED]
     tensors = ", ".join(f"{graph.name(node)} ({show_bytes(sizes[node])})" for node in largest)
-    return ParcompError(
+    return OutOfMemory(
         f"{verdict} in {show_bytes(limit)} a device: {needs}. The largest tensors at the peak are "
         f"{tensors}; raise the memory limit, add devices or use a smaller batch",
         graph.function.place,

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from parcomp.api.options import Options, given
+from parcomp.api.options import AUTO, Options, given
 from parcomp.cost.cluster import PRESETS, Cluster
 from parcomp.engines.torch.runtime.collectives import raw
 from parcomp.engines.torch.runtime.mesh import join_job, shard
@@ -73,6 +73,11 @@ def parallelize(
 
 
 def _checked(module: nn.Module, options: Options, device: torch.device) -> Options:
+    if options.micro_batches not in (AUTO, 1):
+        raise ParcompError(
+            "micro_batches needs the whole step, and here your own code computes the loss; "
+            "call the module once for each micro-batch instead"
+        )
     if not isinstance(module, nn.Module) or isinstance(module, ParallelModule):
         raise ParcompError(f"the model is a {type(module).__name__}; pass a plain torch.nn.Module")
     for name in _OF_THE_LOOP:

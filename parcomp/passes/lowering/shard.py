@@ -20,6 +20,7 @@ from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.lowering.base import LoweringPass
 from parcomp.passes.lowering.borders import local_op
 from parcomp.passes.lowering.wide_parts import runs_in_f32, wide_part
+from parcomp.passes.memory.recompute import RecomputePass
 from parcomp.passes.settings import Lowering
 from parcomp.passes.training.decompose import DecomposePass
 from parcomp.sharding.layout import Layout, held_spec, is_plain
@@ -165,6 +166,11 @@ def _output_layout(graph: Graph, k: int, plain: bool) -> Layout:
     return Layout(tuple(axes if is_plain((n,), Layout((axes,))) else () for n, axes in dims))
 
 
+def to_primitives() -> Sequence[Pass]:
+    """The passes that leave only ops which `shard` can split."""
+    return (InlinePass(), DecomposePass())
+
+
 @dataclass(frozen=True)
 class ShardPass(LoweringPass):
     """Gives each op the local shapes of its placement; one without a placement runs whole.
@@ -180,7 +186,7 @@ class ShardPass(LoweringPass):
     plain_boundaries: bool = False
 
     def prerequisites(self) -> Sequence[Pass]:
-        return (InlinePass(), DecomposePass())
+        return (*to_primitives(), RecomputePass())
 
     def transform(self, function: Function) -> None:
         graph, lowering = Graph(function), Lowering.of(function)

@@ -14,7 +14,7 @@ from parcomp.cost.prices import DEFAULT_BUCKET_BYTES
 from parcomp.ir.function import Function
 from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import UnrollPass
-from parcomp.passes.lowering.shard import ShardPass
+from parcomp.passes.lowering.shard import to_primitives
 from parcomp.passes.settings import Lowering
 from parcomp.search.classic import search as classic
 from parcomp.search.classic.collectives import Priced, priced_collectives
@@ -111,7 +111,7 @@ class TimeModel(CostModel):
         self.cluster = options.cluster
 
     def prerequisites(self) -> Sequence[Pass]:
-        return ShardPass().prerequisites()
+        return to_primitives()
 
     def lowering(self) -> Lowering:
         return Lowering(

@@ -11,13 +11,13 @@ from parcomp.analysis.graph import Graph
 from parcomp.analysis.phases import infer_phases
 from parcomp.ir.function import Function
 from parcomp.passes.base import Pass
-from parcomp.passes.lowering.shard import ShardPass
+from parcomp.passes.lowering.shard import to_primitives
 
 
 class _InferencePass(Pass):
     def prerequisites(self) -> Sequence[Pass]:
         """It reads the same primitives that the time model plans."""
-        return ShardPass().prerequisites()
+        return to_primitives()
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Pricing(NamedTuple):
     model: CostModel
 
 
-def _lowered_peak(graph: Graph) -> int:
+def lowered_peak(graph: Graph) -> int:
     graph.store()
     module = cloned(graph.function.module)
     run_passes([ShardPass(), InsertCollectivesPass()], module)
@@ -43,7 +43,7 @@ def _lowered_peak(graph: Graph) -> int:
 
 def complete(graph: Graph, model: CostModel, search: bool) -> Pricing:
     """Lets the model place what is undecided, and writes the placements into the IR."""
-    outcome = model.complete(graph, search, lambda: _lowered_peak(graph))
+    outcome = model.complete(graph, search, lambda: lowered_peak(graph))
     graph.store()
     return Pricing(graph, outcome, model)
 

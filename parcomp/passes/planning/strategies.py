@@ -10,13 +10,16 @@ from typing import Any, ClassVar
 
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.propagation import edges_of, propagate
-from parcomp.api import plan_file
-from parcomp.api.options import Options
+from parcomp.api import plan_file, plan_format
+from parcomp.api.options import AUTO, Options
 from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
+from parcomp.ir.memory_record import RECOMPUTE, Rewrites
 from parcomp.passes.base import Pass
-from parcomp.passes.planning.cost_models import CostModel, cost_model_of
+from parcomp.passes.memory.rewrites import replay, split_in_time
+from parcomp.passes.planning.cost_models import CostModel, TimeModel, cost_model_of
+from parcomp.passes.planning.joint_search import JointSearch
 from parcomp.passes.planning.pricing import Pricing, complete, record
 from parcomp.search.random_plan import place_randomly
 from parcomp.sharding.rule import RESULT
@@ -48,7 +51,7 @@ def _warn_of_unsplittable(graph: Graph) -> None:
 
 @dataclass(frozen=True)
 class StrategyPass(Pass):
-    """Plans the function. A subclass may `plan` several rewritten clones, and `keep` the best."""
+    """Plans the function. A subclass may plan several rewritten clones, and `keep` the best."""
 
     options: Options
     """Resolved for the module. They choose the cost model and tune its search."""
@@ -82,16 +85,35 @@ class StrategyPass(Pass):
             planned.module = function.module
         record(function, pricing)
 
+    def rewritten(self, function: Function) -> Function:
+        """The function with the micro-batches and the recomputation that were asked for."""
+        if not self.model.plans_whole_step:
+            return function
+        count = self.options.micro_batches
+        function = split_in_time(function, count if isinstance(count, int) else 1, loss_parts=1)
+        return replay(function, setting=self.options.recompute)
+
     def transform(self, function: Function) -> None:
+        function = self.rewritten(function)
         self.keep(function, self.plan(function))
 
 
 @dataclass(frozen=True)
 class SearchStrategiesPass(StrategyPass):
-    """Finds the cheapest plan that keeps the pins and fits in memory (mode `auto`)."""
+    """Finds the cheapest plan that keeps the pins and fits in memory (mode `auto`).
+
+    Under the time model it also chooses `micro_batches` and `recompute` where those are `auto`.
+    """
 
     name = "search-strategies"
     searches = True
+
+    def transform(self, function: Function) -> None:
+        if isinstance(self.model, TimeModel):
+            self.model.lowering().store(function)
+            self.keep(function, JointSearch(function, self.model).run())
+        else:
+            super().transform(function)
 
 
 @dataclass(frozen=True)
@@ -156,6 +178,26 @@ class LoadPlanPass(StrategyPass):
     """Takes the placements from the plan file `plan`."""
 
     name = "load-plan"
+
+    def rewritten(self, function: Function) -> Function:
+        if not self.options.plan or not self.model.plans_whole_step:
+            return function
+        stored = plan_format.read(self.options.plan)
+        if stored.version == 1:
+            # Its ops are placed first. The model's own marks are replayed before `shard`.
+            function.set(RECOMPUTE, "none")
+            return function
+        if Rewrites.of(function).recomputed:
+            return function
+        try:
+            function = split_in_time(function, stored.micro_batches, stored.loss_parts)
+            function = replay(function, stored.recomputed)
+        except ParcompError as error:
+            message = f"this plan is for another model ({error.message})"
+            raise ParcompError(message, self.options.plan) from None
+        if stored.recompute != AUTO:
+            function.set(RECOMPUTE, stored.recompute)
+        return function
 
     def place(self, graph: Graph) -> None:
         plan_file.place(graph, self.options)

@@ -51,25 +51,12 @@ def search(graph: Graph, options: Options, searched: bool, measure: MeasurePeak)
     infer_phases(graph)
     if not searched and all(graph.placements[node] for node in graph.computed):
         _place_arguments_as_used(graph, options.plain_boundaries)
-    planner = _Planner(graph, options, measure)
+    planner = Planner(graph, options, measure)
     if searched:
-        plan = planner.place_within_limit(planner.fastest_plan())
-    else:
-        plan = planner.default_plan()
-        planner.place_and_check(plan)
-    bound = planner.model.least_seconds()
-    optimal = plan.seconds <= bound * (1 + _ROUNDING)
-    return Outcome(
-        cost=plan.seconds,
-        lower_bound=plan.seconds if optimal else bound,
-        optimal=optimal,
-        space="all placements of this program",
-        problem=lambda: planner.innermost_problem(plan),
-        peak_memory=plan.peak_bytes,
-        op_cost=planner.op_seconds,
-        alternatives=lambda node: alternatives(graph, planner.prices, node, plan.mesh),
-        baselines=planner.baselines,
-    )
+        return planner.outcome(planner.place_within_limit(planner.fastest_plan()))
+    plan = planner.default_plan()
+    planner.place_and_check(plan)
+    return planner.outcome(plan)
 
 
 def _place_arguments_as_used(graph: Graph, plain_boundaries: bool) -> None:
@@ -92,21 +79,26 @@ def _without_pins(graph: Graph) -> list[Placement | None]:
     return placements
 
 
-class _Planner:
+class Planner:
     """Plans one graph, and afterwards answers questions about the plan."""
 
-    def __init__(self, graph: Graph, options: Options, measure: MeasurePeak) -> None:
+    def __init__(
+        self, graph: Graph, options: Options, measure: MeasurePeak, prices: Prices | None = None
+    ) -> None:
+        """Several planners for one cluster may share their `prices`."""
         assert options.cluster is not None
         deadline = time.monotonic() + (options.time_limit or math.inf)
         self.graph, self.options, self.measure = graph, options, measure
         self.memory_limit = options.memory_limit or options.cluster.memory
-        self.prices = Prices(options.cluster, options.fusion_bytes)
+        self.prices = prices or Prices(options.cluster, options.fusion_bytes)
         self.descent = self._new_descent(graph.placements, deadline)
         self.model = self.descent.model
         self.recipe = recipes.split_contractions if options.fully_use_devices else recipes.anything
         """What any axis may do once the search leaves the expert recipes."""
         self.unpinned = _without_pins(graph)
         self.has_pins = self.unpinned != graph.placements
+        self.starts: list[CandidatePlan] = []
+        """The plans from which the search started, whether or not they fit."""
         self.baseline_plans: list[ExpertPlan] = []
         """The starts of the search, if they can serve as baselines: all of them, without pins."""
 
@@ -132,6 +124,7 @@ class _Planner:
     def fastest_plan(self) -> CandidatePlan:
         """The fastest plan found whose estimate fits, or else the one nearest to fitting."""
         descent, starts = self.descent, self._starting_plans()
+        self.starts = list(starts)
         best = min(starts, key=descent.sort_key)
         within_gap = best.seconds * (1 - self.options.gap) <= self.model.least_seconds()
         if descent.fits(best) and within_gap:
@@ -186,7 +179,28 @@ class _Planner:
             plan = min([leaner, *experts], key=descent.sort_key)
         least, held = self.model.memory.least_peak(self.graph.devices)
         tensors = [(node, math.ceil(size)) for node, size in held.items()]
-        raise out_of_memory(self.graph, limit, least, tensors, peak)
+        peak = self._place(plan)
+        if peak <= limit:
+            return plan
+        refusal = out_of_memory(self.graph, limit, least, tensors, peak)
+        refusal.leanest = self.graph, self.outcome(plan)
+        raise refusal
+
+    def outcome(self, plan: CandidatePlan) -> Outcome:
+        """What there is to say of a plan that has been placed."""
+        bound = self.model.least_seconds()
+        optimal = plan.seconds <= bound * (1 + _ROUNDING)
+        return Outcome(
+            cost=plan.seconds,
+            lower_bound=plan.seconds if optimal else bound,
+            optimal=optimal,
+            space="all placements of this program",
+            problem=lambda: self.innermost_problem(plan),
+            peak_memory=plan.peak_bytes,
+            op_cost=self.op_seconds,
+            alternatives=lambda node: alternatives(self.graph, self.prices, node, plan.mesh),
+            baselines=self.baselines,
+        )
 
     def baselines(self) -> dict[str, Baseline]:
         """The expert recipes, which ignore pins."""

@@ -1,0 +1,34 @@
+"""What a module records of the rewrites that trade time for memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from parcomp.ir.function import Function
+
+MICRO_BATCHES = "parcomp.micro_batches"
+"""The module attribute that says into how many parts the batch has been cut."""
+LOSS_PARTS = "parcomp.loss_parts"
+"""The same for the tokens of the loss."""
+RECOMPUTE = "parcomp.recompute"
+"""The setting under which the replays were chosen, unless that was `auto`."""
+
+
+class Rewrites(NamedTuple):
+    """A plan file stores these, as its placements are those of the rewritten ops."""
+
+    micro_batches: int
+    loss_parts: int
+    recompute: str
+    recomputed: tuple[str, ...]
+    """The names of the ops that are replayed."""
+
+    @staticmethod
+    def of(function: Function) -> Rewrites:
+        replayed = (op.attribute("replays") for op in function.walk())
+        return Rewrites(
+            function.setting(MICRO_BATCHES, 1),
+            function.setting(LOSS_PARTS, 1),
+            function.setting(RECOMPUTE, "auto"),
+            tuple(dict.fromkeys(filter(None, replayed))),
+        )

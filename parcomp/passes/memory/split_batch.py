@@ -1,0 +1,82 @@
+"""Micro-batches: the batch as an axis in time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from parcomp.analysis.batch import batch_indices
+from parcomp.analysis.factor_groups import FactorGroups, factor_groups
+from parcomp.analysis.graph import Graph
+from parcomp.analysis.phases import infer_phases
+from parcomp.analysis.split_in_time import CoupledLoop, TimeSplit
+from parcomp.api.options import AUTO
+from parcomp.errors import ParcompError
+from parcomp.ir.flattening import flatten
+from parcomp.ir.function import Function
+from parcomp.ir.memory_record import MICRO_BATCHES
+from parcomp.passes.base import Pass
+from parcomp.passes.control_flow import InlinePass
+from parcomp.passes.memory.looping import run_in_loops
+from parcomp.passes.training.decompose import DecomposePass
+
+
+def batch_size(graph: Graph, groups: FactorGroups) -> int:
+    """The number of examples that can be told apart; 1 if the step has no batch."""
+    indices = batch_indices(graph, groups)
+    spans = (span for own in set(groups.of_node) for group in own for span in groups.spans(group))
+    return min((end // start for start, end, index in spans if index in indices), default=1)
+
+
+def batch_split(function: Function, count: int) -> TimeSplit:
+    """How the step runs in `count` parts. It unrolls the loops that couple the batch."""
+    while True:
+        graph = Graph(function)
+        groups = factor_groups(graph)
+        rows = batch_size(graph, groups)
+        if count > rows:
+            cause = f"its batch has {rows} rows" if rows > 1 else "it has no batch of several rows"
+            fix = "use fewer" if rows > 1 else "mark the batch with nn.batch_dim, or use 1"
+            message = f"cannot run the step in {count} micro-batches, as {cause}; {fix}"
+            raise ParcompError(message, function.place)
+        try:
+            return TimeSplit(graph, groups, batch_indices(graph, groups), count, range(len(graph)))
+        except CoupledLoop as coupled:
+            flatten(function, unrolls={coupled.op}.__contains__)
+            function = Function(function.module)
+
+
+def apply_batch_split(split: TimeSplit) -> None:
+    run_in_loops(split, "micro_batches", cuts_batch=True)
+    split.graph.function.set(MICRO_BATCHES, split.trips)
+
+
+def split_batch(function: Function, count: int) -> None:
+    done = function.setting(MICRO_BATCHES, 1)
+    if done not in (1, count):
+        message = f"this step already runs in {done} micro-batches, not {count}; start earlier"
+        raise ParcompError(message, function.place)
+    if done != count:
+        apply_batch_split(batch_split(function, count))
+
+
+@dataclass(frozen=True)
+class SplitBatchPass(Pass):
+    """Runs a step in a loop over `micro_batches` parts of its batch, with the same results.
+
+    A reduction over the batch becomes a carried sum. If later ops need that sum, as those of a
+    batch norm do, they run in a further loop. With `auto` the choice is left to the search.
+    """
+
+    name = "split-batch"
+    keeps_plan = False
+
+    micro_batches: int | str = AUTO
+
+    def prerequisites(self) -> Sequence[Pass]:
+        return (InlinePass(), DecomposePass())
+
+    def transform(self, function: Function) -> None:
+        if isinstance(self.micro_batches, int):
+            infer_phases(Graph(function), assume_step=True)
+            split_batch(function, self.micro_batches)

@@ -1,0 +1,386 @@
+"""One search over micro-batches, a loss in parts, recomputation and placements.
+
+Each of the first three costs time, so none is tried unless memory is what holds the plan back.
+Then the search walks over *forms* of the step, which differ in their loops. For each it picks the
+cheapest replays that should fit, and searches the placements of the result: one *trial*. A trial
+shows how much memory real plans take beyond an even split, and the next one allows for that.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from parcomp.analysis.factor_groups import FactorGroups, factor_groups
+from parcomp.analysis.graph import Graph
+from parcomp.analysis.phases import infer_phases
+from parcomp.analysis.strategies import divisors
+from parcomp.api.options import AUTO, objectives_of
+from parcomp.cost.prices import Prices
+from parcomp.cost.step import StepCostModel
+from parcomp.errors import ParcompError
+from parcomp.ir.function import Function
+from parcomp.ir.memory_record import LOSS_PARTS, MICRO_BATCHES
+from parcomp.ir.rewriting import cloned
+from parcomp.passes.memory.recompute import find_activations, has_marks
+from parcomp.passes.memory.rewrites import replay, split_in_time
+from parcomp.passes.memory.split_batch import batch_size, batch_split
+from parcomp.passes.memory.split_loss import find_head
+from parcomp.passes.planning.cost_models import TimeModel
+from parcomp.passes.planning.pricing import Pricing, lowered_peak
+from parcomp.search.outcome import Baseline, OutOfMemory
+from parcomp.search.recompute import RecomputeSearch, Replays
+from parcomp.search.timed.descent import CandidatePlan
+from parcomp.search.timed.search import Planner
+
+_MOST_TRIALS = 8
+"""Each takes a search of all placements. More are made only as long as nothing fits."""
+_TRIALS_OF_A_FORM = 3
+_NOTABLE_GAIN = 0.01
+"""The share of the step's time that a further trial must promise."""
+_LARGE_GRAPH, _NOTABLE_GAIN_IF_LARGE = 5000, 0.02
+"""From this many nodes a trial takes seconds, so it must promise more."""
+_NEARLY_FULL = 0.9
+"""A plan that fills this share of the limit has probably given up time for memory."""
+_SURELY_FITS = 0.5
+"""A plan whose estimate is under this share of the limit is not measured, so it cannot fail."""
+_SAFETY = 0.01
+"""The share of the limit that is left free, since the lowered program may need a little more."""
+_MOST_RESERVED = 0.15
+"""The first guess at what an even split leaves out is at most this share of the limit."""
+_LEAST_COUNT_RATIO = 1.5
+"""Numbers of micro-batches that lie closer together than this give much the same plan."""
+_MOST_REPETITION = 4
+"""Micro-batches are not chosen where they would repeat the ops more often than this, as the many
+loops of a deep network with batch norms do."""
+_LOGITS_HELD = 3
+"""The loss holds about this many tensors like its logits at once."""
+_LOGITS_SHARE = 0.05
+"""The share of the limit to which parts should bring those down."""
+_LARGE_LOGITS_SHARE = 0.25
+"""Above this share, the loss is tried in parts before it is tried whole."""
+_MOST_LOSS_PARTS = 32
+"""Each part adds to the whole gradient of the last weight, which then takes most of the time."""
+
+
+class _Form(NamedTuple):
+    micro_batches: int
+    loss_parts: int
+
+
+class _Trial(NamedTuple):
+    form: _Form
+    planner: Planner
+    plan: CandidatePlan
+    replay_seconds: float
+    """The work of the replays that the search chose."""
+
+    @property
+    def sort_key(self) -> tuple[int, float]:
+        return max(self.plan.peak_bytes - self.planner.memory_limit, 0), self.plan.seconds
+
+    @property
+    def fits(self) -> bool:
+        return self.plan.peak_bytes <= self.planner.memory_limit
+
+    @property
+    def is_held_back(self) -> bool:
+        """Whether more memory would probably make it faster."""
+        fastest = min(start.seconds for start in self.planner.starts)
+        if self.plan.peak_bytes > _NEARLY_FULL * self.planner.memory_limit:
+            return True
+        return fastest < self.plan.seconds * (1 - _NOTABLE_GAIN)
+
+
+class _Prepared(NamedTuple):
+    """A form of the step before any op is replayed, and the choice of those that could be."""
+
+    function: Function
+    graph: Graph
+    """With the replays that are not the search's to choose."""
+    least_seconds: float
+    replays: RecomputeSearch
+
+
+class JointSearch:
+    def __init__(self, function: Function, model: TimeModel) -> None:
+        self.function, self.model, self.options = function, model, model.options
+        self.limit = self.options.memory_limit or model.cluster.memory
+        self.deadline = time.monotonic() + (self.options.time_limit or math.inf)
+        self.trials: list[_Trial] = []
+        self._plain: _Trial | None = None
+        self.least_seconds = math.inf
+        self._prices = Prices(model.cluster, self.options.fusion_bytes)
+        self._prepare = cache(self._prepare_form)
+        self._explored: set[_Form] = set()
+        self._reserved = 0.0
+        """What the leanest plans take beyond an even split."""
+        done, asked = function.setting(MICRO_BATCHES), self.options.micro_batches
+        self._fixed_count: int | None = done if asked == AUTO else asked  # type: ignore[assignment]
+        # With cotangents, the caller's own code runs between the forward and the backward pass.
+        self._is_one_piece = all(o.loss is not None for o in objectives_of(self.options))
+
+    def run(self) -> Pricing:
+        """The best plan, whose graph may be that of a rewritten clone of the function."""
+        self._plain = plain = self._plain_trial()
+        if plain and (not self._has_choices or (plain.fits and not plain.is_held_back)):
+            if plain.plan.peak_bytes > _SURELY_FITS * self.limit and self._has_choices:
+                self.function = Function(cloned(self.function.module))
+            try:
+                return self._finish(plain)
+            except OutOfMemory:
+                if not self._has_choices:
+                    raise
+        self.function = Function(cloned(self.function.module))
+        infer_phases(Graph(self.function), assume_step=True)
+        self._walk()
+        return self._finish_best()
+
+    @property
+    def _has_choices(self) -> bool:
+        return (
+            self._fixed_count is None or self.options.recompute != "none" or self._fixed_count > 1
+        )
+
+    def _plain_trial(self) -> _Trial | None:
+        """The step with only the rewrites that were asked for, unless that plainly cannot fit."""
+        function, count = self.function, self._fixed_count or 1
+        if count > 1 or self.options.recompute == "full" or has_marks(function):
+            function = split_in_time(Function(cloned(function.module)), count, 1)
+        planner = self._planner(replay(function, setting=self.options.recompute))
+        self.least_seconds = planner.model.least_seconds()
+        least = planner.model.memory.least_profile(function.devices).max()
+        if least > self.limit and self._has_choices:
+            return None
+        return self._try(_Form(count, function.setting(LOSS_PARTS, 1)), planner)
+
+    def _planner(self, function: Function) -> Planner:
+        graph, options = Graph(function), self.options
+        infer_phases(graph)
+        if options.time_limit:
+            options = options.replace(time_limit=max(self.deadline - time.monotonic(), 1e-3))
+        return Planner(graph, options, lambda: lowered_peak(graph), self._prices)
+
+    def _try(self, form: _Form, planner: Planner, replay_seconds: float = 0) -> _Trial:
+        self.trials.append(_Trial(form, planner, planner.fastest_plan(), replay_seconds))
+        if planner.descent.out_of_time:
+            self.deadline = -math.inf
+        return self.trials[-1]
+
+    @property
+    def _best(self) -> _Trial | None:
+        """The best trial that fits."""
+        fitting = (trial for trial in self.trials if trial.fits)
+        return min(fitting, key=lambda trial: trial.plan.seconds, default=None)
+
+    @property
+    def _is_done(self) -> bool:
+        is_spent = len(self.trials) >= _MOST_TRIALS or time.monotonic() > self.deadline
+        return is_spent and self._best is not None
+
+    @cached_property
+    def _base(self) -> tuple[Graph, FactorGroups]:
+        graph = Graph(self.function)
+        return graph, factor_groups(graph)
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        """The numbers of micro-batches to choose among, rising."""
+        if self._fixed_count:
+            return [self._fixed_count]
+        rows, devices = batch_size(*self._base), self.function.devices
+        if rows < 2 or not self._is_one_piece:
+            return [1]
+        if batch_split(Function(cloned(self.function.module)), 2).repetition > _MOST_REPETITION:
+            return [1]
+        counts = [1]
+        for count in divisors(rows)[1:]:
+            size = rows // count
+            suits_devices = size % devices == 0 or devices % size == 0 or rows % devices
+            if suits_devices and (count >= _LEAST_COUNT_RATIO * counts[-1] or size == devices):
+                counts.append(count)
+        return counts
+
+    @cached_property
+    def _head_size(self) -> tuple[float, int]:
+        """What the loss holds on a device for the whole batch, and how many tokens it can part."""
+        head = find_head(*self._base) if self._is_one_piece else None
+        if head is None:
+            return 0, 1
+        return _LOGITS_HELD * head.logits_bytes / self.function.devices, head.token_count
+
+    def _forms(self, count: int) -> list[_Form]:
+        """The forms with this many micro-batches, the more promising first."""
+        held, tokens = self._head_size
+        share = held / count / self.limit
+        options = [parts for parts in divisors(tokens) if parts <= _MOST_LOSS_PARTS]
+        if len(options) == 1:
+            options = list(range(1, min(tokens, _MOST_LOSS_PARTS) + 1))
+        parts = next((n for n in options if share / n <= _LOGITS_SHARE), options[-1])
+        order = (parts, 1) if share > _LARGE_LOGITS_SHARE else (1, parts)
+        return [_Form(count, parts) for parts in dict.fromkeys(order)]
+
+    def _first_count(self) -> int:
+        """The position of the fewest micro-batches that need no replay. It stops where each device
+        has one example, as a smaller batch must split the ops in more costly ways."""
+        graph, rows = self._base[0], batch_size(*self._base)
+        state = sum(graph.spec(node).nbytes for node in range(graph.first_op)) / graph.devices
+        model = StepCostModel(graph, self._prices, graph.placements)
+        activations = model.memory.least_profile(graph.devices).max() - state
+        room = _NEARLY_FULL * self.limit - state
+        for position, count in enumerate(self._counts[:-1]):
+            if activations / count <= room or rows // self._counts[position + 1] < graph.devices:
+                return position
+        return len(self._counts) - 1
+
+    def _walk(self) -> None:
+        """Goes to more and then to fewer micro-batches, for as long as that helps."""
+        first, self._reserved = self._first_count(), self._guess_reserved()
+        self._explore(self._forms(self._counts[first])[0])
+        for count in self._counts[first + 1 :]:
+            if not self._more_memory_helps():
+                break
+            if not self._explore(self._forms(count)[0]) and self._best:
+                break
+        for count in reversed(self._counts[:first]):
+            if not self._fewer_trips_help(count):
+                break
+            if not self._explore(self._forms(count)[0]) and self._best:
+                break
+        for count in [self._best.form.micro_batches] if self._best else self._counts[::-1]:
+            for form in self._forms(count):
+                if form.loss_parts == 1 or self._more_memory_helps():
+                    self._explore(form)
+
+    def _more_memory_helps(self) -> bool:
+        """Whether the best trial would gain without its replays and with its fastest recipe."""
+        if (best := self._best) is None:
+            return True
+        fastest = min(plan.seconds for plan in (best.plan, *best.planner.starts))
+        return self._could_gain(fastest - best.replay_seconds)
+
+    def _fewer_trips_help(self, count: int) -> bool:
+        """Whether the best trial would gain, if all that it takes beyond the step's own work
+        shrank with the number of micro-batches."""
+        if (best := self._best) is None:
+            return True
+        overhead = best.plan.seconds - best.replay_seconds - self.least_seconds
+        return self._could_gain(
+            best.plan.seconds - overhead * (1 - count / best.form.micro_batches)
+        )
+
+    def _prepare_form(self, form: _Form) -> _Prepared | None:
+        try:
+            function = split_in_time(Function(cloned(self.function.module)), *form)
+            replayed = function
+            if has_marks(function) or self.options.recompute == "full":
+                replayed = replay(Function(cloned(function.module)), (), self.options.recompute)
+            graph = Graph(replayed)
+        except ParcompError:
+            if form == (self._fixed_count or 1, 1):
+                raise
+            return None  # Such as a pin that a smaller batch cannot keep.
+        model = StepCostModel(graph, self._prices, graph.placements)
+        activations = find_activations(graph) if self.options.recompute == AUTO else []
+        search = RecomputeSearch(model, activations)
+        return _Prepared(function, graph, model.least_seconds(), search)
+
+    def _guess_reserved(self) -> float:
+        """One gathered weight, and its whole gradient."""
+        graph = self._base[0]
+        weights = (graph.spec(n).nbytes for n, a in enumerate(graph.arguments) if a.role != "data")
+        largest = max(weights, default=0) * (1 - 1 / graph.devices)
+        return min(2 * largest, _MOST_RESERVED * self.limit)
+
+    def _could_gain(self, seconds: float) -> bool:
+        if (best := self._best) is None:
+            return True
+        gain = _NOTABLE_GAIN if len(best.planner.graph) < _LARGE_GRAPH else _NOTABLE_GAIN_IF_LARGE
+        return seconds < best.plan.seconds * (1 - gain)
+
+    def _explore(self, form: _Form) -> bool:
+        """Makes the trials that are worth making for a form. Returns whether one is the best."""
+        if form in self._explored or self._is_done or not (prepared := self._prepare(form)):
+            return False
+        self._explored.add(form)
+        if prepared.replays.everything().peak > self.limit:
+            return False
+        room = self.limit * (1 - _SAFETY)
+        replays: Replays | None = prepared.replays.within(room - self._reserved)
+        tried: list[list[int]] = []
+        while replays and replays.nodes not in tried and len(tried) < _TRIALS_OF_A_FORM:
+            if self._is_done or not self._could_gain(prepared.least_seconds + replays.seconds):
+                break
+            tried.append(replays.nodes)
+            trial = self._trial_with(form, prepared, replays)
+            leanest = min(plan.peak_bytes for plan in (trial.plan, *trial.planner.starts))
+            self._reserved = max(leanest - replays.peak, 0)
+            replays = self._better_replays(prepared, trial, replays)
+        return self._best is not None and self._best.form == form
+
+    def _trial_with(self, form: _Form, prepared: _Prepared, replays: Replays) -> _Trial:
+        if self._plain and self._plain.form == form and not replays.nodes:
+            return self._plain
+        names = [prepared.graph.name(node) for node in replays.nodes]
+        function = Function(cloned(prepared.function.module))
+        planner = self._planner(replay(function, names, self.options.recompute))
+        return self._try(form, planner, replays.seconds)
+
+    def _better_replays(self, prepared: _Prepared, trial: _Trial, now: Replays) -> Replays | None:
+        """The replays that promise the fastest step, if each of the trial's plans kept its time
+        and its memory but for the change in what is replayed."""
+        best, promised = None, math.inf
+        leanest = prepared.replays.everything()
+        for plan in sorted((trial.plan, *trial.planner.starts), key=lambda plan: plan.seconds):
+            room = self.limit * (1 - _SAFETY) - (plan.peak_bytes - now.peak)
+            if room < leanest.peak or plan.seconds - now.seconds >= promised:
+                continue
+            replays = prepared.replays.within(room)
+            if (seconds := plan.seconds - now.seconds + replays.seconds) < promised:
+                best, promised = replays, seconds
+        if best is None and self._best is None:
+            return leanest
+        return best if self._could_gain(promised) else None
+
+    def _leanest_trial(self) -> _Trial:
+        """Of the form and the replays that hold the least, whatever their time."""
+        forms = {*self._forms(self._counts[-1]), *self._forms(self._counts[0])}
+        usable = [(form, prepared) for form in sorted(forms) if (prepared := self._prepare(form))]
+        form, prepared = min(usable, key=lambda pair: pair[1].replays.everything().peak)
+        return self._trial_with(form, prepared, prepared.replays.everything())
+
+    def _finish_best(self) -> Pricing:
+        """The best trial that fits once lowered. If none does, it raises for the leanest."""
+        fitting = [trial for trial in self.trials if trial.fits]
+        for trial in sorted(fitting, key=lambda trial: trial.plan.seconds):
+            try:
+                return self._finish(trial)
+            except OutOfMemory:
+                continue
+        leanest = self._leanest_trial()
+        others = [trial for trial in self.trials if not trial.fits]
+        return self._finish(min([leanest, *others], key=lambda trial: trial.sort_key))
+
+    def _finish(self, trial: _Trial) -> Pricing:
+        planner = trial.planner
+        outcome = planner.outcome(planner.place_within_limit(trial.plan))
+        planner.graph.store()
+        if len(self.trials) > 1 or self.least_seconds < outcome.lower_bound:
+            bound = min(self.least_seconds, outcome.lower_bound)
+            optimal = outcome.optimal and bound == outcome.lower_bound
+            outcome = replace(
+                outcome, lower_bound=bound, optimal=optimal, baselines=self._baselines
+            )
+        return Pricing(planner.graph, outcome, self.model)
+
+    def _baselines(self) -> dict[str, Baseline]:
+        """Each recipe in the trial that suits it best."""
+
+        def sort_key(baseline: Baseline) -> tuple[int, float]:
+            return 0 if baseline.fits else baseline.peak_memory, baseline.step_seconds
+
+        tables = [trial.planner.baselines() for trial in self.trials]
+        return {name: min((table[name] for table in tables), key=sort_key) for name in tables[0]}
