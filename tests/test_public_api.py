@@ -25,7 +25,7 @@ INTERNAL = re.compile(
 
 LATER_FLAGS = {"--batch", "--load-pass-plugin", "--seq"}
 """Flags that came after release 1. Each gets its own line, so that the command's line stays."""
-LATER_PARAMETERS = {parcomp.Argument: ["batch_dim"]}
+LATER_PARAMETERS = {parcomp.Argument: ["batch_dim"], parcomp.load: ["batch", "seq"]}
 """The same for optional parameters that were added at the end of a signature."""
 
 
@@ -59,10 +59,11 @@ def python_api():
             yield full + (
                 signature(thing) if callable(thing) and made_by_users and not is_exception else ""
             )
-            if inspect.isclass(thing):
+            if callable(thing):
                 for later in LATER_PARAMETERS.get(thing, []):
                     default = inspect.signature(thing).parameters[later].default
                     yield f"{full}(..., {later}={default!r})"
+            if inspect.isclass(thing):
                 fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
                 defaults = {f".{field.name}" for field in fields}
                 yield from (full + member for member in members(thing) if member not in defaults)
