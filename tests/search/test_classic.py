@@ -37,6 +37,20 @@ def test_the_search_equals_brute_force_under_every_limit(every_plan, option, fig
     assert int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1]) == limits[0]
 
 
+def test_an_alternative_pays_for_the_way_to_a_pinned_result():
+    module = parcomp.parse("""
+    func.func @main(%x: tensor<8x8xf32>)
+        -> (tensor<8x8xf32> {dist.pin = #dist.layout<[[2:1], []]>}) {
+      %act = nn.relu %x : (tensor<8x8xf32>) -> tensor<8x8xf32>
+      func.return %act : tensor<8x8xf32>
+    }""")
+    alternatives = planned(module, devices=2).explain("act")
+    assert len(alternatives) == 3
+    for alternative in alternatives:
+        pinned = planned(module, devices=2, pins={"act": alternative.strategy})
+        assert alternative.cost == pinned.cost
+
+
 def test_training_counts_gradients_and_optimizer_state():
     module, weight = parcomp.parse(SMALL), 16 * 32 * 4
     sgd, adam = (planned(module, optimizer=name).peak_memory for name in ("sgd", "adam"))

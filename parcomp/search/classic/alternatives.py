@@ -11,6 +11,7 @@ from parcomp.search.candidates import Candidates
 from parcomp.search.classic.costs import UNIT, edge_costs, op_costs, trained_slots
 from parcomp.search.classic.splits import offered_splits
 from parcomp.search.outcome import Alternative
+from parcomp.sharding.layout import Layout
 
 
 def alternatives(graph: Graph, options: Options, node: int, plan_cost: int) -> list[Alternative]:
@@ -42,10 +43,19 @@ def _local_costs(graph: Graph, options: Options, node: int, candidates: Candidat
             costs = costs + edge.costs.ravel()
     for result in range(node, node + len(graph.signatures[node].specs)):
         given = candidates.layouts[graph.slots[result]]
-        for user, slot in graph.uses[result]:
-            edge = edge_costs(graph.spec(result), given, [graph.layouts(user)[slot]], options)
+        for needed in _layouts_needed(graph, result):
+            edge = edge_costs(graph.spec(result), given, [needed], options)
             costs = costs + edge.costs.ravel()
     return costs
+
+
+def _layouts_needed(graph: Graph, node: int) -> list[Layout]:
+    """Those of a value's uses, and of the pinned or paired results of the program that it is."""
+    layouts = [graph.layouts(user)[slot] for user, slot in graph.uses[node]]
+    for position, (output, result) in enumerate(zip(graph.outputs, graph.results)):
+        if output == node and (result.pin or result.partner is not None):
+            layouts.append(graph.output_layout(position))
+    return layouts
 
 
 def _moves_with_its_user(graph: Graph, node: int) -> bool:

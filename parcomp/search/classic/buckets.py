@@ -13,7 +13,7 @@ from parcomp.analysis.graph import Graph
 from parcomp.api.options import Options
 from parcomp.errors import ParcompError
 from parcomp.search.classic.costs import op_work
-from parcomp.sharding.layout import Layout, count, shard_bytes
+from parcomp.sharding.layout import count, shard_bytes
 
 _BY_SHARE, _BY_TIMING = 1, 2
 """The values of the option `fusion_algorithm`."""
@@ -34,7 +34,7 @@ def assign_buckets(graph: Graph, options: Options) -> Buckets:
     elif not options.fusion_bytes:
         return {}
     positions = _positions(graph, options.fusion_distance)
-    replicated = [node for node in positions if count(_layout(graph, node).axes) < graph.devices]
+    replicated = [node for node in positions if count(graph.layout(node).axes) < graph.devices]
     if not replicated:
         return {}
     if options.fusion_algorithm == _BY_SHARE:
@@ -48,18 +48,13 @@ def assign_buckets(graph: Graph, options: Options) -> Buckets:
     return {node: buckets[node] for node in replicated if node in buckets}
 
 
-def _layout(graph: Graph, node: int) -> Layout:
-    return graph.layout(node)
-
-
 def _positions(graph: Graph, distance: str) -> Positions:
     """The backward work of an op is taken to equal its forward work."""
     needed = graph.ancestors(graph.outputs)
     work = {}
     for node in graph.computed:
         if needed[node]:
-            signature = graph.signatures[node]
-            work[node] = op_work(signature.operands, signature.spec, graph.layouts(node))
+            work[node] = op_work(graph.signatures[node], graph.layouts(node))
     users = {
         node: [user for user, _ in graph.uses[node] if needed[user]]
         for node, argument in enumerate(graph.arguments)
@@ -74,10 +69,12 @@ def _positions(graph: Graph, distance: str) -> Positions:
 
 def _longest_paths(graph: Graph, work: dict[int, int]) -> dict[int, int]:
     """For each op, the work on the longest path from it to a result, its own included."""
-    lengths: dict[int, int] = {}
+    lengths: dict[int, int] = defaultdict(int)
     for node in reversed(work):
-        onward = max((lengths.get(user, 0) for user, _ in graph.uses[node]), default=0)
-        lengths[node] = work[node] + onward
+        lengths[node] += work[node]
+        for operand in graph.operands[node]:
+            producer = graph.leaders[operand]
+            lengths[producer] = max(lengths[producer], lengths[node])
     return lengths
 
 
@@ -89,9 +86,10 @@ def _next_anchors(
     for node in (*work, _RESULTS):
         next_anchors[node] = {}
         for operand in graph.outputs if node == _RESULTS else graph.operands[node]:
-            beyond = {operand: 0} if operand in anchors else next_anchors.get(operand, {})
+            producer = graph.leaders[operand]
+            beyond = {producer: 0} if producer in anchors else next_anchors.get(producer, {})
             for anchor, distance in beyond.items():
-                next_anchors[node].setdefault(anchor, distance + work[operand])
+                next_anchors[node].setdefault(anchor, distance + work[producer])
     return next_anchors
 
 
@@ -169,7 +167,7 @@ def _by_timing(graph: Graph, positions: Positions, options: Options) -> Buckets:
             capacity = elements_within((bucket_top - previous) * options.fusion_computation_time)
             bucket, elements, bucket_top = bucket + 1, 0, previous
         buckets[node], previous = bucket, positions[node]
-        elements += math.prod(_layout(graph, node).local_shape(graph.spec(node).shape))
+        elements += math.prod(graph.layout(node).local_shape(graph.spec(node).shape))
     return buckets
 
 
@@ -177,7 +175,7 @@ def _by_size(graph: Graph, positions: Positions, capacity: int) -> Buckets:
     """Each bucket holds up to `capacity` bytes, or a single gradient that is larger."""
     buckets, bucket, filled = {}, 1, 0
     for node in _last_ready_first(positions):
-        size = shard_bytes(graph.spec(node), _layout(graph, node))
+        size = shard_bytes(graph.spec(node), graph.layout(node))
         if filled and filled + size > capacity:
             bucket, filled = bucket + 1, 0
         buckets[node] = bucket

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from parcomp.analysis.graph import Graph
 from parcomp.search.classic.costs import extra_axes
 from parcomp.sharding.layout import Axes, Layout, as_set, group
-from parcomp.sharding.rule import RESULT
 from parcomp.sharding.spec import Dims
 
 
@@ -37,9 +36,10 @@ def priced_collectives(graph: Graph) -> list[Priced]:
             if change:
                 kind, axes = change
                 collectives.append(Priced(kind, name, slot, None, axes))
-        result = layouts[RESULT]
-        if result.partial:
-            collectives.append(Priced("all_reduce", name, None, result.reduce, result.partial))
+        _, results = graph.boundary(node)
+        for result in results:
+            if result.partial:
+                collectives.append(Priced("all_reduce", name, None, result.reduce, result.partial))
     return collectives
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from parcomp.analysis.graph import Graph
 from parcomp.api.options import Options
+from parcomp.ir.op import Signature
 from parcomp.search.candidates import Candidates
 from parcomp.sharding.layout import (
     Axes,
@@ -23,7 +24,6 @@ from parcomp.sharding.layout import (
     merged,
     shard_bytes,
 )
-from parcomp.sharding.rule import RESULT
 from parcomp.sharding.spec import Dims, Spec
 
 UNIT = 1000
@@ -34,13 +34,15 @@ _GATHER_WEIGHT = 0.7
 """A calibration against the reference plans, not a measurement."""
 
 
-def _partial_bytes(spec: Spec, layout: Layout) -> int:
-    return shard_bytes(spec, layout) if layout.partial else 0
+def _partial_bytes(signature: Signature, layouts: tuple[Layout, ...]) -> int:
+    """The shards of the results that must be all-reduced."""
+    results = zip(signature.specs, reversed(layouts))
+    return sum(shard_bytes(spec, layout) for spec, layout in results if layout.partial)
 
 
-def op_work(operands: Sequence[Spec], result: Spec, layouts: tuple[Layout, ...]) -> int:
-    """The shards of an op's operands, and that of its result if it must be all-reduced."""
-    return sum(map(shard_bytes, operands, layouts)) + _partial_bytes(result, layouts[RESULT])
+def op_work(signature: Signature, layouts: tuple[Layout, ...]) -> int:
+    """The shards of an op's operands, and those of its results that must be all-reduced."""
+    return sum(map(shard_bytes, signature.operands, layouts)) + _partial_bytes(signature, layouts)
 
 
 def trained_slots(graph: Graph, node: int) -> tuple[int, ...]:
@@ -56,11 +58,11 @@ def op_costs(
     candidates: Candidates, trained: Sequence[int], options: Options, devices: int
 ) -> np.ndarray:
     """The cost of an op under each candidate. `trained` is its `trained_slots`."""
-    operands, result = candidates.signature.operands, candidates.signature.spec
+    signature, operands = candidates.signature, candidates.signature.operands
     work, partial, gradients = [], [], []
     for layouts in zip(*candidates.layouts):
-        work.append(op_work(operands, result, layouts))
-        partial.append(_partial_bytes(result, layouts[RESULT]))
+        work.append(op_work(signature, layouts))
+        partial.append(_partial_bytes(signature, layouts))
         # The gradient of a parameter that has replicas must be all-reduced.
         replicated = [slot for slot in trained if count(layouts[slot].axes) < devices]
         gradients.append(sum(shard_bytes(operands[slot], layouts[slot]) for slot in replicated))

@@ -21,7 +21,7 @@ from parcomp.sharding.spec import Spec
 from parcomp.solver import FORBIDDEN, Problem, Solution
 
 
-class _Port(NamedTuple):
+class _VariableSlot(NamedTuple):
     """One slot of a variable. Each of the variable's candidates gives it a layout."""
 
     variable: int
@@ -54,8 +54,8 @@ class Formulation:
         self._costs: list[np.ndarray] = []
         self._edges: list[_Edge] = []
         self._tables: list[np.ndarray] = []
-        self._value_ports: dict[int, _Port] = {}
-        """For each node but the sources, the port that decides the layout of its value."""
+        self._value_slots: dict[int, _VariableSlot] = {}
+        """For each node but the sources, the slot that decides the layout of its value."""
         self.unfiltered: list[int] = []
         """The ops for which the filters left no split."""
         # Equal nodes share their candidates, and with them their costs and their tables.
@@ -69,8 +69,8 @@ class Formulation:
         for node in graph.computed:
             self._add_op(node)
         for node in graph.followers:
-            variable = self._value_ports[graph.leaders[node]].variable
-            self._value_ports[node] = _Port(variable, graph.slots[node])
+            variable = self._value_slots[graph.leaders[node]].variable
+            self._value_slots[node] = _VariableSlot(variable, graph.slots[node])
         binding = [self._arrives_as_needed(node) for node in range(graph.first_op)]
         for node in range(graph.first_op):
             self._add_argument(node, binding[node])
@@ -82,10 +82,12 @@ class Formulation:
             if not graph.is_source(node):
                 self._add_result(position, node)
 
-    def _add_variable(self, candidates: Candidates, costs: np.ndarray | None = None) -> _Port:
+    def _add_variable(
+        self, candidates: Candidates, costs: np.ndarray | None = None
+    ) -> _VariableSlot:
         self._candidates.append(candidates)
         self._costs.append(_zeros(len(candidates)) if costs is None else costs)
-        return _Port(len(self._candidates) - 1, RESULT)
+        return _VariableSlot(len(self._candidates) - 1, RESULT)
 
     def _list_offered(self, signature: Signature) -> tuple[Candidates, bool]:
         placements, passed_filters = offered_splits(signature, self._options, self._graph.devices)
@@ -100,11 +102,11 @@ class Formulation:
             if not passed_filters:
                 self.unfiltered.append(node)
         costs = self._op_costs(candidates, trained_slots(self._graph, node))
-        self._value_ports[node] = self._add_variable(candidates, costs)
+        self._value_slots[node] = self._add_variable(candidates, costs)
 
-    def _use_ports(self, node: int) -> list[_Port]:
+    def _use_slots(self, node: int) -> list[_VariableSlot]:
         uses = self._graph.uses[node]
-        return [_Port(self._value_ports[user].variable, slot) for user, slot in uses]
+        return [_VariableSlot(self._value_slots[user].variable, slot) for user, slot in uses]
 
     def _arrives_as_needed(self, node: int) -> bool:
         """Whether all uses of an argument must need exactly the layout in which it arrives."""
@@ -118,16 +120,16 @@ class Formulation:
 
     def _add_argument(self, node: int, binding: bool) -> None:
         signature, pin = self._graph.signatures[node], self._graph.placements[node]
-        uses = self._use_ports(node)
+        uses = self._use_slots(node)
         if pin or not uses:
-            port = self._add_variable(self._pinned(signature, pin or signature.rule.replicated))
+            slot = self._add_variable(self._pinned(signature, pin or signature.rule.replicated))
         elif binding and self._options.memory_limit is None:
             # With a memory limit it needs a variable, as it lives longer than its first user.
-            port = uses[0]
+            slot = uses[0]
         else:
-            needs = tuple((self._candidates[variable], slot) for variable, slot in uses)
-            port = self._add_variable(self._as_used(signature, needs))
-        self._value_ports[node] = port
+            needs = tuple((self._candidates[use.variable], use.slot) for use in uses)
+            slot = self._add_variable(self._as_used(signature, needs))
+        self._value_slots[node] = slot
 
     def _list_as_used(
         self, signature: Signature, uses: tuple[tuple[Candidates, int], ...]
@@ -140,7 +142,7 @@ class Formulation:
         return Candidates(signature, placements or [signature.rule.replicated])
 
     def _add_uses(self, node: int, binding: bool) -> None:
-        for target in self._use_ports(node):
+        for target in self._use_slots(node):
             self._add_edge(node, target, binding)
 
     def _add_result(self, position: int, node: int) -> None:
@@ -151,11 +153,11 @@ class Formulation:
             target = self._add_variable(self._pinned(arrival(spec), pin))
             self._add_edge(node, target, binding=False)
         elif result.partner is not None:
-            self._add_edge(node, self._value_ports[result.partner], binding=False)
+            self._add_edge(node, self._value_slots[result.partner], binding=False)
 
-    def _add_edge(self, node: int, target: _Port, binding: bool) -> None:
+    def _add_edge(self, node: int, target: _VariableSlot, binding: bool) -> None:
         """Prices the reshard of the value of `node` to the layout of `target`."""
-        source = self._value_ports[node]
+        source = self._value_slots[node]
         if source == target:
             return
         producer, user = self._candidates[source.variable], self._candidates[target.variable]
@@ -181,14 +183,14 @@ class Formulation:
 
     def shard_bytes(self, node: int) -> np.ndarray:
         """The bytes of a node's value on one device, under each candidate of its variable."""
-        variable, slot = self._value_ports[node]
+        variable, slot = self._value_slots[node]
         return self._shard_bytes(self._graph.spec(node), self._candidates[variable], slot)
 
     def problem(self, lifetimes: Lifetimes, memory_limit: int | None) -> Problem:
         usages = [_zeros(len(candidates)) for candidates in self._candidates]
         intervals = [(0, 0)] * len(usages)
         for node, (tensors, start, end) in lifetimes.items():
-            variable = self._value_ports[node].variable
+            variable = self._value_slots[node].variable
             usages[variable] = usages[variable] + tensors * self.shard_bytes(node)
             # The results of one op count for as long as any of them lives.
             intervals[variable] = start, max(end, intervals[variable][1])
@@ -208,7 +210,7 @@ class Formulation:
 
     def cost_of(self, node: int, solution: Solution) -> int:
         """An op's own cost, and that of the edges into it."""
-        variable = self._value_ports[node].variable
+        variable = self._value_slots[node].variable
         reshards = sum(self._edge_cost(edge, solution) for edge in self._edges_into[variable])
         return int(self._costs[variable][solution.choices[variable]]) + reshards
 
@@ -222,7 +224,7 @@ class Formulation:
     def place(self, solution: Solution) -> None:
         """Writes the solution into the graph."""
         picks = solution.choices.tolist()
-        for node, (variable, slot) in self._value_ports.items():
+        for node, (variable, slot) in self._value_slots.items():
             candidates, pick = self._candidates[variable], picks[variable]
             if slot == RESULT:
                 self._graph.placements[node] = candidates.placements[pick]

@@ -30,7 +30,10 @@ class _Solved(NamedTuple):
 
 
 def search(graph: Graph, options: Options, searched: bool) -> Outcome:
-    """Places all undecided nodes at the least cost. Unless `searched`, only arguments are left."""
+    """Places all undecided nodes at the least cost. The graph has no loops.
+
+    `searched` is false if a mode has placed the ops already, so that only arguments are undecided.
+    """
     live = live_lifetimes(graph, options)
     if options.memory_limit is not None:
         budget = _MemoryBudget(live, options.memory_limit)
@@ -39,7 +42,7 @@ def search(graph: Graph, options: Options, searched: bool) -> Outcome:
         budget = _MemoryBudget(resident_lifetimes(graph), capacity)
     formulation, problem, solution = _solve(graph, options, budget, constrained=True)
     if formulation.breaks_constraints(solution):
-        cause = "no plan keeps each shared input in one layout and each follower as its uses need"
+        cause = "no plan keeps each shared input in one layout and honours elementwise_follow"
         graph.warn(f"{cause}, so those uses reshard")
         formulation, problem, solution = _solve(graph, options, budget, constrained=False)
     if formulation.unfiltered:
