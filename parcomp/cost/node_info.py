@@ -46,9 +46,9 @@ class NodeInfo(NamedTuple):
     overlappable: bool
     """Whether its value's collectives can run beside computation, as a weight's or gradient's."""
     fixed: Placement | None
-    """Its placement, if a pin or an earlier pass has decided it."""
+    """Its placement, if a pin or an earlier pass has decided it. A follower's is a stand-in."""
     value_slot: int = RESULT
-    """Which slot of its rule is its value."""
+    """Which slot of its rule is its value: `RESULT`, unless it is an op's further result."""
     trips: int = 1
     """How often a step makes its value."""
     is_weight_port: bool = False
@@ -60,8 +60,13 @@ class NodeInfo(NamedTuple):
         return self.signature.tensors[self.value_slot]
 
     @property
+    def runs(self) -> int:
+        """How often a step runs it where it stands, which for a source is never."""
+        return 0 if self.role is Role.SOURCE else self.trips
+
+    @property
     def bucketed(self) -> bool:
-        """Whether its reductions share their latency. A loop's trip fills few buckets."""
+        """Whether its reductions share a bucket's latency. No bucket spans a loop's trips."""
         return self.overlappable and self.trips == 1
 
     def layouts(self, placement: Placement) -> tuple[Layout, ...]:
@@ -105,7 +110,7 @@ def node_infos(
 
 
 def argument_role(argument: Argument, has_batch: bool, feeds_contraction: bool) -> Role:
-    """Importers mark donated weights as state, so their uses tell the two apart."""
+    """An import marks all donated arguments as state. Those that feed a contraction are weights."""
     if has_batch:
         return Role.DATA
     if argument.role == "state" and not feeds_contraction:
@@ -168,7 +173,7 @@ def _accumulates_contraction(graph: Graph, node: int) -> bool:
     """
     if graph.trips[node] == 1 or graph.signatures[node].kind.name != "nn.add":
         return False
-    total, term = sorted(graph.operands[node])
+    total, term = sorted(graph.operands[node])  # A port comes before the ops of the body.
     if any(len(graph.uses[each]) != 1 for each in (total, term, node)):
         return False
     ((user, _),) = graph.uses[node]
@@ -226,8 +231,11 @@ def _gradients(graph: Graph) -> list[bool]:
 
 
 def _weight_ports(graph: Graph, sub_factors: Sequence[SubFactors]) -> set[int]:
-    """The ports without a batch: all of a loop over micro-batches, which holds a backward pass as
-    well as a forward one, and those that slice or stack of a loop over layers."""
+    """The ports for weights or their gradients. None of them has a batch.
+
+    In a loop over layers they are slices and stacks, with a row for each layer. In a loop over
+    micro-batches, which is told by its having several phases, they may be of any kind.
+    """
     ports = set()
     for loop in graph.loops:
         if len({graph.phases[node] for node in loop.body if not graph.is_source(node)}) > 1:

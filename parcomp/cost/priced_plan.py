@@ -18,6 +18,7 @@ class Resharding(NamedTuple):
 
     values: ValueGroup
     producer: NodeInfo
+    """That of the node group which makes the values."""
     source: Layout
     """The layout in which the values are made."""
     route: Route
@@ -52,7 +53,7 @@ def price_plan(
         source = layouts[values.producer][producer.value_slot]
         wants = tuple([(use.needs(layouts), use.phase) for use in values.uses])
         if any([layout != source for layout, _ in wants]):
-            spec = held_spec(producer.spec, source)
+            spec = held_spec(producer.spec, source)  # A partial sum of f16 is held in f32.
             taken = route(spec.shape, source, wants)
             hop_prices = [
                 prices.reshard(spec, before, after, producer.bucketed)

@@ -9,7 +9,7 @@ import numpy as np
 
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.repeated_layers import group_repeated_nodes
-from parcomp.cost.node_info import NodeInfo, Role, node_infos
+from parcomp.cost.node_info import NodeInfo, node_infos
 from parcomp.cost.priced_plan import price_plan
 from parcomp.cost.prices import Prices
 from parcomp.cost.step_memory import Peak, StepMemory
@@ -54,8 +54,9 @@ class StepCostModel:
         """For each node group, what its nodes share."""
         self.leader_of = [int(self.group_of[graph.leaders[node]]) for node in first_nodes]
         """For each node group, the group whose placement it takes; most often itself."""
+        # A leader pays for the work of its followers.
         runs_per_node = [
-            0 if info.role is Role.SOURCE or self.leader_of[group] != group else info.trips
+            info.runs if self.leader_of[group] == group else 0
             for group, info in enumerate(self.infos)
         ]
         self.runs = sizes * np.array(runs_per_node, float)
@@ -64,16 +65,16 @@ class StepCostModel:
         self.memory = StepMemory(graph, uses, self.group_of, self.infos, self.value_groups, prices)
 
     def estimate(self, placements: Sequence[Placement]) -> Estimate:
-        """`placements` has one entry for each node group."""
+        """`placements` has one entry for each node group. Those of followers are ignored."""
         placements = [placements[leader] for leader in self.leader_of]
         plan = price_plan(self.infos, self.value_groups, placements, self.prices)
         time = step_time(plan, self.runs, self.prices.cluster.overlap)
         return Estimate(time, self.memory.peak(plan))
 
     def op_seconds(self, node: int, placement: Placement) -> float:
-        """The local work of one node."""
+        """The local work of one node in a step, over all the trips of the loops around it."""
         info = self.infos[self.group_of[node]]
-        return self.prices.op(info.signature, placement, info.materialized).compute
+        return info.runs * self.prices.op(info.signature, placement, info.materialized).compute
 
     def least_seconds(self) -> float:
         """A bound on the time of any plan: all work split evenly, with no communication."""
@@ -89,6 +90,7 @@ class StepCostModel:
 def _group_nodes(
     infos: Sequence[NodeInfo], uses: Sequence[Sequence[Use]], alone: int | None
 ) -> np.ndarray:
+    """For each node, the number of its node group."""
     if len(infos) <= _GROUP_ABOVE_NODES:
         return np.arange(len(infos))
     # A scalar such as the learning rate feeds every layer, and says nothing about any.

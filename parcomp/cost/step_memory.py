@@ -40,7 +40,11 @@ class _Buffers(NamedTuple):
 
 
 class StepMemory:
-    """`lifetimes` are those of the nodes' values in a plan that reshards nothing."""
+    """Finds the peak of any plan of one graph.
+
+    `lifetimes` are those of the nodes' values in a plan that reshards nothing. A plan adds its
+    copies to them, and may free a value earlier.
+    """
 
     def __init__(
         self,
@@ -57,36 +61,42 @@ class StepMemory:
         # The caller keeps each argument, unless it donates it to the result that updates it.
         self._kept_by_caller = self._times < graph.first_op
         self._kept_by_caller[[r.updates for r in graph.results if r.updates is not None]] = False
+        # All results of an op appear when its leader runs, and the arguments are there at once.
         first = np.array(graph.leaders)
         first[: graph.first_op] = 0
         self._read_until = self._times.copy()
         """For each node, the last time at which it needs its operands."""
         self._is_buffer = np.ones(len(graph))
         """Zero for a loop's invariant, which is its operand under another name."""
-        self._held_copies = np.ones(len(graph))
+        self._rows = np.ones(len(graph))
+        """For a loop's slice, how many rows like its value the operand has. Otherwise one."""
         for loop in graph.loops:
             _, sliced, invariant = map(list, loop.op.roles(loop.inputs))
             self._read_until[sliced + invariant] = loop.results.start
             self._is_buffer[invariant] = 0
-            self._held_copies[sliced] = loop.op.trips
+            self._rows[sliced] = loop.op.trips
+            # A carry's last value appears after the loop, while a stack is filled throughout.
             first[loop.results] = loop.results
             first[loop.stacks] = loop.inputs.start
         until = self._read_until.tolist()
         last = np.array([self._last_use(n, own, until) for n, own in enumerate(uses)], np.int64)
         self._last_counted = np.maximum(last, self._read_until)
+        """As `last`, but a port stays for as long as its operand. It is for `live_counts`."""
         last[self._kept_by_caller] = self._last_counted[self._kept_by_caller] = self._end
         self.lifetimes = Lifetimes(first, last)
 
     def _last_use(self, node: int, uses: Sequence[Use], until: Sequence[int]) -> int:
+        """`until` is `_read_until` as a list, which is quicker to index."""
         return max([self._end if use.is_result else until[use.user] for use in uses], default=node)
 
     def live_counts(self, time: int) -> np.ndarray:
         """For each node group, how many of its values are held at `time`.
 
-        A loop's port stands for the copy that its operand may need: for a slice, the whole stack.
+        This is what the solver sees of memory. A port's placement decides the copy of its operand
+        that the loop reads, so the port is charged for that copy: a slice for all its rows.
         """
         live = Lifetimes(self.lifetimes.first, self._last_counted).live_at(time)
-        return np.bincount(self._group_of[live], self._held_copies[live], len(self._infos))
+        return np.bincount(self._group_of[live], self._rows[live], len(self._infos))
 
     def peak(self, plan: PricedPlan) -> Peak:
         """Counts the values, their resharded copies, and the scratch of ops and reshards."""
@@ -154,6 +164,7 @@ class StepMemory:
         """
         values, route = resharding.values, resharding.route
         end = np.full(len(values.nodes), self._end)
+        # Each starts out empty, and every read widens it.
         copies = [Lifetimes(first=end, last=values.nodes)] * (len(route.hops) + 1)
 
         def read(copy: int, first: np.ndarray, last: np.ndarray) -> None:
@@ -162,6 +173,7 @@ class StepMemory:
 
         for use, copy, times in zip(values.uses, route.served, values.use_times):
             read(copy, times, end if use.is_result else self._read_until[times])
+        # A hop reads its parent when it makes its copy. The first hop is the one that reduces.
         for copy in range(len(route.hops), 0, -1):
             if copy == 1 and resharding.source.partial:
                 copies[copy] = Lifetimes(values.nodes, copies[copy].last)

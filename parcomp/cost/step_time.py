@@ -19,11 +19,15 @@ class StepTime(NamedTuple):
 
 
 def step_time(plan: PricedPlan, op_runs: np.ndarray, overlap: float) -> StepTime:
-    """`op_runs` says how many times each node group runs, and `overlap` is the cluster's."""
+    """`op_runs` says how many times each node group runs, and `overlap` is the cluster's.
+
+    Communication that is not overlappable is `blocking`. That includes all within an op.
+    """
     per_op = [(price.compute, price.communication, price.bytes_sent) for price in plan.op_prices]
     compute, blocking, bytes_sent = (op_runs @ np.array(per_op).reshape(-1, 3)).tolist()
     overlappable = 0.0
-    # Gradients pay for latency by their share of a bucket, but the last bucket leaves unfilled.
+    # A gradient pays for latency by its share of a full bucket. The last bucket is sent however
+    # empty it is, so the largest saving is paid back.
     last_bucket_latency = 0.0
     for resharding in plan.reshardings:
         runs, hops = resharding.values.runs, resharding.hop_prices

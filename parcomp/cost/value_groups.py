@@ -19,7 +19,7 @@ class Use(NamedTuple):
     """A use of a value, which needs it in the layout of slot `slot` of `user`.
 
     A result of the program is a use too. Its `user` is the node whose layout it must have: the
-    argument that it is paired with, or else its own node.
+    argument that it is paired with, as a new weight is with the old, or else its own node.
     """
 
     user: int
@@ -31,6 +31,7 @@ class Use(NamedTuple):
     """The layout of a pinned result, which overrides the user's."""
 
     def needs(self, layouts: GroupLayouts) -> Layout:
+        """For a use in a `ValueGroup`. A program's result is never left partial."""
         layout = self.pin or layouts[self.user][self.slot]
         return layout.without_partial if self.is_result else layout
 

@@ -94,6 +94,41 @@ def test_a_loop_is_planned_as_well_as_its_unrolled_form():
     assert rolled.plan.step_seconds == pytest.approx(flat.plan.step_seconds, rel=0.25)
 
 
+def test_an_op_in_a_loop_costs_as_much_as_all_its_unrolled_copies():
+    def seconds_in_products(module):
+        rows = parcomp.parallelize(module, cluster=slow(2), mode="data-parallel").plan.rows.ops
+        return sum(row.cost for row in rows if row.kind == "nn.matmul")
+
+    rolled = programs.nested()[0]
+    flat = parcomp.PassManager("unroll").run(rolled).lowered
+    assert seconds_in_products(rolled) == pytest.approx(seconds_in_products(flat))
+
+
+def through_a_second_result():
+    b = parcomp.Builder()
+    x, first, last = (b.input(parcomp.Spec((8, 8), "f32")) for _ in range(3))
+    _, sums = b.square_and_sum(b.matmul(x, first), name="both")
+    loss = b.reduce_sum(b.matmul(b.mul(x, sums), last), axes=(0, 1))
+    weights = [parcomp.Argument(name, "parameter") for name in ("first", "last")]
+    return parcomp.build(b, [parcomp.Argument("x", "batch"), *weights], [loss])
+
+
+def test_the_classic_model_prices_the_reduction_of_a_second_result():
+    options = {"devices": 2, "mode": "data-parallel", "alpha": 1, "beta": 0}
+    plan = parcomp.parallelize(through_a_second_result(), **options).plan
+    assert ("all_reduce", "both") in [(priced.kind, priced.op) for priced in plan.priced]
+    (row,) = (row for row in plan.rows.ops if row.name == "both")
+    assert row.cost == 4 * 8 * 4 + 8 * 4
+
+
+@pytest.mark.parametrize("distance", ["longest_path", "wave_sum"])
+def test_the_way_to_a_gradient_leads_through_a_second_result(distance):
+    options = {"devices": 2, "mode": "data-parallel", "fusion_bytes": 1}
+    module = through_a_second_result()
+    program = parcomp.parallelize(module, objectives=GRADIENTS, fusion_distance=distance, **options)
+    assert program.plan.fusion == {"first": 1, "last": 2}
+
+
 def test_a_pin_reaches_into_a_loop_and_a_plan_file_keeps_it(tmp_path):
     pinned = planned("layers", cluster=slow(4), pins={"up": [[1, 2], [2, 2]]})
     pinned.plan.save(tmp_path / "plan.json")

@@ -31,7 +31,11 @@ from parcomp.sharding.rule import Placement
 
 
 class AxisCandidates(Candidates):
-    """For each candidate: the `choices` that make it, its `seconds`, its value's `shard_bytes`."""
+    """The candidates of one variable.
+
+    Each has the `choices` that make it, the `seconds` of one run of the op, and the `shard_bytes`
+    of its value.
+    """
 
     def __init__(
         self, info: NodeInfo, choices: Mapping[Placement, AxisChoices], prices: Prices
@@ -66,8 +70,9 @@ class CandidateGenerator:
         open_axes: Mapping[int, Recipe],
         keep_current: bool,
     ) -> list[AxisCandidates]:
-        """Each open axis may do what its recipe allows. The others do as in `current`.
+        """The candidates of each variable. `open_axes` is keyed by position in the mesh.
 
+        Each open axis may do what its recipe allows, and the others do as in `current`.
         With `keep_current`, a variable's current choices are a candidate whatever the recipes say.
         """
         held = {
@@ -88,6 +93,7 @@ class CandidateGenerator:
         recipes: tuple[tuple[int, Recipe], ...],
         current: AxisChoices | None,
     ) -> AxisCandidates:
+        """`held` has the choices of the held axes, and `REPLICATE` for the open ones."""
         info = self._distinct_infos[info_number]
         rule = info.signature.rule
         if info.fixed or info.role is Role.SOURCE:
@@ -107,6 +113,7 @@ class CandidateGenerator:
         return self._intern(info, by_placement)
 
     def _intern(self, info: NodeInfo, choices: dict[Placement, AxisChoices]) -> AxisCandidates:
+        """One object for equal candidates, so that their variables can share cost tables."""
         key = info.signature, info.value_slot, info.materialized, tuple(choices.items())
         if key not in self._interned:
             self._interned[key] = AxisCandidates(info, choices, self._prices)
@@ -115,7 +122,10 @@ class CandidateGenerator:
     def _vary_axis(
         self, info: NodeInfo, mesh: Mesh, base: AxisChoices, axis: int, recipe: Recipe
     ) -> list[AxisChoices]:
-        """`base` with each choice for `axis` that is legal and that the recipe allows."""
+        """`base` with each choice for `axis` that is legal and that the recipe allows.
+
+        A split of the batch that leaves devices empty is offered only if nothing else is allowed.
+        """
         rule = info.signature.rule
         offered = [*splitting_choices(info.sub_factors), REPLICATE]
         if info.may_be_partial and rule.linear:

@@ -15,9 +15,9 @@ from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
 from parcomp.search.timed.mesh import mesh_of
 
 _NAMES = ("data-parallel", "zero1", "fsdp", "megatron", "megatron+fsdp")
-
+"""In the order in which they are reported."""
 _MAX_USUAL_DEGREE = 16
-"""Tensor parallelism stays within a node, and within this where a node is a large TPU slice."""
+"""Tensor parallelism stays within a host, and within this where a host is a large TPU slice."""
 _LARGE_DEGREES_TRIED = 3
 """Each degree takes three solves, so only the smallest and this many of the largest are tried."""
 
@@ -70,7 +70,7 @@ def _batch_size(model: StepCostModel) -> int:
 
 
 def _tensor_parallel_degrees(model: StepCostModel) -> list[int]:
-    """The degrees that an expert would try: within a node, or as needed to occupy all devices."""
+    """The degrees that an expert would try: within a host, or as needed to occupy all devices."""
     cluster, batch_size = model.prices.cluster, _batch_size(model)
     devices = cluster.devices
     if devices == 1:
@@ -78,5 +78,7 @@ def _tensor_parallel_degrees(model: StepCostModel) -> list[int]:
     # Each data-parallel replica needs at least one example.
     degrees = [degree for degree in divisors(devices)[1:] if devices // degree <= batch_size]
     usual = min(cluster.links[0].size, _MAX_USUAL_DEGREE)
-    smallest, *larger = (degree for degree in degrees if degree <= max(usual, 2 * degrees[0]))
+    # If a small batch forces a degree beyond the usual, one up to twice as large is tried too.
+    highest = max(usual, 2 * degrees[0])
+    smallest, *larger = (degree for degree in degrees if degree <= highest)
     return [smallest, *larger[-_LARGE_DEGREES_TRIED:]]

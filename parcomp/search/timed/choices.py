@@ -14,9 +14,10 @@ from parcomp.sharding.rule import Placement, Rule
 
 
 class Choice(NamedTuple):
-    """An axis splits the digits of `factor` from `start` to `end`: a sub-factor, or all of it.
+    """An axis splits the sub-factor of `factor` from `start` to `end`, or from 1 to its size.
 
-    `REPLICATE` and `PARTIAL` are the two choices that split nothing.
+    `factor` is a position in the op's rule. It is negative in `REPLICATE` and `PARTIAL`, the two
+    choices that split nothing.
     """
 
     factor: int
@@ -79,7 +80,8 @@ def placement_of(rule: Rule, mesh: Mesh, choices: AxisChoices) -> Placement | No
 def _factor_axes(size: int, splits: list[tuple[Choice, Axis]]) -> Axes | None:
     """The axes of a factor that these mesh axes split, or None if no layout says that.
 
-    What lies above a split sub-factor becomes a kept digit, which is an axis of stride 0.
+    What lies before a split sub-factor stays whole on each device, which an axis of stride 0 says.
+    So if 8:1 splits the heads of a factor made of [3, heads, width], its axes are [3:0, 8:1].
     """
 
     def start_of(split: tuple[Choice, Axis]) -> int:
@@ -91,6 +93,7 @@ def _factor_axes(size: int, splits: list[tuple[Choice, Axis]]) -> Axes | None:
         choices, axes = zip(*together)
         covered = math.prod(digit.size for digit in digits)
         if start % covered:
+            # The earlier splits reach into this sub-factor.
             return None
         digits += (Axis(start // covered, 0), *axes)
         end = max(choice.end for choice in choices)
@@ -109,7 +112,8 @@ def leaves_devices_empty(rule: Rule, placement: Placement) -> bool:
     """Whether some factor is split into more shards than it can fill."""
     for factor, axes in zip(rule.factors, placement.factors):
         if axes:
-            granule = 1 if axes[-1].stride else axes[-1].size
-            if count(axes) > factor.size // granule:
+            # A last axis of stride 0 keeps that many neighbouring elements on one device.
+            kept_together = 1 if axes[-1].stride else axes[-1].size
+            if count(axes) > factor.size // kept_together:
                 return True
     return False

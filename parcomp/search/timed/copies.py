@@ -1,7 +1,8 @@
 """Variables that stand for a resharded copy of a value, which several uses share.
 
 The solver's costs lie on edges, one for each use. Without a copy between a value and its uses, two
-uses that need the same gather would each pay for it.
+uses that need the same gather would each pay for it. These variables only guide the solver: the
+copies that are really made follow from the placements, by each value's route.
 """
 
 from __future__ import annotations
@@ -46,10 +47,13 @@ def copy_info(producer: NodeInfo, may_be_partial: bool) -> NodeInfo:
 
 @lru_cache(maxsize=1 << 12)
 def _by_dim(signature: Signature, slot: int, by_factor: SubFactors) -> SubFactors:
-    """The sub-factors of each dim of a slot, from those of the factors that make it up."""
+    """The sub-factors of each dim of a slot, from those of the factors that make it up.
+
+    A copy's factors are its dims. It can also split a part of a dim that the producer never does.
+    """
     dims = []
     for parts in signature.rule.slots[slot]:
-        of_dim, above = [], 1
+        of_dim, above = [], 1  # The product of the sizes before this part.
         for size, factor in parts:
             if factor >= 0:
                 of_dim += [

@@ -41,6 +41,8 @@ class _Demand(NamedTuple):
 
 
 class _Edge(NamedTuple):
+    """A reshard from the value of the variable `source` to a slot of the variable `target`."""
+
     source: int
     target: int
     demand: _Demand
@@ -57,23 +59,27 @@ class CostGraph:
     """The first variables are the model's node groups. The others are copies (see copies.py).
 
     A follower's variable has no choice and no edges: those meet at its leader's instead.
+    `candidates` is `CandidateGenerator.generate` for these variables.
     """
 
     def __init__(self, model: StepCostModel, plain_boundaries: bool) -> None:
         self.model = model
         self.infos = list(model.infos)
         self._holders = list(range(len(model.infos)))
-        """For each node group, the variable in whose layout its values wait for their uses."""
+        """For each node group, the variable in whose layout its values wait for their uses, and
+        which is charged for their memory: its reduced copy if it has one, or else itself."""
         self._copies: dict[tuple[int, Hashable], int] = {}
+        """The variable of each copy, by its node group and its purpose."""
         self._edge_runs: Counter[_Edge] = Counter()
+        """The edges, and how often a step pays for each."""
         for values in model.value_groups:
             if self.infos[values.producer].role is not Role.SOURCE:
                 self._add_edges(values)
         # A copy does no work of its own: the edges into it and out of it carry the reshards.
         self._runs = np.pad(model.runs, (0, len(self._copies)))
-        self._deciders = [*model.leader_of, *range(len(model.infos), len(self.infos))]
+        self._leader_of = [*model.leader_of, *range(len(model.infos), len(self.infos))]
         """For each variable, the one whose choice lays out its value."""
-        self._followers = [n for n, decider in enumerate(self._deciders) if decider != n]
+        self._followers = [n for n, leader in enumerate(self._leader_of) if leader != n]
         self._is_source = [info.role is Role.SOURCE for info in self.infos]
         self.candidates = CandidateGenerator(self.infos, model.prices, plain_boundaries).generate
         self._reshard_table = cache(self._price_reshards)
@@ -82,7 +88,10 @@ class CostGraph:
         return len(self.infos)
 
     def _add_edges(self, values: ValueGroup) -> None:
-        """As in the lowering, a partial value is reduced once, and a gather serves one phase."""
+        """As in the lowering, a partial value is reduced once, and a gather serves one phase.
+
+        The longest path to a use is: producer -> reduced copy -> copy of the phase -> user.
+        """
         producer = self.infos[values.producer]
         uses_by_phase: dict[str, list[Use]] = defaultdict(list)
         for use in values.uses:
@@ -103,9 +112,11 @@ class CostGraph:
             if len(uses) > 1 and not holder_is_shared_copy:
                 source = self._add_copy(values, holder, phase, may_be_partial=False, gathers=1)
             for use in uses:
-                takes_any_layout = use.is_result and use.user == values.producer
-                target = source if takes_any_layout else use.user
-                slot = self.infos[source].value_slot if takes_any_layout else use.slot
+                target, slot = use.user, use.slot
+                if use.is_result and use.user == values.producer:
+                    # No other node decides this result's layout, so the edge returns to its start.
+                    # It prices a reduction that is still pending, or the way to a pin.
+                    target, slot = source, self.infos[source].value_slot
                 demand = _Demand(slot, use.is_result, use.pin)
                 self._edge_runs[_Edge(source, target, demand)] += values.runs
 
@@ -137,9 +148,9 @@ class CostGraph:
         edges, tables = self._edge_costs(candidates, exposed_fraction)
         usages = None
         if live_counts is not None:
-            held = np.bincount(self._holders, live_counts, len(candidates))
-            held[self._is_source] = 0
-            usages = _integers(self._held_bytes(candidates, held))
+            live = np.bincount(self._holders, live_counts, len(candidates))
+            live[self._is_source] = 0
+            usages = _integers(self._live_bytes(candidates, live))
         table_seconds = _concatenated(table.ravel() for table in tables)
         return Problem(
             node_start=_offsets(counts),
@@ -150,18 +161,21 @@ class CostGraph:
             usages=usages,
         )
 
-    def _held_bytes(self, candidates: Sequence[AxisCandidates], held: np.ndarray) -> np.ndarray:
-        """For each candidate, the bytes of `held` values of its variable and of its followers."""
+    def _live_bytes(self, candidates: Sequence[AxisCandidates], live: np.ndarray) -> np.ndarray:
+        """For each candidate, the bytes of the live values of its variable and of its followers.
+
+        `live` counts those values for each variable.
+        """
         counts = [len(own.placements) for own in candidates]
-        total = _concatenated(own.shard_bytes for own in candidates) * np.repeat(held, counts)
+        total = _concatenated(own.shard_bytes for own in candidates) * np.repeat(live, counts)
         starts, shard_bytes = _offsets(counts), self.model.prices.shard_bytes
         for follower in self._followers:
-            info, leader = self.infos[follower], self._deciders[follower]
+            info, leader = self.infos[follower], self._leader_of[follower]
             total[starts[follower]] = 0
-            if held[follower]:
+            if live[follower]:
                 layouts = candidates[leader].layouts[info.value_slot]
                 sizes = np.array([shard_bytes(info.spec, layout) for layout in layouts])
-                total[starts[leader] : starts[leader + 1]] += held[follower] * sizes
+                total[starts[leader] : starts[leader + 1]] += live[follower] * sizes
         return total
 
     def _edge_costs(
@@ -173,9 +187,9 @@ class CostGraph:
         table_numbers: dict[tuple, int] = {}
         for (source, target, demand), runs in self._edge_runs.items():
             info = self.infos[source]
-            source, target = self._deciders[source], self._deciders[target]
-            value = info.value_slot, info.overlappable, info.bucketed
-            key = candidates[source], candidates[target], value, demand, runs
+            source, target = self._leader_of[source], self._leader_of[target]
+            value_traits = info.value_slot, info.overlappable, info.bucketed
+            key = candidates[source], candidates[target], value_traits, demand, runs
             if key not in table_numbers:
                 made = candidates[source].layouts[info.value_slot]
                 needed = candidates[target].layouts[demand.slot]
@@ -199,7 +213,7 @@ class CostGraph:
         reshard = self.model.prices.reshard
         compute, communication = [], []
         for source in sources:
-            runs = 1 if source.partial else gathers
+            runs = 1 if source.partial else gathers  # A reduction serves all phases.
             prices = [reshard(spec, source, target, bucketed) for target in targets]
             compute.append([runs * price.compute for price in prices])
             communication.append([runs * price.communication for price in prices])

@@ -34,6 +34,7 @@ _SLACK_DIVISOR = 8
 """An axis that cannot make a plan fit frees all but an eighth of what it could. The last bytes
 cost the most time, and another axis may free them for less."""
 _OUTERMOST = 0
+"""The position in a mesh of the axis with the largest stride."""
 
 
 class CandidatePlan(NamedTuple):
@@ -86,6 +87,7 @@ class CoordinateDescent:
         return self.excess_bytes(plan), plan.seconds
 
     def _improves(self, new: CandidatePlan, old: CandidatePlan) -> bool:
+        """The order of `sort_key`, but by a margin of `_LEAST_GAIN`."""
         new_excess, old_excess = self.excess_bytes(new), self.excess_bytes(old)
         if new_excess < old_excess * (1 - _LEAST_GAIN):
             return True
@@ -94,6 +96,7 @@ class CoordinateDescent:
     def _plan(
         self, mesh: Mesh, candidates: Sequence[AxisCandidates], picks: Sequence[int]
     ) -> CandidatePlan:
+        """The plan that the solver's picks make. Its estimate ignores the copy variables."""
         choices = [own.choices[pick] for own, pick in zip(candidates, picks)]
         placements = [own.placements[pick] for own, pick in zip(candidates, picks)]
         estimate = self.model.estimate(placements[: len(self.model.infos)])
@@ -123,7 +126,10 @@ class CoordinateDescent:
     def _fastest(
         self, mesh: Mesh, choices: Sequence[AxisChoices], open_axes: Mapping[int, Recipe]
     ) -> tuple[list[AxisCandidates], list[int]]:
-        """The candidates and the solver's picks, if there is computation enough to overlap with."""
+        """The candidates, and the solver's picks among them with no memory limit.
+
+        There is no plan yet to take the exposed fraction from, so the overlap is taken to be full.
+        """
         candidates = self.cost_graph.candidates(mesh, choices, open_axes, keep_current=False)
         problem = self.cost_graph.problem(candidates, exposed_fraction=1 - self._overlap)
         return candidates, _solve(problem)
@@ -150,14 +156,16 @@ class CoordinateDescent:
             if replanned is plan:
                 exhausted += 1
             elif self.fits(replanned):
+                # This set has given all it can, until another one changes the plan.
                 exhausted = 1
             else:
+                # It held back some memory that it could free (see `_SLACK_DIVISOR`).
                 exhausted = 0
             plan = replanned
         return plan
 
     def replan(self, plan: CandidatePlan, axes: Sequence[int], recipe: Recipe) -> CandidatePlan:
-        """The best of `plan` and of what the solver proposes for `axes`."""
+        """The solver's best proposal for `axes`, or `plan` itself if none improves on it."""
         candidates = self.candidates_around(plan, axes, recipe)
         best = latest = plan
         for _ in range(_PROPOSALS):
@@ -185,8 +193,9 @@ class CoordinateDescent:
     ) -> tuple[Problem, list[int]]:
         """The solver's problem with overlap and memory as they are near `plan`, and its picks.
 
-        Memory is counted at one moment, a blend of the peaks seen so far in which the latest counts
-        twice. The solver may add to it as much as `plan` leaves free.
+        The picks are those that make `plan`. Memory is counted at one moment, which is the mean of
+        the peaks seen so far, so that relieving one does not just bring back another. The peak of
+        `plan` counts twice. The solver may add to that count as much as `plan` leaves free.
         """
         peak = plan.estimate.peak
         if peak.time not in self._live_at_peaks:

@@ -41,7 +41,7 @@ def split_contractions(node: NodeInfo, legal: Choices) -> Choices:
 
 
 def split_batch(node: NodeInfo, legal: Choices) -> Choices:
-    """The batch is split, and weights lie wherever that suits best."""
+    """A node with a batch splits it. Any other, such as a weight, may do anything."""
     return _batch_split(legal)
 
 
@@ -60,7 +60,8 @@ def zero1(node: NodeInfo, legal: Choices) -> Choices:
 def fsdp(node: NodeInfo, legal: Choices) -> Choices:
     """Weights are split too, but vectors need not be: gathering each costs more than it saves."""
     is_state = node.role in (Role.WEIGHT, Role.OPTIMIZER_STATE) or node.is_weight_port
-    if is_state and len(node.signature.rule.factors) > 1:
+    is_matrix = len(node.signature.rule.factors) > 1
+    if is_state and is_matrix:
         return _any_split(legal)
     if node.role is Role.DATA:
         return data_parallel(node, legal)

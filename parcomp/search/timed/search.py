@@ -135,7 +135,7 @@ class Planner:
         return improve(descent, starts, self.recipe)
 
     def default_plan(self) -> CandidatePlan:
-        """What no pin decides is split by batch."""
+        """The plan of the modes that do not search: what no pin decides is split by batch."""
         plan = self.descent.follow_recipes(mesh_of(self.graph.devices), [recipes.data_parallel])
         if not self.has_pins or self.options.mode == "data-parallel":
             return plan
@@ -210,7 +210,7 @@ class Planner:
 
     def innermost_problem(self, plan: CandidatePlan) -> Problem:
         """The solver's problem for the innermost mesh axis, with the others held as in `plan`."""
-        innermost = range(len(plan.mesh))[-1:]
+        innermost = [len(plan.mesh) - 1] if plan.mesh else []
         candidates = self.descent.candidates_around(plan, innermost, recipes.anything)
         problem, _ = self.descent.problem_around(plan, candidates)
         return problem
