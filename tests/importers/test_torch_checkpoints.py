@@ -99,6 +99,16 @@ def test_marks_survive_the_decomposition_of_ops():
     assert marked(parcomp.from_torch(model, X)) == inside(0, 1)
 
 
+def test_marks_pass_to_the_casts_and_primitives_that_passes_make():
+    module = parcomp.from_torch(
+        Net(partial(each, use_reentrant=False), partial(nn.LayerNorm, 16)), X
+    )
+    passes = parcomp.PassManager("set-precision{precision=bf16-mixed},decompose")
+    ops = Function(passes.run(module).lowered).ops
+    wide = [op for op in ops if op.inputs and op.signature.spec.shape == (8, 16)]
+    assert len(wide) > 4 and all(op.attribute("recompute") for op in wide)
+
+
 def selective(policy):
     context_fn = partial(create_selective_checkpoint_contexts, policy)
     return Net(partial(each, use_reentrant=False, context_fn=context_fn))

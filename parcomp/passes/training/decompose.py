@@ -79,7 +79,15 @@ class _Decomposer:
         inputs = [*operands, *(latest.get(nodes[slot], operands[slot]) for slot in slots)]
         template = expansion(op.signature, slots)
         made: list[Any] = expand(
-            rewriter.b, template, inputs, op.label, op.origin, op.phase, boundary, graph.devices
+            rewriter.b,
+            template,
+            inputs,
+            op.label,
+            op.origin,
+            op.phase,
+            boundary,
+            graph.devices,
+            recompute=op.attribute("recompute", False),
         )
         rewriter.define(op, *made[: len(op.results)])
         for slot, advanced in zip(slots, made[len(op.results) :]):

@@ -27,11 +27,12 @@ def expand(
     phase: str,
     boundary: tuple[Sequence[Layout], Sequence[Layout | None]] | None,
     devices: int,
+    recompute: bool = False,
 ) -> list[Value | None]:
     """Emits a template. Given the layouts of its inputs and outputs, it places the steps too.
 
     The steps are named `name$0`, `name$1` and so on, or just `name` if there is one. `origin`
-    names the op or parameter of the user's program that they come from.
+    names the op or parameter of the user's program that they come from. `recompute` marks them so.
     """
     placements = boundary and place_template(template, *map(tuple, boundary), devices)
     single = sum(bool(operands) for _, operands in template.steps) == 1
@@ -44,6 +45,8 @@ def expand(
         attributes = {"name": literal_attribute("name", label)}
         if phase != "forward":
             attributes["phase"] = literal_attribute("phase", phase)
+        if recompute:
+            attributes["recompute"] = literal_attribute("recompute", True)
         if placements:
             attributes["placement"] = literal_attribute("placement", placements[position].factors)
         if "origin" not in signature.attrs:  # A user's op may have an attribute of that name.

@@ -117,8 +117,10 @@ class _Retyper:
             while name in self.taken:
                 name += "_"
             self.taken.add(name)
+            # The cast of a value that is not saved must not be saved in its place.
+            recompute = old.owner.attribute("recompute") if isinstance(old.owner, Op) else None
             self.casts[old, dtype] = self.b.cast(
-                self.values[old], dtype=dtype, name=name, origin=origin
+                self.values[old], dtype=dtype, name=name, origin=origin, recompute=recompute
             )
         return self.casts[old, dtype]
 
