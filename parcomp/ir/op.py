@@ -46,7 +46,6 @@ ATTRIBUTES = {
     "scope": "str",
     "origin": "str",
     "async": "bool",
-    "recompute": "bool",
 }
 """What users and passes may write on any op, beside its own attributes."""
 
