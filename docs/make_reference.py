@@ -5,7 +5,7 @@ import itertools
 from pathlib import Path
 
 from parcomp.api.options import FIELDS
-from parcomp.dialects.nn.base import Composite
+from parcomp.dialects.nn.base import Composite, Fused
 from parcomp.ir.attributes import show_literal
 from parcomp.ir.builder import KINDS
 from parcomp.ir.op import declaration
@@ -29,7 +29,8 @@ OPS = """\
 
 [The IR format](formats-and-limits.md#ir) gives the syntax. Operands stand before the semicolon and
 attributes after it; `shape` and `dtype` are read off the result type. A *composite* is planned as
-one op by the classic model, and is then differentiated and run as simpler ops.
+one op by the classic model, and is then differentiated and run as simpler ops. A
+[*fused* op](how-it-works.md#fused-ops) stays whole.
 """
 
 
@@ -79,7 +80,8 @@ def ops():
     for title, kinds in itertools.groupby(sorted(KINDS.values(), key=family), family):
         yield from (f"### {title.capitalize()}", "", "| Op | Takes | Meaning |", "|---|---|---|")
         for kind in kinds:
-            note = " Composite." * issubclass(kind, Composite)
+            notes = ((Composite, " Composite."), (Fused, " Fused."))
+            note = "".join(text for base, text in notes if issubclass(kind, base))
             yield f"| `{kind.name}` | `{usage(kind)}` | {paragraph(kind)}{note} |"
         yield ""
 

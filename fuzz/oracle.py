@@ -54,7 +54,8 @@ class Oracle:
         def opened(b, *inputs):
             values = dict(zip(self.function.inputs, inputs))
             for op in self.function.ops:
-                values[op.result] = expand(b, op.signature, [values[x] for x in op.inputs], ())
+                made = expand(b, op.signature, [values[x] for x in op.inputs], ())
+                values.update(zip(op.results, op.signature.results_of(made)))
             return [values[x] for x in self.function.outputs]
 
         template, rng = trace(self.function.input_specs, opened), np.random.default_rng(0)

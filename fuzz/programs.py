@@ -61,12 +61,14 @@ def random_array(spec, name, seed):
 
 
 def grow(draft, name=None):
-    """Adds one op, and gives its result, or None if the draw was illegal or too large."""
+    """Adds one op, and gives one of its results, or None if the draw was illegal or too large."""
     name = name or draft.rng.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
     try:
         result = RECIPES[name](draft, partial(draft.b.op, KINDS[f"nn.{name}"]))
     except ParcompError:
         return None
+    if isinstance(result, tuple):
+        result = draft.rng.choice(result)
     spec = spec_of(result)
     if spec.size > MOST_ELEMENTS or spec.ndim > 5 or not (spec.size or draft.empty_share):
         return None

@@ -45,6 +45,12 @@ def _source(d, build):
     return d.source(Spec(d.sizes(d.one(0, 1, 2, 3)), d.dtype()))
 
 
+@recipe("relu_gradient tanh_gradient sigmoid_gradient gelu_gradient", 0.1)
+def _activation_gradient(d, build):
+    x, shape = d.pick(FLOATS)
+    return build(d.operand(shape, x), x)
+
+
 @recipe("gelu", 0.3)
 def _gelu(d, build):
     return build(d.pick(FLOATS)[0], approximate=d.chance())
@@ -165,9 +171,17 @@ def _attention_operands(d):
 
 
 @recipe("attention", 1.5)
+@recipe("attention_forward", 0.5)
 def _attention(d, build):
     operands, _, attrs = _attention_operands(d)
     return build(*operands, **attrs)
+
+
+@recipe("attention_backward", 0.3)
+def _attention_backward(d, build):
+    operands, shape, attrs = _attention_operands(d)
+    results = d.b.attention_forward(*operands, **attrs)
+    return build(d.operand(shape, operands[0]), *results, *operands, **attrs)
 
 
 @recipe("attention_gradient", 0.2)
@@ -189,6 +203,12 @@ def _reduce(d, build):
 def _along(d, build):
     x, shape = d.pick(ndim=(1, 4))
     return build(x, dim=d.dim(shape))
+
+
+@recipe("softmax_gradient log_softmax_gradient", 0.2)
+def _along_gradient(d, build):
+    y, shape = d.pick(FLOATS, (1, 4))
+    return build(d.operand(shape, y), y, dim=d.dim(shape))
 
 
 @recipe("cumulative")
@@ -225,6 +245,12 @@ def _plain(d, build):
 def _norm(d, build):
     x, shape = d.pick(FLOATS, (1, 4))
     return build(x, axes=d.dims(shape, 1), epsilon=d.one(1e-5, 0.5))
+
+
+@recipe("layer_norm_gradient rms_norm_gradient", 0.2)
+def _norm_gradient(d, build):
+    x, shape = d.pick(FLOATS, (1, 4))
+    return build(d.operand(shape, x), x, axes=d.dims(shape, 1), epsilon=d.one(1e-5, 0.5))
 
 
 @recipe("batch_norm")

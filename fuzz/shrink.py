@@ -16,7 +16,7 @@ def _rebuilt(function, outputs, cut=None, unpinned=None):
     """Just what `outputs` need, with the value `cut` as an argument."""
     needed = set(outputs)
     for op in reversed(function.ops):
-        if op.result in needed and op.result is not cut:
+        if needed.intersection(op.results) - {cut}:
             needed.update(op.inputs)
     records = dict(zip(function.inputs, function.arguments))
     if cut:
@@ -26,8 +26,9 @@ def _rebuilt(function, outputs, cut=None, unpinned=None):
     values = {x: b.input(spec_of(x)) for x in records if x in needed}
     arguments = [records[x] for x in values]
     for op in function.ops:
-        if op.result in needed and op.result is not cut:
-            values[op.result] = b.emit(op.signature, [values[x] for x in op.inputs], op.attributes)
+        if needed.intersection(op.results) - {cut}:
+            copy = b.emit_op(op.signature, [values[x] for x in op.inputs], op.attributes)
+            values = dict(zip(op.results, copy.results)) | values
     pins = {x: r for x, r in zip(function.outputs, function.results) if x is not unpinned}
     results = [pins.get(x, Result()) for x in outputs]
     return Function.build(b, arguments, [values[x] for x in outputs], results)

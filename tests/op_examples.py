@@ -64,8 +64,9 @@ class Example:
         """A function that returns just this op, named `op`, of the arguments x0, x1, ..."""
         b = Builder()
         inputs = [b.input(operand.spec) for operand in self.operands]
-        output = b.op(self.kind, *inputs, name="op" if inputs else None, **self.attrs)
-        module = Function.build(b, [Argument(f"x{i}") for i in range(len(inputs))], [output])
+        made = b.op(self.kind, *inputs, name="op" if inputs else None, **self.attrs)
+        arguments = [Argument(f"x{i}") for i in range(len(inputs))]
+        module = Function.build(b, arguments, self.signature.results_of(made))
         name_ops(Function(module))
         return module
 
@@ -164,6 +165,12 @@ add("cast", "6x4xi1", dtype="f32")
 add("bitcast", "6x4xf32", dtype="ui32")
 add("bitcast", "6x4xbf16", dtype="i16")
 
+# The gradients of activations.
+add("relu_gradient tanh_gradient sigmoid_gradient gelu_gradient", "5x6xf32", "5x6xf32")
+add("relu_gradient tanh_gradient sigmoid_gradient gelu_gradient", "4x6xbf16", "4x6xbf16")
+add("gelu_gradient", "5x6xf32", "5x6xf32", approximate=True)
+add("relu_gradient", "8x6xf32", t("8x6xf32", edges=SPECIAL))
+
 # Contractions.
 add("matmul", "6x8xf32", "8x5xf32")
 add("matmul", "7x6xf32", "4x7xf32", transpose_a=True, transpose_b=True)
@@ -192,15 +199,48 @@ add("conv", "2x4x6x6xbf16", "4x4x1x1xbf16")
 add("conv2d", "2x3x7x8xf32", "4x3x3x3xf32", stride=2, padding="same")
 add("conv2d", "4x2x6x6xf32", "2x2x3x2xf32")
 add("conv2d", "2x2x7x6xf32", "2x2x3x2xf32", stride=(1, 2), padding="same")
-add("attention", "2x3x6x4xf32", "2x3x5x4xf32", "2x3x5x2xf32", scale=0.5)
-add("attention", "2x2x4x8xf32", "2x2x4x8xf32", "2x2x4x8xf32", scale=0.3, causal=True)
-add("attention", "3x4x2xf32", "3x6x2xf32", "3x6x3xf32", "1x4x6xf32", scale=1.0, causal=True)
-add("attention", "3x4x2xbf16", "3x6x2xbf16", "3x6x2xbf16", "3x1x6xbf16", scale=0.7)
-add("attention", "8x2xf32", "2x2xf32", "2x3xf32", t("8x2xf32", edges=(0.0, -INF)), scale=1.0)
+add("attention attention_forward", "2x3x6x4xf32", "2x3x5x4xf32", "2x3x5x2xf32", scale=0.5)
+add(
+    "attention attention_forward",
+    "2x2x4x8xf32",
+    "2x2x4x8xf32",
+    "2x2x4x8xf32",
+    scale=0.3,
+    causal=True,
+)
+add(
+    "attention attention_forward",
+    "3x4x2xf32",
+    "3x6x2xf32",
+    "3x6x3xf32",
+    "1x4x6xf32",
+    scale=1.0,
+    causal=True,
+)
+add(
+    "attention attention_forward", "3x4x2xbf16", "3x6x2xbf16", "3x6x2xbf16", "3x1x6xbf16", scale=0.7
+)
+add(
+    "attention attention_forward",
+    "8x2xf32",
+    "2x2xf32",
+    "2x3xf32",
+    t("8x2xf32", edges=(0.0, -INF)),
+    scale=1.0,
+)
+G_AND_Y, QKV = ["3x4x5xf32"] * 2, ("3x4x2xf32", "3x6x2xf32", "3x6x5xf32")
+add("attention_backward", *G_AND_Y, t("3x4xf32", 1, 3), *QKV, "1x4x6xf32", scale=0.5)
+add("attention_backward", *G_AND_Y, t("3x4xf32", 1, 3), *QKV, scale=0.5, causal=True)
+add(
+    "attention_backward",
+    *["2x2x4x8xbf16"] * 2,
+    t("2x2x4xf32", 2, 3),
+    *["2x2x4x8xbf16"] * 3,
+    scale=0.2,
+)
 for of in ("query", "key", "value"):
-    qkv = "3x4x2xf32", "3x6x2xf32", "3x6x5xf32"
-    add("attention_gradient", "3x4x5xf32", *qkv, "3x4x6xf32", of=of, scale=0.5)
-    add("attention_gradient", "3x4x5xf32", *qkv, of=of, scale=0.5, causal=True)
+    add("attention_gradient", "3x4x5xf32", *QKV, "3x4x6xf32", of=of, scale=0.5)
+    add("attention_gradient", "3x4x5xf32", *QKV, of=of, scale=0.5, causal=True)
 
 # Reductions and norms.
 REDUCTIONS = "reduce_sum reduce_max reduce_min reduce_prod"
@@ -228,6 +268,11 @@ add("l2_loss", "5x6xf32")
 add("layer_norm rms_norm", "3x4x7xf32", axes=(2,))
 add("layer_norm rms_norm", "4x3x2xbf16", axes=(0, 2), epsilon=0.01)
 add("layer_norm", t("4x6xf64", 1e4, 1e4 + 1), axes=(1,))
+add("softmax_gradient log_softmax_gradient", "5x7xf32", t("5x7xf32", -2, 1), dim=1)
+add("softmax_gradient log_softmax_gradient", "6x4xbf16", t("6x4xbf16", -2, 1), dim=0)
+add("layer_norm_gradient rms_norm_gradient", "3x4x7xf32", "3x4x7xf32", axes=(2, 1))
+add("layer_norm_gradient rms_norm_gradient", "4x3x2xf32", "4x3x2xf32", axes=(0, 2), epsilon=0.01)
+add("layer_norm_gradient rms_norm_gradient", "5x8xbf16", t("5x8xbf16", 20, 22), axes=(1,))
 for training in (False, True):
     vectors = "4xf32", "4xf32", "4xf32", t("4xf32", 0.5, 2)
     add("batch_norm", "5x4x3x2xf32", *vectors, training=training)

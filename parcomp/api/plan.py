@@ -11,6 +11,7 @@ from parcomp.api import plan_file
 from parcomp.api.options import AUTO
 from parcomp.api.plan_rows import PlanRows
 from parcomp.dialects.dist import DistOp
+from parcomp.dialects.nn.base import Fused
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
@@ -111,6 +112,8 @@ class Plan:
             for n in graph.computed
         }
         for name, composite in self._composites.items():
+            if issubclass(composite.kind, Fused) and name in layouts:
+                continue
             if self._model.plans_whole_step and (boundary := _boundary(name, composite, layouts)):
                 found[name] = strategy_of(composite, boundary)
         return {name: [list(counts) for counts in strategy] for name, strategy in found.items()}

@@ -26,6 +26,7 @@ from parcomp.errors import ParcompError
 from parcomp.ir.attributes import convert
 from parcomp.ir.memory_record import Rewrites
 from parcomp.ir.op import Signature, require
+from parcomp.passes.training.opening import OPENED
 from parcomp.sharding.layout import Axes, Layout, as_set, canonical, count, grid, nests
 from parcomp.sharding.rule import RESULT, Placement
 
@@ -39,6 +40,11 @@ def is_version_1(options: Options) -> bool:
     A plan that is saved from such a run names those ops too, so it keeps that version.
     """
     return bool(options.plan and plan_format.read(options.plan).version == 1)
+
+
+def is_opened(options: Options) -> bool:
+    """Whether the options name a plan of the form that `passes.training.opening` describes."""
+    return is_version_1(options) or bool(options.plan and plan_format.read(options.plan).opened)
 
 
 def _fingerprint(graph: Graph) -> str:
@@ -102,6 +108,8 @@ def to_text(graph: Graph, options: Options) -> str:
             head[key] = value
     if options.cost_model == "time" and not is_version_1(options):
         head |= Rewrites.of(graph.function)._asdict()
+    if graph.function.setting(OPENED) and not is_version_1(options):
+        head["opened"] = True
     parts = [f'  "{key}": {json.dumps(value)}' for key, value in head.items()]
     for key, table in tables.items():
         rows = ",".join(f"\n    {json.dumps(k)}: {json.dumps(v)}" for k, v in table.items())

@@ -69,6 +69,8 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True):
     batch: _Size | None = None
     seq: _Size | None = None
     """With `batch`, the sizes at which a Hugging Face config was imported."""
+    opened: bool = False
+    """Whether a pin had fused ops decomposed before planning, as they are for version 1."""
     # `read` checks the entries of these one table at a time, so that an error can name its entry.
     arguments: dict[str, Any] = {}
     """A `StoredArgument` for each argument."""

@@ -136,7 +136,7 @@ def _read_from_memory(graph: Graph) -> list[bool]:
             is_read[graph.operands[port][0]] = True
     for user in reversed(graph.computed):
         rule = graph.signatures[user].rule
-        reads_memory = rule.flops > 0 or (rule.view and is_read[user])
+        reads_memory = rule.flops or rule.inner or (rule.view and is_read[user])
         for operand in graph.operands[user]:
             if reads_memory or graph.phases[operand] != graph.phases[user]:
                 is_read[operand] = True
@@ -146,8 +146,8 @@ def _read_from_memory(graph: Graph) -> list[bool]:
 def _values_in_memory(graph: Graph) -> list[bool]:
     """For each value, whether it is written to memory.
 
-    Engines fuse an op into its only user, unless the op is a reduction, either is a contraction,
-    or they lie in different phases.
+    Engines fuse an op into its only user, unless the op is a reduction, either is a contraction
+    or reduces inside like a norm, or they lie in different phases.
     """
     is_read = _read_from_memory(graph)
     in_memory = [node < graph.first_op for node in range(len(graph))]
@@ -162,7 +162,7 @@ def _values_in_memory(graph: Graph) -> list[bool]:
             viewed = graph.operands[node][0]
             in_memory[node] = in_memory[viewed] and rule.spec.size == graph.spec(viewed).size
         else:
-            in_memory[node] = is_read[node] or bool(rule.flops or rule.reduced)
+            in_memory[node] = is_read[node] or bool(rule.flops or rule.reduced or rule.inner)
     return in_memory
 
 

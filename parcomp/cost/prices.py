@@ -6,9 +6,11 @@ docs/clusters.md states the model.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
+from parcomp.analysis.split_steps import split_steps
 from parcomp.cost.cluster import Cluster
 from parcomp.dialects.nn.widening import MATRIX_PRODUCTS
 from parcomp.ir.op import Signature
@@ -136,6 +138,8 @@ class Prices:
     ) -> Price:
         """The roofline, and the borders. `materialized` says which slots go through memory."""
         rule, cluster = signature.rule, self.cluster
+        if rule.splits_inner(placement):
+            return self._split_op(signature, placement)
         layouts = rule.layouts(placement)
         accessed = zip(self._accessed_bytes(signature, layouts), materialized)
         seconds = sum(size for size, in_memory in accessed if in_memory) / cluster.memory_bandwidth
@@ -150,6 +154,30 @@ class Prices:
             self._borders(signature, slot, layouts[slot]) for slot in range(len(signature.operands))
         ]
         return Price(*map(sum, zip(Price(compute=seconds), *borders)))
+
+    def _split_op(self, signature: Signature, placement: Placement) -> Price:
+        """The steps of its decomposition, fused as other ops are, and the reshards between them."""
+        steps = split_steps(signature, placement, self.cluster.devices)
+        specs = list(signature.operands)
+        held = list(signature.rule.layouts(placement)[:RESULT])
+        in_memory = [True] * len(specs)
+        uses = Counter(operand for step in steps for operand in step.operands)
+        prices, scratch_bytes = [], 0
+        for step in steps:
+            spec, layouts = step.signature.spec, step.layouts
+            is_inside = step is not steps[-1]
+            written = not is_inside or uses[len(specs)] > 1 or bool(step.signature.rule.reduced)
+            if step.operands:
+                materialized = (*(in_memory[operand] for operand in step.operands), written)
+                prices.append(self.op(step.signature, step.placement, materialized))
+            for operand, needed in zip(step.operands, layouts):
+                prices.append(self.reshard(specs[operand], held[operand], needed, False))
+            if written and is_inside:
+                scratch_bytes += self.shard_bytes(spec, layouts[RESULT])
+            specs.append(spec)
+            held.append(layouts[RESULT])
+            in_memory.append(written)
+        return Price(*map(sum, zip(Price(scratch_bytes=scratch_bytes), *prices)))
 
     def _accessed_bytes(self, signature: Signature, layouts: tuple[Layout, ...]) -> list[int]:
         """The bytes that an op reads of each operand, and then those that it writes."""

@@ -11,13 +11,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from parcomp.api.options import FIELDS, Options, objectives_of
-from parcomp.api.plan_file import is_version_1
+from parcomp.api.plan_file import is_opened, is_version_1
 from parcomp.ir.function import Function
 
 _DERIVED: dict[str, Callable[[Options], Any]] = {
     "objectives": objectives_of,
     "train": lambda options: bool(objectives_of(options)),
     "version_1_plan": is_version_1,
+    "opened_plan": is_opened,
     "options": lambda options: options,
 }
 """Fields that several options decide together."""

@@ -15,7 +15,7 @@ from parcomp.api import plan_format
 from parcomp.api.options import Options, given
 from parcomp.api.plan import Plan
 from parcomp.api.program import Program
-from parcomp.dialects.nn.base import Composite
+from parcomp.dialects.nn.base import Composite, Fused
 from parcomp.errors import ParcompError
 from parcomp.ir import unrolled_import, verifier
 from parcomp.ir.builder import paused_collector
@@ -178,7 +178,9 @@ def run_in_place(
         unrolled_import.take(module)
     function = Function(module)
     verifier.name_ops(function)
-    composites = {op.label: op.signature for op in function.walk() if isinstance(op, Composite)}
+    composites = {
+        op.label: op.signature for op in function.walk() if isinstance(op, Composite | Fused)
+    }
     run = _Run(module, manager.options)
     for step in _steps(manager, module, run.options):
         if before_pass:

@@ -93,6 +93,7 @@ class Rule:
     counts the arithmetic of a contraction, and is 0 for ops that memory traffic bounds.
     A `view` only renames elements, so an engine neither copies nor computes for it.
     An op with several results lists the dims and the dtype of the others as `more_results`.
+    The `inner` factors are reduced inside the op and yet stay in its one result, as in a softmax.
     """
 
     def __init__(
@@ -107,6 +108,7 @@ class Rule:
         flops: int = 0,
         view: bool = False,
         more_results: Sequence[tuple[Sequence[Dim], DType]] = (),
+        inner: Sequence[Factor] = (),
     ) -> None:
         results = [(result, dtype), *more_results]
         tensors = [*operands, *(dims for dims, _ in reversed(results))]
@@ -125,6 +127,8 @@ class Rule:
         self._reduced_in = [self._absent_from(dims) for dims, _ in results]
         self.reduced = tuple(sorted(set().union(*self._reduced_in)))
         """The positions of the factors that some result lacks."""
+        assert not (inner and more_results), "an op with inner factors has one result"
+        self.inner = tuple(map(self.factors.index, inner))
         self._layouts: dict[Placement, tuple[Layout, ...] | None] = {}
 
     def _absent_from(self, dims: Sequence[Dim]) -> Dims:
@@ -180,6 +184,10 @@ class Rule:
                 layouts[RESULT - k] = Layout(layouts[RESULT - k].dims, pending, self.reduce)
         self._layouts[placement] = result = tuple(layouts)
         return result
+
+    def splits_inner(self, placement: Placement) -> bool:
+        """Whether devices must then communicate in the middle of the op."""
+        return any(placement.factors[factor] for factor in self.inner)
 
     def share(self, placement: Placement) -> float:
         """The part of the op's work that falls to one device."""

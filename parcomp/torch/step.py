@@ -113,8 +113,7 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, step: RankProgram, *arguments: Tensor) -> tuple[Tensor, ...]:
         outputs, saved = step.forward(arguments, step.code.forward)
         ctx.step, ctx.devices = step, [x.device for x in arguments]
-        ctx.pullbacks = {i: x for i, x in enumerate(saved) if not isinstance(x, Tensor)}
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in saved))
+        ctx.save_for_backward(*saved)
         constant = (x for i, x in enumerate(outputs) if i not in step.planned.cotangents)
         ctx.mark_non_differentiable(*constant)
         return tuple(outputs)
@@ -122,11 +121,9 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        saved = [ctx.pullbacks.get(i, x) for i, x in enumerate(ctx.saved_tensors)]
+        saved = list(ctx.saved_tensors)
         # Unless the graph is retained, `saved` is then the only holder, and frees as it goes.
         ctx.maybe_clear_saved_tensors()
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.pullbacks.clear()
         gradients = ctx.step.backward(saved, cotangents)
         return None, *(
             gradients[i].to(at) if i in gradients else None for i, at in enumerate(ctx.devices)

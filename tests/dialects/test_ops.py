@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from parcomp.dialects.nn.base import Composite, TensorOp
+from parcomp.dialects.nn.base import Composite, Fused, TensorOp
 from parcomp.engines.interpreter import evaluate, interpret
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.builder import KINDS
@@ -24,36 +24,48 @@ def run(template, arrays):
     return template.replay(arrays, lambda _, found, operands: evaluate(found, operands))
 
 
-def primitive_steps(found):
-    """The op as differentiation sees it: composites are opened."""
-    composites = {kind for kind in NN if issubclass(kind, Composite)}
-    return trace(found.operands, lambda b, *xs: [expand(b, found, xs, set(NN) - composites)])
+def primitive_steps(signature):
+    """The op as differentiation sees it: composites and gradient ops are opened."""
+    opened = {k for k in NN if issubclass(k, Composite) or (issubclass(k, Fused) and not k.vjp)}
+    return trace(
+        signature.operands,
+        lambda b, *xs: signature.results_of(expand(b, signature, xs, set(NN) - opened)),
+    )
 
 
-def gradients(found, arrays, cotangent):
+def results(signature, arrays):
+    return signature.results_of(evaluate(signature, arrays))
+
+
+def gradients(signature, arrays, *cotangents):
     """Reverse mode over one op, written apart from the pass that does it for whole programs."""
-    template = primitive_steps(found)
-    values = list(arrays)
+    template = primitive_steps(signature)
+    values, made = list(arrays), []
     for step, operands in template.steps:
-        values.append(evaluate(step, [values[i] for i in operands]))
-    grads = {template.outputs[0]: cotangent}
-    for at, (step, operands) in reversed(list(enumerate(template.steps, len(arrays)))):
-        if at in grads and step.spec.dtype in FLOATS and step.kind.vjp:
-            inputs = [grads[at], values[at], *(values[i] for i in operands)]
+        made.append(range(len(values), len(values) + len(step.specs)))
+        values += results(step, [values[i] for i in operands])
+    grads = dict(zip(template.outputs, cotangents))
+    for ends, (step, operands) in reversed(list(zip(made, template.steps))):
+        if any(i in grads for i in ends) and step.spec.dtype in FLOATS and step.kind.vjp:
+            seeds = [grads.get(i, np.zeros_like(values[i])) for i in ends]
+            inputs = [*seeds, *(values[i] for i in (*ends, *operands))]
             for i, spec, grad in zip(operands, step.operands, run(vjp_of(step), inputs)):
                 if grad is not None and spec.dtype in FLOATS:
                     grads[i] = grads.get(i, 0) + grad
     return [grads.get(i, np.zeros(array.shape)) for i, array in enumerate(arrays)]
 
 
-def vjp_of(found):
-    def build(b, g, y, *xs):
-        grads = found.kind.vjp(b, g, y, *xs, **found.attrs)
-        for grad, spec in zip(grads, found.operands, strict=True):
+def vjp_of(signature):
+    count = len(signature.specs)
+
+    def build(b, *inputs):
+        ends = inputs[:2] if count == 1 else (inputs[:count], inputs[count : 2 * count])
+        grads = signature.kind.vjp(b, *ends, *inputs[2 * count :], **signature.attrs)
+        for grad, spec in zip(grads, signature.operands, strict=True):
             assert grad is None or spec.dtype not in FLOATS or spec_of(grad) == spec
         return grads
 
-    return trace([found.spec, found.spec, *found.operands], build)
+    return trace([*signature.specs, *signature.specs, *signature.operands], build)
 
 
 def differentiable(example):
@@ -66,7 +78,7 @@ def differentiable(example):
 def test_op_is_complete(kind):
     assert kind.__doc__ and kind.rule and kind.evaluate
     assert any(example.kind is kind for example in EXAMPLES)
-    assert kind.decompose or not issubclass(kind, Composite)
+    assert kind.decompose or not issubclass(kind, Composite | Fused)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=repr)
@@ -84,14 +96,15 @@ def test_text_reads_back(example):
 def test_decomposition_means_the_same(example):
     for seed in range(3):
         arrays = example.inputs(seed)
-        (expected,) = interpret(example.module(), arrays)
-        assert_close(run(decomposition(example.signature), arrays)[0], expected)
+        stepwise = run(decomposition(example.signature), arrays)
+        for result, expected in zip(stepwise, interpret(example.module(), arrays), strict=True):
+            assert_close(result, expected)
 
 
 @pytest.mark.parametrize("example", [e for e in EXAMPLES if differentiable(e)], ids=repr)
 def test_gradients_have_the_types_of_the_operands(example):
     found, arrays = example.signature, example.inputs()
-    grads = gradients(found, arrays, np.ones_like(evaluate(found, arrays)))
+    grads = gradients(found, arrays, *map(np.ones_like, results(found, arrays)))
     assert [grad.shape for grad in grads] == [array.shape for array in arrays]
 
 
@@ -101,19 +114,18 @@ def test_gradients_have_the_types_of_the_operands(example):
 def test_gradients_match_finite_differences(example):
     example, rng, step = example.in_f64(), np.random.default_rng(1), 1e-6
     found, arrays = example.signature, example.inputs()
-    cotangent = rng.standard_normal(found.spec.shape)
-    for slot, grad in enumerate(gradients(found, arrays, cotangent)):
+    cotangents = [rng.standard_normal(spec.shape) for spec in found.specs]
+    for slot, grad in enumerate(gradients(found, arrays, *cotangents)):
         for _ in range(3 if found.operands[slot].dtype in FLOATS else 0):
             direction = rng.standard_normal(grad.shape)
-            up, down = (
-                evaluate(
-                    found, [*arrays[:slot], arrays[slot] + by * direction, *arrays[slot + 1 :]]
-                )
+            ups, downs = (
+                results(found, [*arrays[:slot], arrays[slot] + by * direction, *arrays[slot + 1 :]])
                 for by in (step, -step)
             )
-            slope = (
-                cotangent * np.subtract(up, down, where=up != down, out=np.zeros_like(up))
-            ).sum()
+            slope = sum(
+                (cotangent * np.subtract(up, down, where=up != down, out=np.zeros_like(up))).sum()
+                for cotangent, up, down in zip(cotangents, ups, downs)
+            )
             slope /= 2 * step
             assert (grad * direction).sum() == pytest.approx(slope, rel=2e-5, abs=2e-6)
 

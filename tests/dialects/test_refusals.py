@@ -69,6 +69,7 @@ def test_whatever_is_accepted_can_be_evaluated(rounds=30):
             except ParcompError:
                 continue
             arrays = [Operand(spec).draw(np.random.default_rng(0)) for spec in operands]
-            assert evaluate(odd, arrays).shape == odd.spec.shape
+            results = odd.results_of(evaluate(odd, arrays))
+            assert [x.shape for x in results] == [spec.shape for spec in odd.specs]
             if odd.kind.decompose:
                 decomposition(odd)

@@ -203,18 +203,42 @@ def test_attention_keeps_nans_where_they_belong(causal, count):
         arrays = np.random.default_rng(0).standard_normal((count, 1, 4, 4), np.float32)
         arrays[slot, 0, 1, 0] = value
         check_built(lambda b, *xs: [b.attention(*xs, scale=0.5, causal=causal)], *arrays)
+        check_built(lambda b, *xs: b.attention_forward(*xs, scale=0.5, causal=causal), *arrays)
 
 
-def test_one_backward_kernel_serves_the_three_attention_gradients():
-    def build(b, g, *qkv):
-        attrs = {"scale": 0.5, "causal": True}
-        forward = b.neg(b.attention(*qkv, **attrs))
-        wanted = ("query", "key", "value")
-        return [forward, *(b.attention_gradient(g, *qkv, of=of, **attrs) for of in wanted)]
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    "shapes", [[(2, 3, 5, 4)] * 3, [(3, 5, 2), (3, 7, 2), (3, 7, 4), (1, 5, 7)]]
+)
+def test_attention_trains_on_the_fused_kernels(shapes, causal):
+    rng = np.random.default_rng(0)
+    q, k, v, *bias = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    for mask in bias:
+        mask[:, 1] = -math.inf
 
-    source = check_built(build, *np.random.default_rng(0).random((4, 2, 3, 5, 4), np.float32))
-    step = source.partition("def step")[2].partition("return")[0]
-    assert step.count("with_pullback(") == step.count("_back(") == 1
+    def build(b, g, *operands):
+        results = b.attention_forward(*operands, scale=0.5, causal=causal)
+        return [*results, *b.attention_backward(g, *results, *operands, scale=0.5, causal=causal)]
+
+    g = rng.standard_normal((*q.shape[:-1], v.shape[-1]), np.float32)
+    with torch.profiler.profile() as profile:
+        check_built(build, g, q, k, v, *bias)
+    called = [event.name for event in profile.events()]
+    kernel = "aten::_scaled_dot_product_flash_attention_for_cpu"
+    assert called.count(kernel) == called.count(f"{kernel}_backward") == 1
+    assert "aten::matmul" not in called
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient"])
+def test_calls_of_the_gpu_attention_kernels_fit_their_signatures(kernel, monkeypatch):
+    from parcomp.engines.torch.runtime import attention
+
+    monkeypatch.setattr(attention, "attention_kernel", lambda *_: kernel)
+    shapes = [(3, 5, 6), (3, 7, 6), (3, 7, 12)] + ([(1, 5, 7)] if kernel == "efficient" else [])
+    operands = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    y, log_sum = attention.attention_forward(*operands, scale=0.5, causal=False)
+    grads = attention.attention_backward(y, y, log_sum, *operands, scale=0.5, causal=False)
+    assert [x.shape for x in (y, log_sum, *grads)] == [(3, 5, 12), (3, 5), *shapes[:3]]
 
 
 @seeded
@@ -263,27 +287,23 @@ def gradient_step(build, *arrays):
         (lambda b, x: b.gelu(x), ["gelu_backward"]),
         (lambda b, x: b.gelu(x, approximate=True), ["gelu_backward"]),
         (lambda b, x: b.relu(x), ["relu_gradient("]),
-        (lambda b, x: b.layer_norm(x, axes=(2,)), ["layer_norm(", "unit_gradient("]),
-        (lambda b, x: b.add(x, b.layer_norm(x, axes=(1, 2))), ["layer_norm(", "unit_gradient("]),
-        (lambda b, x: b.layer_norm(x, axes=(1,)), [".addcmul", ".rsqrt"]),
-        (lambda b, x: b.log_softmax(x, dim=2), [".addcmul"]),
+        (lambda b, x: b.layer_norm(x, axes=(2,)), ["layer_norm(", "layer_norm_gradient("]),
+        (
+            lambda b, x: b.add(x, b.layer_norm(x, axes=(1, 2))),
+            ["layer_norm(", "layer_norm_gradient("],
+        ),
+        (lambda b, x: b.layer_norm(x, axes=(1,)), [".rsqrt"]),
+        (lambda b, x: b.log_softmax(x, dim=2), [".log_softmax(", "_log_softmax_backward_data"]),
+        (lambda b, x: b.softmax(x, dim=1), [".softmax(", "_softmax_backward_data"]),
+        (lambda b, x: b.rms_norm(x, axes=(2,)), ["rms_norm(", "rms_norm_gradient("]),
+        (lambda b, x: b.sigmoid(b.tanh(x)), ["sigmoid_backward", "tanh_backward"]),
     ],
 )
-def test_composites_and_their_gradients_become_fused_kernels(build, kernels, dtype):
+def test_norms_activations_and_their_gradients_run_as_fused_kernels(build, kernels, dtype):
     x = np.random.default_rng(0).standard_normal((4, 4, 4)).astype(dtype)
     x[0, 0, 0] = math.nan
     step = gradient_step(lambda b, x: [build(b, x)], x)
     assert [kernel for kernel in kernels if kernel not in step] == []
-
-
-@pytest.mark.parametrize(("count", "axes"), [(3, (1,)), (4, (0,))])
-def test_what_only_resembles_a_layer_norm_is_left_alone(count, axes):
-    def build(b, x):
-        centred = b.sub(x, b.div(b.reduce_sum(x, axes=(1,), keep_dims=True), count))
-        squares = b.reduce_sum(b.mul(centred, centred), axes=axes, keep_dims=True)
-        return [b.mul(centred, b.rsqrt(b.add(b.div(squares, count), 1e-5)))]
-
-    assert "layer_norm(" not in gradient_step(build, np.random.default_rng(0).random((4, 4)))
 
 
 def test_buffers_are_reused_and_freed_at_their_last_use():

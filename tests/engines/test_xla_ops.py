@@ -71,7 +71,11 @@ def test_examples_match_the_interpreter(name):
     batch = Batch()
     examples = [example for example in EXAMPLES if example.kind.name == name]
     assert examples
-    batch.check([batch.b.op(e.kind, *map(batch.input, e.inputs()), **e.attrs) for e in examples])
+    outputs = []
+    for example in examples:
+        made = batch.b.op(example.kind, *map(batch.input, example.inputs()), **example.attrs)
+        outputs += example.signature.results_of(made)
+    batch.check(outputs)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f32", "i8", "i64", "ui32", BOOL])

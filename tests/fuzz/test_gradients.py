@@ -15,7 +15,8 @@ from parcomp.ir.attributes import spec_of
 OPS = (
     "add sub mul tanh sin gelu select matmul dot conv conv2d avg_pool attention reduce_sum "
     "reduce_mean softmax log_softmax softmax_cross_entropy l2_loss reshape transpose broadcast "
-    "slice concat pad reverse dynamic_slice dynamic_update gather dropout"
+    "slice concat pad reverse dynamic_slice dynamic_update gather dropout "
+    "attention_forward attention_backward softmax_gradient log_softmax_gradient gelu_gradient"
 )
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from parcomp import Objective, ParcompError, nn
-from parcomp.dialects.nn.unary import TanhOp
+from parcomp.dialects.nn.activations import TanhOp
 from tests.training.support import Mlp, X, Y
 
 W = nn.Parameter((12, 4), "normal")

@@ -1,6 +1,7 @@
 """The `nn` dialect: tensor ops with single-device meaning, one file for each family."""
 
 from parcomp.dialects.nn import (
+    activations,
     attention,
     binary,
     contractions,
@@ -11,6 +12,7 @@ from parcomp.dialects.nn import (
     normalization,
     reductions,
     slicing,
+    softmax,
     sources,
     unary,
     views,
@@ -18,6 +20,7 @@ from parcomp.dialects.nn import (
 )
 
 __all__ = [
+    "activations",
     "attention",
     "binary",
     "contractions",
@@ -28,6 +31,7 @@ __all__ = [
     "normalization",
     "reductions",
     "slicing",
+    "softmax",
     "sources",
     "unary",
     "views",

@@ -58,6 +58,14 @@ class Composite(TensorOp):
     """An op that is planned as one, and then differentiated and run as its `decompose`."""
 
 
+class Fused(TensorOp):
+    """An op with a `decompose` that stays whole, so that an engine can run it as one kernel.
+
+    `shard` decomposes it where the plan splits one of its rule's `inner` factors. One without a
+    `vjp`, such as a gradient op, is decomposed before it is differentiated.
+    """
+
+
 @dataclass(frozen=True)
 class Site:
     """An op of the global program with the layouts of its operands and result."""

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parcomp.dialects.nn.base import Gradients, TensorOp, common_dtype, summed_to
+from parcomp.dialects.nn.base import Gradients, TensorOp, check_same_shape, common_dtype, summed_to
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder, register
 from parcomp.ir.op import require
-from parcomp.sharding.rule import Dim, Factor, Rule
+from parcomp.sharding.rule import Dim, Factor, Rule, factors_of
 from parcomp.sharding.spec import BOOL, FLOATS, INTEGERS, ITEMSIZE, Dims, DType, Spec, numpy_dtype
 
 
@@ -36,6 +36,14 @@ def broadcast_factors(shapes: Sequence[Dims]) -> tuple[list[list[Dim]], list[Fac
 def pointwise(operands: Sequence[Spec], dtype: DType, linear: bool = False) -> Rule:
     dims, factors = broadcast_factors([operand.shape for operand in operands])
     return Rule(dims, factors, dtype, order=factors, linear=linear)
+
+
+def same_shape_rule(operands: Sequence[Spec], inner: Sequence[int] = ()) -> Rule:
+    """For floats of one shape, which is the result's too. The op reduces the `inner` dims."""
+    for operand in operands[1:]:
+        check_same_shape("the first operand", operands[0].shape, operand.shape)
+    factors, dtype = factors_of(operands[0]), common_dtype(*operands, among=FLOATS)
+    return Rule([factors] * len(operands), factors, dtype, inner=[factors[d] for d in inner])
 
 
 class Elementwise(TensorOp):

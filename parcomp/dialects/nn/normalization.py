@@ -1,4 +1,4 @@
-"""Softmax, the norms and the losses. Statistics are always those of the whole tensor."""
+"""The norms and the losses. Statistics are always those of the whole tensor."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ import numpy as np
 
 from parcomp.dialects.nn.base import (
     Composite,
+    Fused,
+    Gradients,
     check_dims,
     check_same_shape,
     common_dtype,
     widened,
 )
-from parcomp.dialects.nn.elementwise import pointwise
+from parcomp.dialects.nn.elementwise import same_shape_rule
 from parcomp.dialects.nn.reductions import ReduceMeanOp, mean, reduced, reduction_rule
+from parcomp.dialects.nn.softmax import log_softmax, wide_log_softmax
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder, register
 from parcomp.ir.op import require
@@ -25,57 +28,6 @@ from parcomp.sharding.spec import FLOATS, Dims, Spec
 
 def _mean(x: np.ndarray, axes: Dims) -> np.ndarray:
     return ReduceMeanOp.evaluate(x, axes=axes, keep_dims=True)
-
-
-def _log_softmax(x: np.ndarray, dim: int) -> np.ndarray:
-    shifted = x - reduced(x, "max", (dim,), True)
-    return shifted - np.log(reduced(np.exp(shifted), "sum", (dim,), True))
-
-
-def _shifted(b: Builder, x: Value, dim: int) -> Value:
-    x = widened(b, x)
-    return b.sub(x, b.stop_gradient(b.reduce_max(x, axes=(dim,), keep_dims=True)))
-
-
-def _wide_log_softmax(b: Builder, x: Value, dim: int) -> Value:
-    shifted = _shifted(b, x, dim)
-    return b.sub(shifted, b.log(b.reduce_sum(b.exp(shifted), axes=(dim,), keep_dims=True)))
-
-
-class AlongDim(Composite):
-    @staticmethod
-    def rule(x: Spec, *, dim: int) -> Rule:
-        check_dims("dim", [dim], x.ndim)
-        return pointwise([x], common_dtype(x, among=FLOATS))
-
-
-@register
-class SoftmaxOp(AlongDim):
-    """`exp(x)`, scaled to sum to 1 along `dim`."""
-
-    name = "nn.softmax"
-
-    @staticmethod
-    def evaluate(x: np.ndarray, *, dim: int) -> np.ndarray:
-        return np.exp(_log_softmax(x, dim))
-
-    @staticmethod
-    def decompose(b: Builder, x: Value, *, dim: int) -> Value:
-        weights = b.exp(_shifted(b, x, dim))
-        total = b.reduce_sum(weights, axes=(dim,), keep_dims=True)
-        return b.to(b.div(weights, total), spec_of(x).dtype)
-
-
-@register
-class LogSoftmaxOp(AlongDim):
-    """The logarithm of `softmax`."""
-
-    name = "nn.log_softmax"
-    evaluate = staticmethod(_log_softmax)
-
-    @staticmethod
-    def decompose(b: Builder, x: Value, *, dim: int) -> Value:
-        return b.to(_wide_log_softmax(b, x, dim), spec_of(x).dtype)
 
 
 @register
@@ -94,12 +46,12 @@ class SoftmaxCrossEntropyOp(Composite):
     @staticmethod
     def evaluate(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         last = logits.ndim - 1
-        return -reduced(labels * _log_softmax(logits, last), "sum", (last,))
+        return -reduced(labels * log_softmax(logits, last), "sum", (last,))
 
     @staticmethod
     def decompose(b: Builder, logits: Value, labels: Value) -> Value:
         last = spec_of(logits).ndim - 1
-        terms = b.mul(widened(b, labels), _wide_log_softmax(b, logits, last))
+        terms = b.mul(widened(b, labels), wide_log_softmax(b, logits, last))
         return b.to(b.neg(b.reduce_sum(terms, axes=(last,))), spec_of(logits).dtype)
 
 
@@ -124,17 +76,40 @@ class L2LossOp(Composite):
         return b.to(b.mul(total, 0.5), spec_of(x).dtype)
 
 
-class Norm(Composite):
+class Norm(Fused):
     """Normalises over `axes`. A scale and a bias are separate `mul` and `add` ops."""
 
     @staticmethod
     def rule(x: Spec, *, axes: Dims, epsilon: float = 1e-5) -> Rule:
         check_dims("axes", axes, x.ndim)
-        return pointwise([x], common_dtype(x, among=FLOATS))
+        return same_shape_rule([x], inner=axes)
+
+
+class NormGradient(Fused):
+    """It computes the statistics again, so a step keeps only `x` for it, in the dtype of `x`."""
+
+    @staticmethod
+    def rule(g: Spec, x: Spec, *, axes: Dims, epsilon: float = 1e-5) -> Rule:
+        check_dims("axes", axes, x.ndim)
+        return same_shape_rule([g, x], inner=axes)
+
+
+def _centred(b: Builder, x: Value, axes: Dims) -> Value:
+    return b.sub(x, mean(b, x, axes))
+
+
+def _inverse_rms(b: Builder, x: Value, axes: Dims, epsilon: float) -> Value:
+    return b.rsqrt(b.add(mean(b, b.mul(x, x), axes), epsilon))
 
 
 def _unit_scaled(b: Builder, x: Value, axes: Dims, epsilon: float) -> Value:
-    return b.mul(x, b.rsqrt(b.add(mean(b, b.mul(x, x), axes), epsilon)))
+    return b.mul(x, _inverse_rms(b, x, axes, epsilon))
+
+
+def _unit_scaled_gradient(b: Builder, g: Value, x: Value, axes: Dims, epsilon: float) -> Value:
+    scale = _inverse_rms(b, x, axes, epsilon)
+    along_x = b.mul(b.mul(mean(b, b.mul(g, x), axes), scale), scale)
+    return b.mul(b.sub(g, b.mul(x, along_x)), scale)
 
 
 @register
@@ -148,8 +123,30 @@ class RmsNormOp(Norm):
         return x / np.sqrt(_mean(x * x, axes) + epsilon)
 
     @staticmethod
+    def vjp(b: Builder, g: Value, y: Value, x: Value, **attrs: Any) -> Gradients:
+        return (b.rms_norm_gradient(g, x, **attrs),)
+
+    @staticmethod
     def decompose(b: Builder, x: Value, *, axes: Dims, epsilon: float) -> Value:
         return b.to(_unit_scaled(b, widened(b, x), axes, epsilon), spec_of(x).dtype)
+
+
+@register
+class RmsNormGradientOp(NormGradient):
+    """The gradient of the operand `x` of an `rms_norm` whose result has the gradient `g`."""
+
+    name = "nn.rms_norm_gradient"
+
+    @staticmethod
+    def evaluate(g: np.ndarray, x: np.ndarray, *, axes: Dims, epsilon: float) -> np.ndarray:
+        rms = np.sqrt(_mean(x * x, axes) + epsilon)
+        unit = x / rms
+        return (g - unit * _mean(g * unit, axes)) / rms
+
+    @staticmethod
+    def decompose(b: Builder, g: Value, x: Value, *, axes: Dims, epsilon: float) -> Value:
+        wide = _unit_scaled_gradient(b, widened(b, g), widened(b, x), axes, epsilon)
+        return b.to(wide, spec_of(x).dtype)
 
 
 @register
@@ -163,10 +160,31 @@ class LayerNormOp(Norm):
         return RmsNormOp.evaluate(x - _mean(x, axes), axes=axes, epsilon=epsilon)
 
     @staticmethod
+    def vjp(b: Builder, g: Value, y: Value, x: Value, **attrs: Any) -> Gradients:
+        return (b.layer_norm_gradient(g, x, **attrs),)
+
+    @staticmethod
     def decompose(b: Builder, x: Value, *, axes: Dims, epsilon: float) -> Value:
-        wide = widened(b, x)
-        centred = b.sub(wide, mean(b, wide, axes))
+        centred = _centred(b, widened(b, x), axes)
         return b.to(_unit_scaled(b, centred, axes, epsilon), spec_of(x).dtype)
+
+
+@register
+class LayerNormGradientOp(NormGradient):
+    """Like `rms_norm_gradient`, for a `layer_norm`."""
+
+    name = "nn.layer_norm_gradient"
+
+    @staticmethod
+    def evaluate(g: np.ndarray, x: np.ndarray, *, axes: Dims, epsilon: float) -> np.ndarray:
+        pulled = RmsNormGradientOp.evaluate(g, x - _mean(x, axes), axes=axes, epsilon=epsilon)
+        return pulled - _mean(pulled, axes)
+
+    @staticmethod
+    def decompose(b: Builder, g: Value, x: Value, *, axes: Dims, epsilon: float) -> Value:
+        centred = _centred(b, widened(b, x), axes)
+        pulled = _unit_scaled_gradient(b, widened(b, g), centred, axes, epsilon)
+        return b.to(_centred(b, pulled, axes), spec_of(x).dtype)
 
 
 def _but_channel(ndim: int) -> Dims:

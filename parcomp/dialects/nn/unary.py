@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from parcomp.dialects.nn.base import common_dtype, widened
-from parcomp.dialects.nn.elementwise import Elementwise, Unary, pointwise
-from parcomp.ir.attributes import Value, spec_of
+from parcomp.dialects.nn.elementwise import Unary
+from parcomp.ir.attributes import Value
 from parcomp.ir.builder import Builder, register
-from parcomp.sharding.rule import Rule
-from parcomp.sharding.spec import BOOL, DTYPES, FLOATS, INTEGERS, NUMBERS, Spec
+from parcomp.sharding.spec import BOOL, DTYPES, INTEGERS, NUMBERS
 
 
-def _special() -> Any:
+def scipy_special() -> Any:
     import scipy.special  # Slow to load, and planning never needs it.
 
     return scipy.special
@@ -185,33 +183,6 @@ class CosOp(Unary):
 
 
 @register
-class TanhOp(Unary):
-    """The hyperbolic tangent."""
-
-    name = "nn.tanh"
-    evaluate = staticmethod(np.tanh)
-
-    @staticmethod
-    def derivative(b: Builder, g: Value, y: Value, x: Value) -> Value:
-        return b.mul(g, b.sub(1, b.mul(y, y)))
-
-
-@register
-class SigmoidOp(Unary):
-    """`1 / (1 + e ** -x)`."""
-
-    name = "nn.sigmoid"
-
-    @staticmethod
-    def evaluate(x: np.ndarray) -> np.ndarray:
-        return 1 / (1 + np.exp(-x))
-
-    @staticmethod
-    def derivative(b: Builder, g: Value, y: Value, x: Value) -> Value:
-        return b.mul(g, b.mul(y, b.sub(1, y)))
-
-
-@register
 class ErfOp(Unary):
     """The error function."""
 
@@ -219,7 +190,7 @@ class ErfOp(Unary):
 
     @staticmethod
     def evaluate(x: np.ndarray) -> np.ndarray:
-        return _special().erf(x)
+        return scipy_special().erf(x)
 
     @staticmethod
     def derivative(b: Builder, g: Value, y: Value, x: Value) -> Value:
@@ -234,7 +205,7 @@ class ErfcOp(Unary):
 
     @staticmethod
     def evaluate(x: np.ndarray) -> np.ndarray:
-        return _special().erfc(x)
+        return scipy_special().erfc(x)
 
     @staticmethod
     def derivative(b: Builder, g: Value, y: Value, x: Value) -> Value:
@@ -249,7 +220,7 @@ class ErfInvOp(Unary):
 
     @staticmethod
     def evaluate(x: np.ndarray) -> np.ndarray:
-        return _special().erfinv(x)
+        return scipy_special().erfinv(x)
 
     @staticmethod
     def derivative(b: Builder, g: Value, y: Value, x: Value) -> Value:
@@ -272,68 +243,3 @@ class StopGradientOp(Unary):
     name = "nn.stop_gradient"
     dtypes = DTYPES
     evaluate = staticmethod(np.asarray)
-
-
-@register
-class ReluOp(Unary):
-    """`max(x, 0)`. Its gradient at 0 is 0."""
-
-    name = "nn.relu"
-    dtypes = NUMBERS
-
-    @staticmethod
-    def evaluate(x: np.ndarray) -> np.ndarray:
-        return np.maximum(x, 0)
-
-    @staticmethod
-    def derivative(b: Builder, g: Value, y: Value, x: Value) -> Value:
-        return b.select(b.compare(y, 0, test="gt"), g, 0)
-
-    @staticmethod
-    def decompose(b: Builder, x: Value) -> Value:
-        return b.maximum(x, 0)
-
-
-_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
-
-
-def _gelu_gate(b: Builder, x: Value, approximate: bool) -> Value:
-    """Twice the normal distribution function, less one."""
-    if not approximate:
-        return b.erf(b.mul(x, math.sqrt(0.5)))
-    return b.tanh(b.mul(x, b.add(b.mul(b.mul(x, x), _GELU_SCALE * _GELU_CUBIC), _GELU_SCALE)))
-
-
-@register
-class GeluOp(Elementwise):
-    """`x` times the normal distribution function of `x`, or its `approximate` form with tanh."""
-
-    name = "nn.gelu"
-
-    @staticmethod
-    def rule(x: Spec, *, approximate: bool = False) -> Rule:
-        return pointwise([x], common_dtype(x, among=FLOATS))
-
-    @staticmethod
-    def evaluate(x: np.ndarray, *, approximate: bool) -> np.ndarray:
-        if approximate:
-            return x * (1 + np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))) / 2
-        return x * _special().ndtr(x)
-
-    @staticmethod
-    def derivative(b: Builder, g: Value, y: Value, x: Value, *, approximate: bool) -> Value:
-        x = widened(b, x)
-        gate = _gelu_gate(b, x, approximate)
-        if approximate:
-            inner = b.add(b.mul(b.mul(x, x), 3 * _GELU_SCALE * _GELU_CUBIC), _GELU_SCALE)
-            slope = b.mul(b.sub(1, b.mul(gate, gate)), inner)
-        else:
-            slope = b.mul(b.exp(b.mul(b.mul(x, x), -0.5)), _GELU_SCALE)
-        total = b.mul(b.add(b.add(gate, 1), b.mul(x, slope)), 0.5)
-        return b.mul(g, b.to(total, spec_of(g).dtype))
-
-    @staticmethod
-    def decompose(b: Builder, x: Value, *, approximate: bool) -> Value:
-        wide = widened(b, x)
-        gated = b.mul(b.mul(wide, 0.5), b.add(_gelu_gate(b, wide, approximate), 1))
-        return b.to(gated, spec_of(x).dtype)

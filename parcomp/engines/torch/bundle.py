@@ -9,7 +9,17 @@ from functools import cache
 from importlib import resources
 from typing import NamedTuple
 
-_FILES = ("mesh", "integers", "kernels", "windows", "collectives", "loops", "script")
+_FILES = (
+    "mesh",
+    "integers",
+    "kernels",
+    "norms",
+    "attention",
+    "windows",
+    "collectives",
+    "loops",
+    "script",
+)
 
 
 class _Definition(NamedTuple):

@@ -11,9 +11,8 @@ import numpy as np
 
 from parcomp.dialects.control import ScanOp
 from parcomp.dialects.dist import BarrierOp, WaitOp, is_async
-from parcomp.engines.torch.fusions import Fusions
 from parcomp.engines.torch.spelling import call, python, splat
-from parcomp.engines.torch.table import TABLE, Code, takes_literal, without_work
+from parcomp.engines.torch.table import TABLE, Code, has_kernel, takes_literal, without_work
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.op import Body, Signature
 from parcomp.ir.template import replay_decomposed
@@ -53,9 +52,6 @@ class Listing:
         self.carries = 0
         self._loops = loops
         self._variables: dict[Value, Variable] = dict(zip(body.inputs, self.inputs))
-        self._attentions: dict[Any, Statement] = {}
-        self._gradients: dict[Any, Statement] = {}
-        fusions = Fusions(self)
         for op in body.ops:
             self._op = op
             operands = self.variables(op.inputs)
@@ -66,7 +62,7 @@ class Listing:
             elif isinstance(op, WaitOp):
                 results = [self._awaited(*operands)]
             else:
-                made = fusions.find(op) or self._translated(op.signature, operands)
+                made = self._translated(op.signature, operands)
                 if op.name.startswith("dist.") and not is_async(op):
                     made = self._awaited(made)
                 results = op.signature.results_of(made)
@@ -111,65 +107,31 @@ class Listing:
         self.statements.append(statement)
         return statement
 
-    def add_fused(
-        self, code: Code | str, operands: Sequence[Value | Variable], *more: tuple[str, Spec]
-    ) -> tuple[Variable, ...]:
-        """A statement whose first result is like that of the op at hand."""
-        hint = self._op.label or self._op.name.partition(".")[2]
-        results = [Variable(hint, self._op.signature.spec), *(Variable(*each) for each in more)]
-        reads = [x if isinstance(x, Variable) else self._variables[x] for x in operands]
-        code = Code(code) if isinstance(code, str) else code
-        return self.add("fused", code, reads, *results).results
-
     def _translated(self, op: Signature, operands: Sequence[Variable]) -> Any:
         """A variable for the op's result, or a tuple if it has several."""
         name = op.kind.name
-        result = Variable(self._op.label or name.partition(".")[2], op.spec)
-        fused = name in ("nn.attention", "nn.attention_gradient")
-        if any(not spec.size for spec in op.operands) if fused else name not in TABLE:
+        if not has_kernel(op):
             return self._decomposed(op, operands)
+        hint = self._op.label or name.partition(".")[2]
+        result, *more = (Variable(hint, spec) for spec in op.specs)
         if code := without_work(op):
             self.add("nn.constant", code, (), result)
             return result
-        if name == "nn.attention_gradient":
-            return self._attention_gradient(op, *operands)
         texts, tensors = _with_literal(op, operands)
         spelled = TABLE[name](op, *texts, **op.attrs)
         code = Code(spelled) if isinstance(spelled, str) else spelled
         if name == "dist.slice" and operands[0].maker:
             # A view would keep the whole buffer alive.
             code = Code(f"{code.text}.clone()")
-        statement = self.add(name, code, tensors, result)
+        self.add(name, code, tensors, result, *more)
         if (number := splat(op)) is not None:
             result.literal = python(number) if number == number else None
-        elif name == "nn.attention":
-            self._attentions[*operands, *op.attrs.values()] = statement
-        return result
+        return (result, *more) if more else result
 
     def _decomposed(self, op: Signature, operands: Any) -> Any:
         if op.kind.name.startswith("dist."):
             raise self._op.error("the torch engine cannot run this op; lower the module first")
         return replay_decomposed(op, operands, self._translated)
-
-    def _attention_gradient(self, op: Signature, g: Variable, *operands: Variable) -> Variable:
-        """One backward kernel serves all three gradients, from what the forward one kept."""
-        options = {key: value for key, value in op.attrs.items() if key != "of"}
-        key = *operands, *options.values()
-        if (g, key) not in self._gradients:
-            forward = self._attentions.get(key) or self.add(
-                "nn.attention", Code(""), operands, Variable("attention", g.spec)
-            )
-            if len(forward.results) == 1:
-                slots = [f"${i}" for i in range(len(operands))]
-                text = call("with_pullback", "attention", "3", *slots, **options)
-                forward.code = Code(text, shared=True)
-                forward.results += (Variable(f"{forward.results[0].hint}_back", None, forward),)
-            hints = ("d_query", "d_key", "d_value")
-            gradients = [Variable(hint, x.spec) for hint, x in zip(hints, operands)]
-            # The pullback reads the operands, so they stay untouched until it has run.
-            reads = forward.results[1], g, *operands
-            self._gradients[g, key] = self.add(op.kind.name, Code("$0($1)"), reads, *gradients)
-        return self._gradients[g, key].results[("query", "key", "value").index(op.attrs["of"])]
 
 
 def loop_name(number: int) -> str:

@@ -11,7 +11,7 @@ from transformers.models.auto import configuration_auto, modeling_auto
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.dialects.nn.attention import AttentionOp
-from parcomp.dialects.nn.normalization import SoftmaxOp
+from parcomp.dialects.nn.softmax import SoftmaxOp
 from parcomp.errors import ParcompError, ParcompWarning, suggest
 from parcomp.importers.torch.exporting import exported, quiet
 from parcomp.importers.torch.program import convert

@@ -6,7 +6,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from xdsl.ir import Attribute
+
 from parcomp.analysis.graph import Graph, Loop
+from parcomp.analysis.split_steps import split_steps
 from parcomp.dialects.control import LoopBuilder
 from parcomp.dialects.nn.base import TensorOp
 from parcomp.dialects.nn.elementwise import CastOp
@@ -23,11 +26,16 @@ from parcomp.passes.lowering.wide_parts import runs_in_f32, wide_part
 from parcomp.passes.memory.recompute import RecomputePass
 from parcomp.passes.settings import Lowering
 from parcomp.passes.training.decompose import DecomposePass
+from parcomp.passes.training.expansion import step_name
 from parcomp.sharding.layout import Layout, held_spec, is_plain
-from parcomp.sharding.rule import RESULT
+from parcomp.sharding.rule import RESULT, Placement
 from parcomp.sharding.spec import Spec
 
 _KEPT_ATTRIBUTES = ("name", "phase")
+
+
+def _kept(op: Op) -> dict[str, Attribute]:
+    return {key: op.attributes[key] for key in _KEPT_ATTRIBUTES if key in op.attributes}
 
 
 class _Sharder:
@@ -55,7 +63,8 @@ class _Sharder:
         if held == layout:
             return self.shards[node]
         if (node, layout, phase) not in self._copies:
-            copy = self._reshard(node, self.shards[node], held, layout, phase, user)
+            spec, reason = self.graph.spec(node), f"{self.graph.name(node)} to {user}"
+            copy = self._reshard(spec, self.shards[node], held, layout, phase, reason)
             self._copies[node, layout, phase] = self._held(node, copy, layout)
         return self._copies[node, layout, phase]
 
@@ -72,19 +81,20 @@ class _Sharder:
         if layout.partial and made.dims == layout.dims and is_zero(shard):
             shard.owner.set_attribute("pending", layout.partial)  # Zeros are their own sum.
             return shard
-        return self._reshard(node, shard, made, layout, phase, user)
+        reason = f"{self.graph.name(node) or 'a constant'} to {user}"
+        return self._reshard(signature.spec, shard, made, layout, phase, reason)
 
     def _reshard(
-        self, node: int, shard: Value, source: Layout, target: Layout, phase: str, user: str
+        self, spec: Spec, shard: Value, source: Layout, target: Layout, phase: str, reason: str
     ) -> Value:
         if source == target:
             return shard
         return self.b.dist_reshard(
             shard,
-            whole=self.graph.spec(node).shape,
+            whole=spec.shape,
             source=source,
             target=target,
-            reason=f"{self.graph.name(node) or 'a constant'} to {user}",
+            reason=reason,
             scope=phase if self.regather else None,
         )
 
@@ -102,31 +112,63 @@ class _Sharder:
         node = graph.node_of(op.result)
         nodes = range(node, node + len(op.results))
         if self.needed[node] and op.inputs:
-            shards = self._local(op, graph.layouts(node), self._operands(node))
+            placement, operands = graph.placements[node], self._operands(node)
+            if placement and op.signature.rule.splits_inner(placement):
+                shards = self._in_steps(op, placement, operands)
+            else:
+                shards = self._local(op.signature, _kept(op), graph.layouts(node), operands)
             for result, shard in zip(nodes, shards):
                 self.shards[result] = self._held(result, shard, graph.layout(result))
         return nodes
 
-    def _local(self, op: Op, layouts: tuple[Layout, ...], shards: list[Value]) -> Sequence[Value]:
-        b, signature = self.b, op.signature
-        attributes = {key: op.attributes[key] for key in _KEPT_ATTRIBUTES if key in op.attributes}
+    def _in_steps(self, op: Op, placement: Placement, shards: list[Value]) -> Sequence[Value]:
+        """A fused op as its decomposition, whose reductions are then completed across devices."""
+        steps = split_steps(op.signature, placement, self.graph.devices)
+        specs = list(op.signature.operands)
+        held = list(op.signature.rule.layouts(placement)[:RESULT])
+
+        def laid_out(value: int, layout: Layout) -> Value:
+            reason = f"inside {op.label}"
+            return self._reshard(specs[value], shards[value], held[value], layout, op.phase, reason)
+
+        for position, step in enumerate(steps):
+            attributes = _kept(op)
+            if step is not steps[-1]:
+                attributes["name"] = literal_attribute("name", step_name(op.label, position))
+            if step.operands:
+                operands = list(map(laid_out, step.operands, step.layouts))
+                shards += self._local(step.signature, attributes, step.layouts, operands)
+            else:
+                shards.append(self.b.shared(step.signature))
+            specs.append(step.signature.spec)
+            held.append(step.layouts[RESULT])
+        return shards[-1:]
+
+    def _local(
+        self,
+        signature: Signature,
+        attributes: dict[str, Attribute],
+        layouts: tuple[Layout, ...],
+        shards: list[Value],
+    ) -> Sequence[Value]:
+        b = self.b
         results = layouts[len(shards) :][::-1]
         pending = tuple([layout.partial for layout in results])
         if any(pending):
             key, axes = ("pending", pending[0]) if len(pending) == 1 else ("pending_each", pending)
             attributes[key] = literal_attribute(key, axes)
         build = wide_part if runs_in_f32(signature, layouts) else local_op
-        if build is local_op and any(pending) and not isinstance(op, CastOp):
+        if build is local_op and any(pending) and signature.kind is not CastOp:
             shards = [b.to(x, spec.dtype) for x, spec in zip(shards, signature.operands)]
         if local := self._plain.get((signature, layouts)):
             return b.emit_op(local, shards, attributes).results
         previous = b.block.last_op
         values = signature.results_of(build(b, signature, layouts, shards))
         for value, layout, spec in zip(values, results, signature.specs):
-            assert spec_of(value).shape == layout.local_shape(spec.shape), op.name
+            assert spec_of(value).shape == layout.local_shape(spec.shape), signature.kind.name
         made = values[0].owner
         assert isinstance(made, TensorOp)
-        assert not any(pending) or tuple(made.results) == tuple(values), op.name
+        assert not any(pending) or tuple(made.results) == tuple(values), signature.kind.name
         made.attributes.update(attributes)
         if made.prev_op is previous and made.inputs == tuple(shards):
             self._plain[signature, layouts] = made.signature
@@ -166,9 +208,9 @@ def _output_layout(graph: Graph, k: int, plain: bool) -> Layout:
     return Layout(tuple(axes if is_plain((n,), Layout((axes,))) else () for n, axes in dims))
 
 
-def to_primitives() -> Sequence[Pass]:
+def to_primitives(opened_plan: bool = False) -> Sequence[Pass]:
     """The passes that leave only ops which `shard` can split."""
-    return (InlinePass(), DecomposePass())
+    return (InlinePass(), DecomposePass(opened_plan=opened_plan))
 
 
 @dataclass(frozen=True)
@@ -177,8 +219,9 @@ class ShardPass(LoweringPass):
 
     A `dist.reshard` stands wherever a use needs another layout than its operand has. Padding is
     masked before a reduction, a window fetches its halo, and an op whose result is a pending
-    reduction is marked `pending`. If `dist.lowering` says `regather`, each reshard's `scope` is
-    its phase. The parts of a pending f16 sum or product are f32, and are rounded once combined.
+    reduction is marked `pending`. A norm or a softmax that is split along a dim that it reduces
+    becomes its steps. If `dist.lowering` says `regather`, each reshard's `scope` is its phase.
+    The parts of a pending f16 sum or product are f32, and are rounded once combined.
     """
 
     name = "shard"

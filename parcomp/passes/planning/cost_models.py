@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.liveness import memory_profile
+from parcomp.api import plan_file
 from parcomp.api.options import Options
 from parcomp.cost.cluster import Cluster
 from parcomp.cost.prices import DEFAULT_BUCKET_BYTES
@@ -111,7 +112,7 @@ class TimeModel(CostModel):
         self.cluster = options.cluster
 
     def prerequisites(self) -> Sequence[Pass]:
-        return to_primitives()
+        return to_primitives(plan_file.is_opened(self.options))
 
     def lowering(self) -> Lowering:
         return Lowering(

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from parcomp.analysis.graph import Graph
-from parcomp.api.options import Objective
+from parcomp.api.options import Objective, default_of
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import quoted
 from parcomp.ir.function import Argument, Function, Result
@@ -72,13 +72,15 @@ class AutodiffPass(Pass):
 
     objectives: tuple[Objective, ...] = ()
     gradients_mean: bool = False
+    opened_plan: bool = False
+    pins: Mapping[str, Any] = default_of("pins")
 
     @property
     def changes_meaning(self) -> bool:
         return True
 
     def prerequisites(self) -> Sequence[Pass]:
-        return (InlinePass(), DecomposePass(train=True))
+        return (InlinePass(), DecomposePass(True, self.opened_plan, self.pins))
 
     def transform(self, function: Function) -> None:
         objectives = self.objectives or (Objective(),)

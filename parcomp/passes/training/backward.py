@@ -8,13 +8,14 @@ from typing import Any
 
 from parcomp.analysis.graph import Graph, Loop
 from parcomp.dialects.control import LoopBuilder
-from parcomp.dialects.nn.base import widened
+from parcomp.dialects.nn.base import Fused, widened
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
 from parcomp.ir.op import Op, Signature, literal_attribute
-from parcomp.ir.template import Template, trace
+from parcomp.ir.template import Template, replay_decomposed, trace
 from parcomp.passes.training.expansion import expand
+from parcomp.passes.training.opening import is_opened
 from parcomp.passes.training.wide_gradients import weight_copies, with_wide_outputs
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import FLOATS, Spec
@@ -23,17 +24,38 @@ _BACKWARD = {"phase": literal_attribute("phase", "backward")}
 
 
 @lru_cache(maxsize=1 << 12)
-def _gradients(signature: Signature, wanted: tuple[bool, ...]) -> Template:
-    """Takes the gradient of each result, the results, and the operands."""
+def _gradients(
+    signature: Signature, wanted: tuple[bool, ...], reached: tuple[bool, ...]
+) -> Template:
+    """Takes the gradient of each result, the results, and the operands.
+
+    For a result that no gradient has `reached`, the op's `vjp` gets a constant zero.
+    """
     kind: Any = signature.kind
     count = len(signature.specs)
 
     def build(b: Builder, *inputs: Value) -> list[Value | None]:
-        ends = inputs[:2] if count == 1 else (inputs[:count], inputs[count : 2 * count])
+        given = tuple(g if is_given else b.zeros_like(g) for g, is_given in zip(inputs, reached))
+        ends = inputs[:2] if count == 1 else (given, inputs[count : 2 * count])
         grads = kind.vjp(b, *ends, *inputs[2 * count :], **signature.attrs)
         return [grad if needed else None for grad, needed in zip(grads, wanted, strict=True)]
 
     return trace([*signature.specs, *signature.specs, *signature.operands], build)
+
+
+@lru_cache(maxsize=1 << 12)
+def _opened(template: Template) -> Template:
+    """The template with each fused op's steps in that op's place."""
+
+    def build(b: Builder, *inputs: Value) -> list[Value | None]:
+        def emit(_: int, signature: Signature, operands: list[Value]) -> Any:
+            if issubclass(signature.kind, Fused):
+                return replay_decomposed(signature, operands, b.emit)
+            return b.emit(signature, operands)
+
+        return template.replay(inputs, emit)
+
+    return trace(template.inputs, build)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -75,6 +97,7 @@ class Backward:
         self.grads: dict[int, Value] = {}
         self.placed = all(graph.placements[node] for node in graph.computed)
         self._sums: dict[int, int] = {}
+        self._is_opened = is_opened(graph.function)
         self._weight_copies = weight_copies(graph.function)
 
     def emit(
@@ -119,7 +142,8 @@ class Backward:
     def _differentiate(self, op: Op) -> None:
         graph, node = self.graph, self.graph.node_of(op.result)
         results, operands = range(node, node + len(op.results)), graph.operands[node]
-        if not any(map(self._is_reached, results)):
+        reached = tuple(map(self._is_reached, results))
+        if not any(reached):
             return
         if op.result in self._weight_copies:
             self.add(operands[0], self.take(node))
@@ -127,14 +151,16 @@ class Backward:
         if getattr(op, "vjp", None) is None:
             raise op.error("has no gradient; put nn.stop_gradient after it, or give it a vjp")
         try:
-            template = _gradients(op.signature, tuple(self.active[x] for x in operands))
+            template = _gradients(op.signature, tuple(self.active[x] for x in operands), reached)
         except ParcompError as error:
             raise op.error(error.message) from None
+        if self._is_opened:
+            template = _opened(template)
         if not self._weight_copies.isdisjoint(op.inputs):
             wide = tuple(x in self._weight_copies for x in op.inputs)
             template = with_wide_outputs(template, wide)
         self.b.location = op.location
-        inputs = list(map(self.take, results))
+        inputs: list[Any] = [self.take(n) if r else None for n, r in zip(results, reached)]
         for value in (*op.results, *op.inputs):
             # In a loop, each value that is recalled must be kept for every trip.
             inputs.append(self.recall(value) if len(inputs) in template.read else value)

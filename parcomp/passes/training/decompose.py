@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from parcomp.analysis.graph import Graph
-from parcomp.dialects.nn.base import Composite
+from parcomp.api.options import default_of
+from parcomp.dialects.nn.attention import AttentionForwardOp, AttentionOp
+from parcomp.dialects.nn.base import Composite, Fused
 from parcomp.ir.attributes import Value
 from parcomp.ir.builder import Builder
 from parcomp.ir.flattening import flatten
 from parcomp.ir.function import Function, Result
-from parcomp.ir.op import Body, Op, Signature
+from parcomp.ir.op import Body, Op, Signature, signature_of
 from parcomp.ir.rewriting import Rewriter
 from parcomp.ir.template import Template, trace
 from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.training.expansion import expand
+from parcomp.passes.training.opening import OPENED, is_opened, names_opened_step
 from parcomp.sharding.spec import Dims
 
 
@@ -40,17 +43,37 @@ def expansion(signature: Signature, buffers: Dims = ()) -> Template:
     return trace([*signature.operands, *(signature.operands[slot] for slot in buffers)], build)
 
 
-def _has_composites(function: Function) -> bool:
-    return any(isinstance(op, Composite) for op in function.walk())
+def _is_decomposed(op: Op, training: bool, opened: bool) -> bool:
+    if isinstance(op, Fused):
+        return opened or (training and op.vjp is None)
+    return isinstance(op, Composite)
+
+
+def _gains_log_sum(op: Op, training: bool, opened: bool) -> bool:
+    return training and not opened and isinstance(op, AttentionOp)
+
+
+def _has_work(function: Function, training: bool, opened: bool) -> bool:
+    return any(
+        _is_decomposed(op, training, opened) or _gains_log_sum(op, training, opened)
+        for op in function.walk()
+    )
 
 
 def _advances_buffers(op: Op) -> bool:
     return any(getattr(inner, "updates", None) for inner in op.body.walk())
 
 
+def _add_log_sum(rewriter: Rewriter, op: Op) -> None:
+    """The two rules have the same factors, so a pin or a placement carries over."""
+    signature = signature_of(AttentionForwardOp, op.signature.operands, op.signature.attrs)
+    rewriter.b.location = op.location
+    rewriter.define(op, rewriter.b.emit_op(signature, rewriter.operands(op), op.attributes).result)
+
+
 class _Decomposer:
-    def __init__(self, function: Function, training: bool) -> None:
-        self.graph = Graph(function)
+    def __init__(self, function: Function, training: bool, opened: bool) -> None:
+        self.graph, self.training, self.opened = Graph(function), training, opened
         updated = {result.updates for result in function.results}
         buffers = {n for n, argument in enumerate(function.arguments) if argument.role == "buffer"}
         self.advancing = buffers - updated if training else set()
@@ -60,13 +83,15 @@ class _Decomposer:
     def rewrite(self, body: Body) -> Rewriter:
         rewriter = Rewriter(body)
         for op in body.ops:
-            if isinstance(op, Composite):
+            if _is_decomposed(op, self.training, self.opened):
                 self._expand(rewriter, op)
+            elif _gains_log_sum(op, self.training, self.opened):
+                _add_log_sum(rewriter, op)
             else:
                 rewriter.copy(op, self.rewrite)
         return rewriter
 
-    def _expand(self, rewriter: Rewriter, op: Composite) -> None:
+    def _expand(self, rewriter: Rewriter, op: Any) -> None:
         graph, latest, node = self.graph, self.latest, self.graph.node_of(op.result)
         nodes, operands = graph.operands[node], rewriter.operands(op)
         slots = tuple(s for s, n in enumerate(nodes) if n in self.advancing and op.updates)
@@ -95,13 +120,13 @@ class _Decomposer:
                 latest[nodes[slot]] = advanced
 
 
-def decompose(function: Function, training: bool) -> None:
+def decompose(function: Function, training: bool, opened: bool = False) -> None:
     module = function.module
-    while _has_composites(function):
+    while _has_work(function, training, opened):
         if training and any(op.has_body and _advances_buffers(op) for op in function.ops):
             flatten(function, unrolls=_advances_buffers)
             function = Function(module)
-        decomposer = _Decomposer(function, training)
+        decomposer = _Decomposer(function, training, opened)
         rewriter, latest = decomposer.rewrite(function), decomposer.latest
         results = [*function.results, *(Result(updates=node) for node in latest)]
         function.replace(rewriter.b, [*rewriter.outputs, *latest.values()], results=results)
@@ -113,22 +138,37 @@ class DecomposePass(Pass):
     """Replaces each composite by primitives, which inherit its placement if it has one.
 
     When training, the buffers that an op advances, such as batch norm's running statistics,
-    become further results. A loop that holds such an op is then unrolled.
+    become further results. A loop that holds such an op is then unrolled. `nn.attention` becomes
+    `nn.attention_forward`, whose second result the backward pass needs.
+
+    Norms and softmaxes stay whole, unless a pin names one of their steps, as `norm$3` does, or
+    the plan file was made with such steps.
     """
 
     name = "decompose"
 
     train: bool = False
+    opened_plan: bool = False
+    pins: Mapping[str, Any] = default_of("pins")
 
     @property
     def changes_meaning(self) -> bool:
         return self.train
 
+    def _opens(self, function: Function) -> bool:
+        return self.opened_plan or is_opened(function) or names_opened_step(function, self.pins)
+
     def is_needed(self, function: Function) -> bool:
-        return _has_composites(function)
+        opened = self._opens(function)
+        if opened and self.train and not is_opened(function):
+            return True
+        return _has_work(function, self.train, opened)
 
     def prerequisites(self) -> Sequence[Pass]:
         return (InlinePass(),)
 
     def transform(self, function: Function) -> None:
-        decompose(function, self.train)
+        opened = self._opens(function)
+        if opened and (self.train or any(isinstance(op, Fused) for op in function.walk())):
+            function.set(OPENED, True)
+        decompose(function, self.train, opened)

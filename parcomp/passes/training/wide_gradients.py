@@ -60,7 +60,8 @@ def with_wide_outputs(template: Template, wide: tuple[bool, ...]) -> Template:
             operands = op.inputs if op.signature.rule.reduced else tuple(map(widen, op.inputs))
             if isinstance(op, CastOp):
                 return b.to(operands[0], "f32")
-            return in_f32(b, type(op), operands, op.signature.attrs)
+            made = in_f32(b, type(op), operands, op.signature.attrs)
+            return op.signature.results_of(made)[op.results.index(value)]
 
         outputs = template.replay(inputs, lambda _, signature, xs: b.emit(signature, xs))
         return [widen(x) if x is not None and marked else x for x, marked in zip(outputs, wide)]

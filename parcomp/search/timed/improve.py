@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from parcomp.analysis.strategies import divisors
 from parcomp.cost.step import StepCostModel
+from parcomp.dialects.nn.base import Fused
+from parcomp.ir.template import decomposition
 from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
 from parcomp.search.timed.mesh import Mesh, borders_of, subdivided
 from parcomp.search.timed.recipes import Recipe
@@ -51,11 +53,21 @@ def pinned_borders(model: StepCostModel) -> list[int]:
     return [border for info in model.infos if info.fixed for border in borders_of(info.fixed.axes)]
 
 
+def _size(model: StepCostModel) -> int:
+    """The number of node groups. A norm or its like counts as its steps, so that a transformer
+    block, whose ops have many factors and so many candidates, is not taken for a small graph."""
+    size = 0
+    for info in model.infos:
+        has_steps = issubclass(info.signature.kind, Fused) and not info.signature.rule.flops
+        size += len(decomposition(info.signature).steps) if has_steps else 1
+    return size
+
+
 def improve(
     descent: CoordinateDescent, starts: Sequence[CandidatePlan], recipe: Recipe
 ) -> CandidatePlan:
     """A plan that is no worse than any of `starts`. What it changes keeps to `recipe`."""
-    effort = _THOROUGH if len(descent.model.infos) <= _THOROUGH_UP_TO_GROUPS else _QUICK
+    effort = _THOROUGH if _size(descent.model) <= _THOROUGH_UP_TO_GROUPS else _QUICK
     best_by_mesh: dict[Mesh, CandidatePlan] = {}
     for start in sorted(starts, key=descent.sort_key):
         best_by_mesh.setdefault(start.mesh, start)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import base64
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -158,64 +157,6 @@ def scatter(
     return table.movedim(list(range(len(addressed))), addressed)
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, *, scale: float, causal: bool
-) -> Tensor:
-    if q.ndim != 4:
-        # The fused kernels take two batch dims.
-        lead = q.shape[:-2]
-
-        def folded(x: Tensor) -> Tensor:
-            return x.expand(*lead, -1, -1).reshape(1, math.prod(lead), *x.shape[-2:])
-
-        operands = (folded(x) for x in (q, k, v, bias) if x is not None)
-        return attention(*operands, scale=scale, causal=causal).reshape(*q.shape[:-1], v.shape[-1])
-    # The kernel drops some NaNs and lets in hidden ones. On the CPU, looking first costs no wait.
-    tame = q.device.type != "cpu" or all_finite(q, k, *[] if bias is None else [bias.amax().relu()])
-    if causal and (bias is not None or scale <= 0 or not tame):
-        hidden = q.new_ones(q.shape[-2], k.shape[-2], dtype=torch.bool).triu(1)
-        bias = torch.where(hidden, -math.inf, q.new_zeros(()) if bias is None else bias)
-    if tame:
-        causal = causal and bias is None
-        return F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale)
-    scores = widened(q) @ widened(k).mT * scale + (0 if bias is None else bias)
-    scores = scores.masked_fill(hidden, -math.inf) if causal else scores
-    blind = (scores == -math.inf).all(-1, keepdim=True)
-    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    return (weights @ widened(v)).to(q.dtype)
-
-
-def all_finite(*tensors: Tensor) -> bool:
-    """May also say no if a sum overflows."""
-    return math.isfinite(sum(float(widened(x.detach()).sum()) for x in tensors))
-
-
-def with_pullback(
-    kernel: Callable[..., Tensor], varied: int, *operands: Tensor, **options: Any
-) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, ...]]]:
-    """A kernel's result, and torch's own backward for its first `varied` operands."""
-    with torch.inference_mode(False), torch.enable_grad():
-        leaves = [x.clone() if x.is_inference() else x.detach() for x in operands]
-        for leaf in leaves[:varied]:
-            leaf.requires_grad_()
-        result = kernel(*leaves, **options)
-    return result.detach(), lambda g: torch.autograd.grad(result, leaves[:varied], g, True)
-
-
 def relu_gradient(g: Tensor, y: Tensor) -> Tensor:
     """`g` where `y` is positive. The kernel alone would let it through at a NaN."""
     return torch.ops.aten.threshold_backward(g, y.nan_to_num(), 0)
-
-
-def layer_norm(x: Tensor, dims: int, epsilon: float) -> tuple[Tensor, Tensor]:
-    """`x` normalised over its last `dims` dims, and the factor that took."""
-    unit, _, scale = torch.native_layer_norm(x, x.shape[-dims:], None, None, epsilon)
-    return unit, scale
-
-
-def unit_gradient(g: Tensor, unit: Tensor, dims: int) -> Tensor:
-    """The gradient of a layer norm's operand, but for the factor. It needs only the result."""
-    mean = unit.new_zeros(*unit.shape[:-dims], *[1] * dims)
-    return torch.ops.aten.native_layer_norm_backward(
-        g, unit, unit.shape[-dims:], mean, mean + 1, None, None, (True, False, False)
-    )[0]

@@ -62,11 +62,6 @@ def _dot(op: Signature, x: str, y: str, *, batch: Pairs, contract: Pairs, dtype:
     return _product(op, x, y, lambda x, y: f'torch.einsum("{formula}", {x}, {y}).to({x}.dtype)')
 
 
-@entry("attention")
-def _attention(op: Signature, *operands: str, **attrs: Any) -> str:
-    return call("attention", *operands, **attrs)
-
-
 def _slide(slides: list[Window]) -> str:
     columns = zip(*((w.stride, (w.low, w.high), w.dilation, w.spread) for w in slides))
     lists = dict(zip(("strides", "padding", "dilation", "spread"), columns)) if slides else {}
