@@ -111,8 +111,8 @@ def attention(
     mask, causal = kernel_mask(q, k, bias, scale, causal)
     if q.device.type != "cpu":
         mask = aligned_bias(mask)
-    operands = (two_batch_dims(x, q.shape[:-2]) for x in (q, k, v))
-    y = F.scaled_dot_product_attention(*operands, mask, is_causal=causal, scale=scale)
+    query, key, value = (two_batch_dims(x, q.shape[:-2]) for x in (q, k, v))
+    y = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale)
     return y.reshape(*q.shape[:-1], v.shape[-1])
 
 

@@ -110,7 +110,10 @@ def addresses(
     for d, i in batch:
         line = torch.arange(shape[d], device=outside.device)
         columns.append(line.view(shape[d], *[1] * (outside.ndim - 1 - i)))
-    return [*dims, *(d for d, _ in batch)], columns, outside
+    # In the table's own order, so that a scatter leaves no transposed result for its user to copy.
+    by_dim = dict(zip([*dims, *(d for d, _ in batch)], columns))
+    addressed = sorted(by_dim)
+    return addressed, [by_dim[d] for d in addressed], outside
 
 
 def gather(
