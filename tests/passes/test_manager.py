@@ -70,7 +70,8 @@ def test_the_verifier_follows_any_pipeline_that_lowers(monkeypatch):
 @pytest.mark.parametrize("kind", PASSES.values())
 def test_the_fields_of_a_pass_are_options_with_their_defaults(kind):
     if not issubclass(kind, StrategyPass):
-        assert {field.name for field in fields(kind)} <= set(FIELDS)
+        from_the_plan_file = {"version_1_plan", "opened_plan"}
+        assert {field.name for field in fields(kind)} <= set(FIELDS) | from_the_plan_file
         assert kind() == kind.from_options(parcomp.Options())
 
 
