@@ -100,12 +100,20 @@ def _sized(name: str, nodes: int, each: int) -> Cluster:
 
 # What kernels and collectives reach of a data sheet's figure; docs/clusters.md has the sources.
 _COMPUTE_YIELD, _MEMORY_YIELD, _LINK_YIELD = 0.6, 0.7, 0.75
+# Seconds for a hop: within a node of up to 8 devices, within a TPU slice, and between nodes.
+_NODE_LATENCY, _SLICE_LATENCY, _NETWORK_LATENCY = 0.6e-6, 1e-6, 2.7e-6
+
+
+def _assumed_tflops(tflops_16: float) -> tuple[float, float, float]:
+    """Where only the 16-bit rate is published, f32 is taken as a sixth and f64 as a sixtieth."""
+    return tflops_16, tflops_16 / 6, tflops_16 / 60
 
 
 def _preset(
     tflops: tuple[float, float, float], memory: float, speed: float, node: int, *links: float
 ) -> Cluster:
-    """From a data sheet: TFLOP/s for 16, 32 and 64 bits, GB, and GB/s for memory and links."""
+    """From a data sheet: TFLOP/s for 16, 32 and 64 bits, the memory's GB and GB/s, the devices of
+    a `node`, and the GB/s of the links within and between nodes."""
     rates = zip(("f16", "bf16", "f32", "f64"), (tflops[0], *tflops))
     inner, outer = (bandwidth * 1e9 * _LINK_YIELD for bandwidth in links)
     return Cluster(
@@ -114,8 +122,8 @@ def _preset(
         int(memory * 1e9),
         speed * 1e9 * _MEMORY_YIELD,
         (
-            Link("node", node, inner, 1e-6 if node > 8 else 0.6e-6),
-            Link("network", 1, outer, 2.7e-6),
+            Link("node", node, inner, _SLICE_LATENCY if node > 8 else _NODE_LATENCY),
+            Link("network", 1, outer, _NETWORK_LATENCY),
         ),
     )
 
@@ -126,10 +134,10 @@ PRESETS = {
     "a100": _preset((312, 156, 19.5), 80, 2000, 8, 300, 25),
     "h100": _preset((989, 494, 67), 80, 3350, 8, 450, 50),
     "b200": _preset((2250, 1100, 37), 180, 7700, 8, 900, 50),
-    "tpu-v4": _preset((275, 275 / 6, 275 / 60), 32, 1200, 4096, 90, 6.25),
-    "tpu-v5e": _preset((197, 197 / 6, 197 / 60), 16, 810, 256, 45, 3.125),
-    "tpu-v5p": _preset((459, 459 / 6, 459 / 60), 96, 2800, 8960, 180, 6.25),
-    "ascend-910": _preset((256, 256 / 6, 256 / 60), 32, 1200, 8, 90, 3.125),
+    "tpu-v4": _preset(_assumed_tflops(275), 32, 1200, 4096, 90, 6.25),
+    "tpu-v5e": _preset(_assumed_tflops(197), 16, 810, 256, 45, 3.125),
+    "tpu-v5p": _preset(_assumed_tflops(459), 96, 2800, 8960, 180, 6.25),
+    "ascend-910": _preset(_assumed_tflops(256), 32, 1200, 8, 90, 3.125),
     # Virtual devices or ranks on one small host, rounded from `parcomp calibrate`.
     "cpu": Cluster(
         "",

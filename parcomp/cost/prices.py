@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -58,6 +59,10 @@ class CollectiveTime(NamedTuple):
         return self.latency + self.transfer
 
 
+def _total(prices: Iterable[Price]) -> Price:
+    return Price(*map(sum, zip(*prices)))
+
+
 def _laps(collective: Traffic) -> int:
     """An all-reduce goes round its ring twice: once to reduce, and once to gather."""
     return 2 if collective.kind == "all_reduce" else 1
@@ -79,7 +84,7 @@ def _share_on_link(collective: Traffic, fan_out: float, below: float) -> float:
 
 
 class Prices:
-    """Memoised prices on one cluster."""
+    """Prices on one cluster. `op` and `reshard` are `_op` and `_reshard`, memoised."""
 
     def __init__(self, cluster: Cluster, bucket_bytes: int | None = None) -> None:
         self.cluster = cluster
@@ -136,7 +141,10 @@ class Prices:
     def _op(
         self, signature: Signature, placement: Placement, materialized: tuple[bool, ...]
     ) -> Price:
-        """The roofline, and the borders. `materialized` says which slots go through memory."""
+        """One run of an op: the slower of its arithmetic and its memory traffic, plus its halos.
+
+        `materialized` says which slots go through memory.
+        """
         rule, cluster = signature.rule, self.cluster
         if rule.splits_inner(placement):
             return self._split_op(signature, placement)
@@ -150,40 +158,43 @@ class Prices:
                 multiplied = held_spec(multiplied, layouts[RESULT])
             rate = cluster.rate(multiplied.dtype)
             seconds = max(seconds, rule.flops * rule.share(placement) / rate)
-        borders = [
-            self._borders(signature, slot, layouts[slot]) for slot in range(len(signature.operands))
-        ]
-        return Price(*map(sum, zip(Price(compute=seconds), *borders)))
+        slots = range(len(signature.operands))
+        extras = [self._halos_and_mask(signature, slot, layouts[slot]) for slot in slots]
+        return _total([Price(compute=seconds), *extras])
 
     def _split_op(self, signature: Signature, placement: Placement) -> Price:
-        """The steps of its decomposition, fused as other ops are, and the reshards between them."""
+        """An op such as a softmax, when the factor that it reduces inside is split.
+
+        It runs as the steps of its decomposition, fused as other ops are, with reshards between.
+        """
         steps = split_steps(signature, placement, self.cluster.devices)
+        # These three have an entry for each operand, and get one for the result of each step.
         specs = list(signature.operands)
-        held = list(signature.rule.layouts(placement)[:RESULT])
+        made_in = list(signature.rule.layouts(placement)[:RESULT])
         in_memory = [True] * len(specs)
         uses = Counter(operand for step in steps for operand in step.operands)
         prices, scratch_bytes = [], 0
         for step in steps:
             spec, layouts = step.signature.spec, step.layouts
-            is_inside = step is not steps[-1]
-            written = not is_inside or uses[len(specs)] > 1 or bool(step.signature.rule.reduced)
+            is_last, is_shared = step is steps[-1], uses[len(specs)] > 1
+            written = is_last or is_shared or bool(step.signature.rule.reduced)
             if step.operands:
                 materialized = (*(in_memory[operand] for operand in step.operands), written)
                 prices.append(self.op(step.signature, step.placement, materialized))
             for operand, needed in zip(step.operands, layouts):
-                prices.append(self.reshard(specs[operand], held[operand], needed, False))
-            if written and is_inside:
+                prices.append(self.reshard(specs[operand], made_in[operand], needed, False))
+            if written and not is_last:
                 scratch_bytes += self.shard_bytes(spec, layouts[RESULT])
             specs.append(spec)
-            held.append(layouts[RESULT])
+            made_in.append(layouts[RESULT])
             in_memory.append(written)
-        return Price(*map(sum, zip(Price(scratch_bytes=scratch_bytes), *prices)))
+        return _total([Price(scratch_bytes=scratch_bytes), *prices])
 
     def _accessed_bytes(self, signature: Signature, layouts: tuple[Layout, ...]) -> list[int]:
-        """The bytes that an op reads of each operand, and then those that it writes."""
-        read = list(map(self.shard_bytes, signature.operands, layouts))
+        """For each slot, the bytes that an op reads or writes there."""
         if len(signature.specs) > 1:
             return list(map(self.shard_bytes, signature.tensors, layouts))
+        read = list(map(self.shard_bytes, signature.operands, layouts))
         written = self.shard_bytes(signature.spec, layouts[RESULT])
         if not signature.rule.reduced:
             # An op such as a slice reads no more elements than it writes.
@@ -192,7 +203,7 @@ class Prices:
             read = [min(size, elements * ITEMSIZE[spec.dtype]) for size, spec in operands]
         return [*read, written]
 
-    def _borders(self, signature: Signature, slot: int, layout: Layout) -> Price:
+    def _halos_and_mask(self, signature: Signature, slot: int, layout: Layout) -> Price:
         """What it takes to fetch an operand's halos, and to mask its padding before a reduction."""
         rule, spec = signature.rule, signature.operands[slot]
         shape, itemsize = list(layout.local_shape(spec.shape)), ITEMSIZE[spec.dtype]
@@ -200,6 +211,7 @@ class Prices:
         for dim, axes in enumerate(layout.dims):
             if axes and (slot, dim) in rule.halos:
                 _, _, length, before, after = reach(rule.halos[slot, dim], axes)
+                # `before` and `after` list the rows that come from each neighbour on that side.
                 neighbours, row_elements = count(axes) - 1, math.prod(shape) // shape[dim]
                 for rows in (*before[:neighbours], *after[:neighbours]):
                     halo = Traffic("permute", axes, row_elements * rows, count(axes))
