@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
-from xdsl.ir import Operation
+from xdsl.ir import ErasedSSAValue, Operation
 
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import MAX_NESTING, spec_of
@@ -44,6 +44,8 @@ def _check_body(body: Body, terminator: type[Operation], place: str | None) -> N
         if not isinstance(op, Op):
             raise ParcompError(f"{op.name} cannot stand here; remove it", place_of(op.location))
         if not defined.issuperset(op.inputs):
+            if any(isinstance(value, ErasedSSAValue) for value in op.inputs):
+                raise op.error("uses a value that was erased; replace its uses before erasing it")
             if any(value.owner.parent_op() is not op.parent_op() for value in op.inputs):
                 raise op.error("uses a value from outside its loop; pass it as an operand")
             raise op.error("uses a value that is not defined above it; reorder the ops")

@@ -235,6 +235,9 @@ def point_after(target: str, stages: Sequence[Stage], function: Function) -> Poi
     """Where `NAME` or `NAME:N` ends. A pass that is a stage wins over a prerequisite."""
     name, _, run = target.partition(":")
     names = [stage.step.name for stage in stages]
+    if not names:
+        fix = "add --auto-parallel, or passes with -p"
+        raise ParcompError(f"the pipeline is empty, so it has no pass {target!r}; {fix}")
     points = [Point(i + 1) for i, each in enumerate(names) if each == name]
     if not points:
         needs = (stage.prerequisite_names(function) for stage in stages)

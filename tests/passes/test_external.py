@@ -38,6 +38,14 @@ class Miswire(ModulePass):
     def apply(self, ctx, module):
         relu = next(op for op in module.walk() if op.name == "nn.relu")
         relu.operands[0] = relu.parent.args[0]
+
+@dataclass(frozen=True)
+class Erase(ModulePass):
+    name = "erase"
+
+    def apply(self, ctx, module):
+        relu = next(op for op in module.walk() if op.name == "nn.relu")
+        relu.parent.erase_op(relu.operands[0].owner, safe_erase=False)
 """
 
 
@@ -111,6 +119,7 @@ parcomp.parallelize(parcomp.load("net.mlir"))"""
         ("-p 'rename{to=a/b}'", "Unknown token"),
         ("-p 'rename{to=fc}'", 'the pass rename left invalid IR: nn.relu "fc": another op has'),
         ("-p miswire", "net.mlir:3:3: error: the pass miswire left invalid IR: nn.relu"),
+        ("-p erase", "uses a value that was erased"),
         ("--load-pass-plugin none.py", "cannot load the pass plugin none.py"),
         ("--load-pass-plugin none", "No module named 'none'"),
         ("--load-pass-plugin json", "this plugin has no pass"),

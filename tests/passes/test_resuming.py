@@ -197,3 +197,7 @@ def test_a_prerequisite_is_a_place_to_stop_and_to_start():
 )
 def test_a_wrong_place_is_refused(flags, message):
     assert message in call(f"parcomp-opt --auto-parallel {MLP} {flags}").error
+
+
+def test_stopping_needs_a_pipeline():
+    assert "add --auto-parallel" in call(f"parcomp-opt {MLP} --stop-after shard").error
