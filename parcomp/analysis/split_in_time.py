@@ -83,7 +83,7 @@ class TimeSplit:
     def given(self, node: int) -> Layout | None:
         """What a trip makes of a value; None if it is made outside the loops."""
         layouts = self.layouts.get(self.graph.leaders[node])
-        return layouts and layouts[self.graph.slots[node]]
+        return None if layouts is None else layouts[self.graph.slots[node]]
 
     def reads_of(self, node: int) -> list[Read]:
         graph = self.graph
