@@ -21,6 +21,8 @@ LAYERS = [
     "api.plan_format",
     "api.plan_file engines.interpreter",
     "passes",
+    "api.module_names",
+    "api.plan_words",
     "engines api.plan_rows",
     "importers api.plan",
     "api report",

@@ -48,7 +48,7 @@ def _end_of_forward(graph: Graph) -> int:
     return graph.node_of(ops[peak - 1].result) if peak else graph.first_op - 1
 
 
-def _returns_like_arguments(graph: Graph) -> bool:
+def returns_like_arguments(graph: Graph) -> bool:
     """Whether it gives a value like each argument but a few, as gradients or new weights are."""
     floats = [graph.spec(n) for n in range(graph.first_op) if graph.spec(n).dtype in FLOATS]
     returned = Counter(graph.spec(node) for node in graph.outputs)
@@ -65,7 +65,7 @@ def infer_phases(graph: Graph, assume_step: bool = False) -> None:
     states = [node for node in updated if graph.arguments[node].role == "state"]
     if any(phase != "forward" for phase in graph.phases):
         return
-    if not states and not (assume_step and _returns_like_arguments(graph)):
+    if not states and not (assume_step and returns_like_arguments(graph)):
         return
     outlines = {(), *(_outline(graph.spec(node).shape) for node in states)}
     end = _end_of_forward(graph)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from parcomp.analysis.peak_tensors import bytes_by_kind
 from parcomp.analysis.strategies import strategy_of
 from parcomp.api import plan_file
 from parcomp.api.options import AUTO
@@ -139,6 +140,30 @@ class Plan:
     def peak_memory(self) -> int:
         return self._model.peak_memory(self._outcome, self._final)
 
+    @cached_property
+    def fits(self) -> bool:
+        """Whether the peak is within the memory limit, or else within a device's memory."""
+        limit = self.rows.memory_limit
+        return limit is None or self.peak_memory <= limit
+
+    @cached_property
+    def memory_by_kind(self) -> dict[str, int]:
+        """The bytes of weights, gradients, optimizer state, activations and buffers at the peak."""
+        return bytes_by_kind(self.rows.held, self.peak_memory)
+
+    @property
+    def mfu(self) -> float | None:
+        """The model's own arithmetic in a step, over what the devices could do in that time."""
+        work = self.rows.arithmetic
+        if work is None or not self.step_seconds:
+            return None
+        return work.flops / (work.device_rate * self.devices * self.step_seconds)
+
+    @property
+    def summary(self) -> str:
+        """The plan in the words of the field."""
+        return "; ".join(self.rows.clauses)
+
     @property
     def fusion(self) -> dict[str, int]:
         """For each parameter whose gradient travels in a bucket, its group. Group 1 is last."""
@@ -182,7 +207,11 @@ class Plan:
             "cluster": self.cluster and self.cluster.name,
             "micro_batches": self.micro_batches,
             "recompute": self.recompute,
+            "fits": self.fits,
+            "summary": self.summary,
+            "mfu": self.mfu,
             "peak_memory": self.peak_memory,
+            "memory_by_kind": self.memory_by_kind,
             "baselines": {name: baseline._asdict() for name, baseline in self.baselines.items()},
             "strategies": self.strategies,
             "slices": self.slices,

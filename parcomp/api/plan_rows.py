@@ -10,15 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from parcomp.analysis.arithmetic import model_flops
 from parcomp.analysis.liveness import memory_profile
+from parcomp.analysis.peak_tensors import Held
 from parcomp.analysis.strategies import Strategy, strategy_of
+from parcomp.analysis.tensor_kinds import TensorKinds
+from parcomp.api import plan_words
+from parcomp.api.module_names import ModuleNames, folded, pattern_of
+from parcomp.cost.cluster import data_sheet_rate
 from parcomp.cost.prices import Prices
 from parcomp.ir.function import Function
 from parcomp.ir.op import PHASES, Signature, place_of
 from parcomp.passes.planning.pricing import Pricing
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.routes import Traffic
-from parcomp.sharding.spec import Dims, Spec
+from parcomp.sharding.spec import Dims, DType, Spec
 
 
 class Unit(Enum):
@@ -53,11 +59,48 @@ class OpRow(NamedTuple):
     results: tuple[Tensor, ...]
     strategy: Strategy
     cost: float
-    """In the `cost_unit` of the rows."""
+    """Of all its runs in a step, in the `cost_unit` of the rows."""
     is_major: bool
     """Whether it is a contraction, a window or a lookup, which a short listing should keep."""
     likeness: Hashable
     """Equal for ops that differ only in their names and their places, as in repeated layers."""
+    module: str
+    """The user's module that it belongs to, or else the user's op that it came from."""
+
+
+class ModuleRow(NamedTuple):
+    """A module, or the same one in all layers that are split alike."""
+
+    name: str
+    """Such as `layers.*.mlp.up`."""
+    times: int
+    main: OpRow
+    """The most expensive op of the first of them, and a forward one if it has any."""
+    cost: float
+    """Of all their ops, in all phases of a whole step."""
+
+
+class HeldRow(NamedTuple):
+    """Tensors at the peak of memory that differ only in their layer."""
+
+    name: str
+    times: int
+    kind: str
+    local: Spec
+    bytes: int
+    """Of them all."""
+    place: str | None
+
+
+class Arithmetic(NamedTuple):
+    """The model's own work in a step, and the rate that MFU holds it against."""
+
+    flops: int
+    dtype: DType
+    """That of most of the work."""
+    device_rate: float
+    is_data_sheet: bool
+    """Otherwise the rate is one that the devices reach, as a cluster file gives it."""
 
 
 class MemoryTimeline(NamedTuple):
@@ -76,7 +119,9 @@ class PlanRows:
 
     def __init__(self, pricing: Pricing, final: Function) -> None:
         self._graph, self._outcome, model = pricing
-        self._final = final
+        self._final, self._model = final, model
+        self._kinds = TensorKinds(self._graph)
+        self._names = ModuleNames(self._kinds)
         self.memory_limit: int | None = model.options.memory_limit
         self.cost_unit, self.collective_unit = Unit.SCORE, Unit.BYTES
         self._prices: Prices | None = None
@@ -95,11 +140,15 @@ class PlanRows:
 
     @cached_property
     def ops(self) -> list[OpRow]:
-        """The ops that have a placement, in the order of the program."""
+        """The ops that have a placement, in the order of the program. A loop's port counts only if
+        it reshards."""
         graph, rows = self._graph, []
         tensors_of, is_major = cache(_tensors), cache(_is_major)
         for node in graph.computed:
             signature, layouts = graph.signatures[node], graph.layouts(node)
+            named = self._names.behind(node)
+            if graph.is_port(node) and not self._reshards(node):
+                continue
             operands, results = tensors_of(signature, layouts)
             row = OpRow(
                 name=graph.name(node),
@@ -112,9 +161,107 @@ class PlanRows:
                 cost=self._outcome.op_cost(node),
                 is_major=is_major(signature),
                 likeness=(signature, layouts),
+                module=self._names.module(named) or self._names.origin(named),
             )
             rows.append(row)
         return rows
+
+    def _reshards(self, port: int) -> bool:
+        graph = self._graph
+        if graph.is_source(self._names.behind(port)):
+            return False
+        return graph.layout(graph.operands[port][0]) != graph.layouts(port)[0]
+
+    @cached_property
+    def modules(self) -> list[ModuleRow]:
+        """In the order of the program."""
+        ops_of: dict[str, list[OpRow]] = {}
+        for op in self.ops:
+            ops_of.setdefault(op.module, []).append(op)
+        families: dict[Hashable, list[ModuleRow]] = {}
+        for name, ops in ops_of.items():
+            main = max(ops, key=lambda op: (op.phase == "forward", op.is_major, op.cost))
+            row = ModuleRow(name, 1, main, sum(op.cost for op in ops))
+            families.setdefault((pattern_of(name), main.likeness), []).append(row)
+        rows = [
+            ModuleRow(
+                folded([row.name for row in family]),
+                len(family),
+                family[0].main,
+                sum(row.cost for row in family),
+            )
+            for family in families.values()
+        ]
+        positions = {op.name: position for position, op in enumerate(self.ops)}
+        return sorted(rows, key=lambda row: positions[row.main.name])
+
+    @cached_property
+    def ports(self) -> dict[str, str]:
+        """For each port of a loop, the name of the value that it passes on."""
+        graph = self._graph
+        nodes = (node for loop in graph.loops for node in (*loop.inputs, *loop.results))
+        return {graph.name(n): graph.name(self._names.behind(n)) or graph.name(n) for n in nodes}
+
+    @cached_property
+    def clauses(self) -> list[str]:
+        """The plan in the words of the field."""
+        return plan_words.clauses(self._kinds, self._names)
+
+    @property
+    def examples(self) -> int | None:
+        return self._kinds.examples
+
+    @property
+    def tokens(self) -> int | None:
+        """Those of a whole step, if the module says."""
+        tokens = self._graph.function.setting("parcomp.tokens")
+        return tokens if type(tokens) is int else None
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic | None:
+        """None without a cluster, or without products."""
+        cluster, flops = self._model.cluster, model_flops(self._graph)
+        if cluster is None or not flops.total():
+            return None
+        dtype = flops.most_common(1)[0][0]
+        peak = data_sheet_rate(cluster, dtype)
+        return Arithmetic(flops.total(), dtype, peak or cluster.rate(dtype), peak is not None)
+
+    @cached_property
+    def held(self) -> list[Held]:
+        """Each tensor at the peak of memory."""
+        return self._model.held_at_peak(self._kinds, self._final)
+
+    @cached_property
+    def largest(self) -> list[HeldRow]:
+        """The tensors at the peak, from the family that takes the most."""
+        graph = self._graph
+        families: dict[Hashable, list[HeldRow]] = {}
+        for kind, node, local, size in self.held:
+            name = "a constant" if node is None else graph.name(node).partition("$")[0]
+            row = HeldRow(name, 1, kind, local, size, self._place(node))
+            families.setdefault((pattern_of(name), kind, local), []).append(row)
+        rows = [
+            family[0]._replace(
+                name=folded([row.name for row in family]),
+                times=len(family),
+                bytes=sum(row.bytes for row in family),
+            )
+            for family in families.values()
+        ]
+        return sorted(rows, key=lambda row: -row.bytes)
+
+    def _place(self, node: int | None) -> str | None:
+        """An argument has no source line, so it takes that of the model's op that reads it."""
+        graph = self._graph
+        if node is not None and node < graph.first_op and graph.arguments[node].like is not None:
+            node = graph.arguments[node].like
+        while node is not None:
+            is_copy = node < graph.first_op or graph.is_port(node) or node in self._kinds.weight_of
+            if not is_copy and (place := place_of(graph.op(node).location)):
+                return place
+            node = graph.uses[node][0][0] if graph.uses[node] else None
+        return None
 
     @cached_property
     def memory(self) -> MemoryTimeline:

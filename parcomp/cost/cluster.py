@@ -156,6 +156,12 @@ _ALIASES |= {"a100-80gb": "a100", "h100-80gb": "h100", "v100-32gb": "v100"}
 _SCALARS = ("memory", "memory_bandwidth", "launch", "overlap")
 
 
+def data_sheet_rate(cluster: Cluster, dtype: DType) -> float | None:
+    """The peak behind the rates of an accelerator's preset, also in a file that has kept them."""
+    presets = (dict(preset.flops) for name, preset in PRESETS.items() if name != "cpu")
+    return cluster.rate(dtype) / _COMPUTE_YIELD if dict(cluster.flops) in presets else None
+
+
 def from_toml(text: str, path: str) -> Cluster:
     try:
         file = cluster_file.read(text)

@@ -11,9 +11,10 @@ from parcomp.api.plan import Collective, Plan
 from parcomp.api.plan_rows import ArgumentRow, OpRow, Tensor, Unit
 from parcomp.errors import printable
 from parcomp.ir.op import PHASES
+from parcomp.report import facts
+from parcomp.report.facts import WORDING, counted, kind_text, repeated, shape_text
 from parcomp.report.folding import runs
 from parcomp.report.pictures import layout_picture, memory_chart
-from parcomp.report.text import counted, summary
 from parcomp.sharding.layout import count
 from parcomp.sharding.routes import Traffic
 from parcomp.support.units import show_bytes, show_seconds
@@ -22,6 +23,8 @@ _SMALL_MODEL = 80
 """A larger model shows only its contractions and lookups."""
 _MOST_ROWS = 400
 _MOST_COLLECTIVES = 20
+_MOST_MODULES = 30
+_MOST_TENSORS = 10
 _MOST_OPERANDS = 4
 _COLLECTIVE_COLUMN = {
     Unit.SECONDS: ("time before overlap", show_seconds),
@@ -44,13 +47,8 @@ def _table(header: Sequence[str], styles: Sequence[str], rows: Iterable[Sequence
     return f'<div class="scroll"><table>{row("th", header) if header else ""}\n{body}</table></div>'
 
 
-def _fits(plan: Plan) -> bool:
-    limit = plan.rows.memory_limit
-    return not limit or plan.peak_memory <= limit
-
-
 def _headline(plan: Plan) -> str:
-    if not _fits(plan):
+    if not plan.fits:
         return f"It does not fit: a device needs {show_bytes(plan.peak_memory)}"
     if plan.rows.cost_unit is Unit.SCORE:
         cost = f"The plan costs {plan.cost:,.0f}"
@@ -66,18 +64,39 @@ def _headline(plan: Plan) -> str:
     return f"{start}: {ratio:.2f} times the speed of {best}, the best recipe"
 
 
-def _verdict(plan: Plan, model: str) -> str:
-    title, facts = summary(plan)
-    listed = "".join(f"<dt>{key}</dt><dd>{_text(fact)}</dd>" for key, fact in facts.items())
-    lead = f'<p class="faint">{_text(model)}: {_text(title)}</p>'
-    return f'<header id="verdict">{lead}<h1>{_headline(plan)}</h1><dl>{listed}</dl></header>'
+def _items(lines: Iterable[str]) -> str:
+    return "<ul>" + "".join(f"<li>{_text(line)}</li>" for line in lines) + "</ul>"
+
+
+def _memory_bar(plan: Plan) -> str:
+    sizes = {kind: size for kind, size in plan.memory_by_kind.items() if size}
+    parts = "".join(
+        f'<div class="{kind}" style="flex:{size}"></div>' for kind, size in sizes.items()
+    )
+    legend = "".join(
+        f'<span><i class="{kind}"></i>{kind_text(kind)} {show_bytes(size)}</span>'
+        for kind, size in sizes.items()
+    )
+    return f'<div class="stack">{parts}</div><div class="legend">{legend}</div>'
+
+
+def _verdict(plan: Plan, model: str, remedies: Sequence[str]) -> str:
+    entries = {"plan": _items(plan.rows.clauses)}
+    entries |= {label: _text(figure) for label, figure in facts.figures(plan).items()}
+    entries["memory"] += _memory_bar(plan)
+    listed = "".join(f"<dt>{label}</dt><dd>{entry}</dd>" for label, entry in entries.items())
+    lead = f'<p class="faint">{_text(model)}: {_text(facts.title(plan))}</p>'
+    advice = f"<h2>What would fit</h2>{_items(remedies)}" if remedies else ""
+    return (
+        f'<header id="verdict">{lead}<h1>{_headline(plan)}</h1><dl>{listed}</dl>{advice}</header>'
+    )
 
 
 def _baselines(plan: Plan) -> str:
     if not plan.baselines:
         return ""
     entries = {
-        "this plan": (plan.cost, plan.bytes_sent, plan.peak_memory, _fits(plan), ""),
+        "this plan": (plan.cost, plan.bytes_sent, plan.peak_memory, plan.fits, ""),
         **plan.baselines,
     }
     longest = max(entry[0] for entry in entries.values()) or 1
@@ -101,7 +120,21 @@ def _memory(plan: Plan) -> str:
     chart = memory_chart(held_bytes, phase_starts, plan.rows.memory_limit)
     note = "What one device holds while each op of its program runs. A dashed line is the limit."
     head = f'<h2>Memory over the step</h2><p class="faint">{note}</p>'
-    return f'<section id="memory">{head}{chart}</section>'
+    rows = [
+        (
+            f"{_text(repeated(row.name, row.times))}<br>"
+            f'<span class="faint">{_text(row.place or "")}</span>',
+            kind_text(row.kind),
+            f"{shape_text(row.local.shape)} {row.local.dtype}",
+            show_bytes(row.bytes),
+        )
+        for row in plan.rows.largest[:_MOST_TENSORS]
+    ]
+    header = "tensor and source line", "kind", "on a device", "bytes"
+    table = _table(header, ("", "word", "word", "number"), rows)
+    details = "<details>" if plan.fits else "<details open>"
+    largest = f"{details}<summary>The largest tensors at the peak</summary>{table}</details>"
+    return f'<section id="memory">{head}{chart}{largest}</section>'
 
 
 @cache
@@ -133,9 +166,19 @@ def _op_cells(op: OpRow, devices: int) -> tuple[str, str]:
     )
 
 
-def _layers(ops: list[OpRow], devices: int, opened: bool) -> str:
+def _modules(plan: Plan) -> str:
+    """The most expensive ones, in the order of the program."""
+    modules, show = plan.rows.modules, WORDING[plan.rows.cost_unit].show
+    ranked = sorted(range(len(modules)), key=lambda position: -modules[position].cost)
+    rows = []
+    for name, times, main, cost in (modules[n] for n in sorted(ranked[:_MOST_MODULES])):
+        op = main._replace(name=repeated(name, times))
+        rows.append((*_op_cells(op, plan.devices), show(cost)))
+    return _table(("module", "its main op", "a step"), ("name", "", "number"), rows)
+
+
+def _layers(ops: list[OpRow], devices: int) -> str:
     parts, room = [], _MOST_ROWS
-    details = "<details open>" if opened else "<details>"
     for start, length, times in runs([op.likeness for op in ops]):
         shown = ops[start : start + min(length, room)]
         room -= len(shown)
@@ -146,7 +189,7 @@ def _layers(ops: list[OpRow], devices: int, opened: bool) -> str:
             if len(shown) < length:
                 title += f" (the first {len(shown)} are shown)"
             table = _table((), ("name", ""), (_op_cells(op, devices) for op in shown))
-            parts.append(f"{details}<summary>{title}</summary>{table}</details>")
+            parts.append(f"<details><summary>{title}</summary>{table}</details>")
     if not room:
         parts.append('<p class="faint">Later ops are left out.</p>')
     return "".join(parts)
@@ -178,23 +221,19 @@ def _model(plan: Plan) -> str:
     )
     ops = plan.rows.ops
     major = [op for op in ops if op.is_major]
+    parts = [f'<h2>The model, by module</h2><p class="faint">{note}</p>', _modules(plan)]
     if len(ops) > _SMALL_MODEL and 0 < len(major) < len(ops):
         ops = major
-        note += " Only contractions, windows and lookups are listed."
-    parts = [f'<h2>The model, by layer</h2><p class="faint">{note}</p>']
+        parts.append('<p class="faint">Below are only contractions, windows and lookups.</p>')
     for phase in PHASES:
         in_phase = [op for op in ops if op.phase == phase]
         if in_phase:
-            parts.append(f"<h3>{phase}</h3>{_layers(in_phase, plan.devices, phase == 'forward')}")
+            parts.append(f"<h3>{phase}</h3>{_layers(in_phase, plan.devices)}")
     parts.append(_arguments(plan.rows.arguments, plan.devices))
     return f'<section id="model">{"".join(parts)}</section>'
 
 
 def _collectives(plan: Plan) -> str:
-    families: dict[Hashable, list[Collective]] = {}
-    for c in plan.collectives:
-        families.setdefault((c.kind, c.bytes, c.axes, c.phase), []).append(c)
-
     def times_run(family: list[Collective]) -> int:
         return sum(collective.runs for collective in family)
 
@@ -210,10 +249,12 @@ def _collectives(plan: Plan) -> str:
             f"{times_run(family)} &times; {show_bytes(family[0].bytes)}",
             str(family[0].group_size),
             show(price(family)),
-            f"{_text(family[0].reason)}<br>"
+            f"{_text(facts.reason_text(plan, family[0]))}<br>"
             f'<span class="faint">{_text(family[0].place or "")}</span>',
         )
-        for family in sorted(families.values(), key=price, reverse=True)[:_MOST_COLLECTIVES]
+        for family in sorted(facts.collective_families(plan), key=price, reverse=True)[
+            :_MOST_COLLECTIVES
+        ]
     ]
     header = "collective", "size", "devices", total, "reason and source line of the first"
     table = (
@@ -222,9 +263,10 @@ def _collectives(plan: Plan) -> str:
     return f'<section id="collectives"><h2>The most expensive collectives</h2>{table}</section>'
 
 
-def plan_page(plan: Plan, model: str) -> str:
+def plan_page(plan: Plan, model: str, remedies: Sequence[str] = ()) -> str:
+    """`remedies` say what would fit, if the plan does not."""
     style = files("parcomp.report").joinpath("page.css").read_text(encoding="utf-8")
-    sections = _verdict(plan, model), _baselines(plan), _memory(plan), _model(plan)
+    sections = _verdict(plan, model, remedies), _baselines(plan), _memory(plan), _model(plan)
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8">',

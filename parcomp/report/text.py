@@ -1,46 +1,27 @@
-"""A plan as text for a terminal: the verdict, then the ops, then the collectives."""
+"""A plan as text for a terminal: what it is and what it costs, then its modules and collectives."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from parcomp.api.plan import Plan
-from parcomp.api.plan_rows import OpRow, Unit
+from parcomp.api.plan import Collective, Plan
+from parcomp.api.plan_rows import OpRow
 from parcomp.errors import printable
+from parcomp.report import facts
+from parcomp.report.facts import WORDING, counted, kind_text, repeated, shape_text
 from parcomp.search.outcome import Alternative
 from parcomp.support.units import show_bytes, show_seconds
 
-_LONGEST_TABLE = 200
+_LONGEST_OP_TABLE, _LONGEST_COLLECTIVE_TABLE = 60, 20
 """A table with more rows is folded."""
-_FOLDED_ROWS = 40
+_MOST_MODULES, _MOST_COLLECTIVES, _MOST_TENSORS = 24, 8, 10
+"""With these, the text for a large model takes about two screens."""
+_TINY_SHARE = 0.002
+"""A row that costs less than this share of all is left out of a folded table."""
 _MOST_OPERANDS = 6
 _WIDEST_COLUMN = 56
 """A longer cell pushes the rest of its own row aside, and no other."""
-
-
-class Wording(NamedTuple):
-    """How figures in one unit are written."""
-
-    label: str
-    show: Callable[[float], str]
-    show_in_column: Callable[[float], str]
-    """At one scale for all values, so that a column of them can be compared."""
-
-
-WORDING = {
-    Unit.SECONDS: Wording("step", show_seconds, lambda seconds: f"{seconds * 1e6:,.2f} us"),
-    Unit.SCORE: Wording("cost", "{:,.2f}".format, "{:,.2f}".format),
-}
-"""For the units that a plan's cost can have."""
-
-
-class _Row(NamedTuple):
-    cells: tuple[str, ...]
-    kin: Hashable
-    """Rows that fold into one."""
-    weight: float
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], right: str) -> list[str]:
@@ -54,27 +35,17 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], right: str) -> 
     ]
 
 
-def _folded_table(
-    header: Sequence[str], rows: list[_Row], right: str, show: Callable[[float], str], fold: bool
-) -> list[str]:
-    """A long table lists equal rows once, and only the heaviest of those, in program order."""
-    if not fold or len(rows) <= _LONGEST_TABLE:
-        return _table(header, (row.cells for row in rows), right)
-    families: dict[Hashable, list[_Row]] = {}
-    for row in rows:
-        families.setdefault(row.kin, []).append(row)
-    weights = {kin: sum(row.weight for row in family) for kin, family in families.items()}
-    shown = set(sorted(weights, key=lambda kin: -weights[kin])[:_FOLDED_ROWS])
-    folded = ((f"{len(f):,}", *f[0].cells) for kin, f in families.items() if kin in shown)
-    rest = [row.weight for row in rows if row.kin not in shown]
-    note = "Equal rows are folded into the first"
-    if rest:
-        note += f", and {len(rest):,} lesser ones are left out ({show(sum(rest))} in all)"
-    return [*_table(("count", *header), folded, f"count,{right}"), f"{note}; --all lists each."]
+def _heaviest(weights: Sequence[float], most: int) -> list[int]:
+    """The positions of the rows that a folded table keeps, rising."""
+    ranked = sorted(range(len(weights)), key=lambda position: -weights[position])[:most]
+    least = _TINY_SHARE * sum(weights)
+    return sorted(position for position in ranked if weights[position] >= least) or ranked[:1]
 
 
-def counted(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+def _left_out(rows: int, total: str) -> str:
+    if rows:
+        return f"This leaves out {counted(rows, 'lesser row')} ({total} in all); --all lists each."
+    return "Equal rows are folded; --all lists each."
 
 
 def _abridged(items: Iterable[Any]) -> str:
@@ -91,41 +62,39 @@ def _strategy_text(strategy: Sequence[Sequence[int]]) -> str:
 
 def _shapes_text(op: OpRow) -> str:
     operands, results = (
-        _abridged("x".join(map(str, tensor.local_shape)) or "scalar" for tensor in tensors)
+        _abridged(shape_text(tensor.local_shape) for tensor in tensors)
         for tensors in (op.operands, op.results)
     )
     return f"{operands} -> {results}"
 
 
-def _standing(plan: Plan) -> str:
-    if plan.optimal:
-        return f"optimal among {plan.space}"
-    if not plan.lower_bound:
-        return "not proven optimal"
-    gap = math.ceil(max(1 - plan.lower_bound / plan.cost, 0) * 1e4) / 1e4
-    return f"not proven optimal; gap {gap:.2%} to a lower bound on {plan.space}"
-
-
-def summary(plan: Plan) -> tuple[str, dict[str, str]]:
-    """A title, and the main facts by name."""
-    devices = counted(plan.devices, "device")
-    machine = f"{plan.cluster.name} ({devices})" if plan.cluster else devices
-    memory, limit = f"{show_bytes(plan.peak_memory)} a device at the peak", plan.rows.memory_limit
-    if limit:
-        memory += f", {'of' if plan.peak_memory <= limit else 'OVER the'} {show_bytes(limit)}"
-    wording = WORDING[plan.rows.cost_unit]
-    collectives = counted(len(plan.collectives), "collective")
-    facts = {
-        wording.label: f"{wording.show(plan.cost)}, {_standing(plan)}",
-        "memory": memory,
-        "traffic": f"{show_bytes(plan.bytes_sent)} sent by a device, in {collectives}",
-    }
-    return f"Plan for {machine}, by the {plan.cost_model} cost model", facts
+def _labelled(label: str, lines: Iterable[str]) -> list[str]:
+    return [f"  {'' if n else label:8} {printable(line)}" for n, line in enumerate(lines)]
 
 
 def _verdict(plan: Plan) -> list[str]:
-    title, facts = summary(plan)
-    return [printable(title), *(f"  {key:8} {fact}" for key, fact in facts.items())]
+    lines = [printable(facts.title(plan)), *_labelled("plan", plan.rows.clauses)]
+    for label, figure in facts.figures(plan).items():
+        lines += _labelled(label, [figure])
+        if label == "memory":
+            sizes = plan.memory_by_kind.items()
+            parts = [f"{kind_text(kind)} {show_bytes(size)}" for kind, size in sizes if size]
+            lines += _labelled("", [", ".join(parts)] if parts else [])
+    return lines
+
+
+def _largest_tensors(plan: Plan, fold: bool) -> list[str]:
+    rows = [
+        (
+            repeated(row.name, row.times),
+            kind_text(row.kind),
+            f"{shape_text(row.local.shape)} {row.local.dtype}",
+            show_bytes(row.bytes),
+            row.place or "",
+        )
+        for row in plan.rows.largest[: _MOST_TENSORS if fold else None]
+    ]
+    return _table(("largest at the peak", "kind", "on a device", "bytes", "source"), rows, "bytes")
 
 
 def _baselines(plan: Plan) -> list[str]:
@@ -145,29 +114,69 @@ def _baselines(plan: Plan) -> list[str]:
     return _table(header, rows, "step,vs plan,sent,memory") if rows else []
 
 
+def _op_cells(op: OpRow) -> tuple[str, str, str]:
+    return op.kind.removeprefix("nn."), _strategy_text(op.strategy), _shapes_text(op)
+
+
+def _modules(plan: Plan) -> list[str]:
+    modules, show = plan.rows.modules, WORDING[plan.rows.cost_unit].show
+    total = sum(module.cost for module in modules) or 1
+    shown = [modules[n] for n in _heaviest([module.cost for module in modules], _MOST_MODULES)]
+    rows = []
+    for name, times, main, cost in shown:
+        kind, strategy, _ = _op_cells(main)
+        figures = shape_text(main.results[0].local_shape), show(cost), f"{cost / total:.1%}"
+        rows.append((repeated(name, times), kind, strategy, *figures))
+    header = ("module", "main op", "strategy", "local result", "a step", "share")
+    rest = max(total - sum(module.cost for module in shown), 0)
+    return [*_table(header, rows, "a step,share"), _left_out(len(modules) - len(shown), show(rest))]
+
+
 def _ops(plan: Plan, fold: bool) -> list[str]:
-    show, rows = WORDING[plan.rows.cost_unit].show_in_column, []
-    for op in plan.rows.ops:
-        kind, strategy = op.kind.removeprefix("nn."), _strategy_text(op.strategy)
-        cells = (op.name, kind, strategy, _shapes_text(op), show(op.cost))
-        rows.append(_Row(cells, cells[1:], op.cost))
-    header = ("op", "kind", "strategy", "local shapes", "cost")
-    return _folded_table(header, rows, "cost", show, fold) if rows else []
+    ops, show = plan.rows.ops, WORDING[plan.rows.cost_unit].show_in_column
+    if fold and len(ops) > _LONGEST_OP_TABLE:
+        return _modules(plan)
+    rows = [(op.name, *_op_cells(op), show(op.cost)) for op in ops]
+    return _table(("op", "kind", "strategy", "local shapes", "cost"), rows, "cost") if rows else []
 
 
 def _collectives(plan: Plan, fold: bool) -> list[str]:
-    rows = []
-    for collective in plan.collectives:
-        sizes = show_bytes(collective.bytes), f"{collective.group_size:,}"
-        cells = (collective.kind, *sizes, collective.phase, collective.reason)
-        rows.append(_Row(cells, (cells[:-1], collective.axes), collective.bytes_sent))
+    def cells(c: Collective) -> tuple[str, ...]:
+        reason = facts.reason_text(plan, c)
+        return c.kind, show_bytes(c.bytes), f"{c.group_size:,}", c.phase, reason
+
     header = ("collective", "bytes", "group", "phase", "reason")
-    return _folded_table(header, rows, "bytes,group", show_bytes, fold) if rows else []
+    if not plan.collectives:
+        return []
+    if not fold or len(plan.collectives) <= _LONGEST_COLLECTIVE_TABLE:
+        return _table(header, map(cells, plan.collectives), "bytes,group")
+    families = facts.collective_families(plan)
+    sent = [sum(collective.bytes_sent for collective in family) for family in families]
+    shown, rows = _heaviest(sent, _MOST_COLLECTIVES), []
+    for family in (families[n] for n in shown):
+        *figures, reason = cells(family[0])
+        runs = sum(collective.runs for collective in family)
+        what = reason.partition(": ")[2]
+        rows.append((f"{runs:,}", *figures, what.rpartition(" to ")[0] or what))
+    table = _table(("runs", *header[:-1], "the first moves"), rows, "runs,bytes,group")
+    rest = show_bytes(round(sum(sent) - sum(sent[n] for n in shown)))
+    return [*table, _left_out(len(families) - len(shown), f"{rest} sent")]
+
+
+def _joined(sections: Iterable[list[str]]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 
 
 def plan_text(plan: Plan, fold: bool = True) -> str:
-    sections = _verdict(plan), _baselines(plan), _ops(plan, fold), _collectives(plan, fold)
-    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+    tensors = [] if plan.fits and fold else _largest_tensors(plan, fold)
+    tables = _baselines(plan), _ops(plan, fold), _collectives(plan, fold)
+    return _joined([_verdict(plan), tensors, *tables])
+
+
+def refusal_text(leanest: Plan, remedies: Sequence[str], fold: bool = True) -> str:
+    """What takes the memory in the plan that comes nearest to fitting, and what would fit."""
+    advice = ["What would fit", *(f"  {printable(remedy)}" for remedy in remedies)]
+    return _joined([_verdict(leanest), _largest_tensors(leanest, fold), advice if remedies else []])
 
 
 def alternatives_text(plan: Plan, op: str, alternatives: Sequence[Alternative]) -> str:

@@ -29,8 +29,8 @@ def test_a_plan_without_a_search_claims_nothing():
 
 def test_a_long_table_is_folded():
     plan = parcomp.parallelize(chain(f"fc{i}" for i in range(300))).plan
-    assert ["300", "fc0", "matmul"] in [row[:3] for row in rows(plan_text(plan))]
-    assert len(plan_text(plan).splitlines()) < 15
+    assert ["fc* x300", "matmul"] in [row[:2] for row in rows(plan_text(plan))]
+    assert len(plan_text(plan).splitlines()) < 20
     assert "fc299" in plan_text(plan, fold=False)
 
 
@@ -40,7 +40,7 @@ def test_folding_keeps_the_dearest_rows():
     outputs = [b.relu(b.input(parcomp.Spec((n,), "f32")), name=f"op{n}") for n in sizes]
     module = parcomp.build(b, [parcomp.Argument(f"x{n}") for n in sizes], outputs)
     text = plan_text(parcomp.parallelize(module).plan)
-    assert "op2000 " in text and "op8 " not in text and "210 lesser ones" in text
+    assert "op2000 " in text and "op8 " not in text and "226 lesser rows" in text
 
 
 def test_control_characters_do_not_reach_the_terminal(tmp_path):

@@ -26,7 +26,7 @@ from parcomp.sharding.spec import FLOATS, DType, Spec
 
 _OPERANDS = ("query", "key", "value")
 # A fused backward kernel does five products where the forward one does two.
-_BACKWARD_SHARE = {"query": 0.5, "key": 1.0, "value": 1.0}
+BACKWARD_SHARE = {"query": 0.5, "key": 1.0, "value": 1.0}
 
 
 def _dims(q: Spec, k: Spec, v: Spec, bias: Spec | None, causal: bool) -> tuple[list[Any], Any, int]:
@@ -264,7 +264,7 @@ class AttentionBackwardOp(Fused):
             [result, result, result[:-1], *operands],
             operands[0],
             dtype,
-            flops=int(flops * sum(_BACKWARD_SHARE.values())),
+            flops=int(flops * sum(BACKWARD_SHARE.values())),
             more_results=[(operands[1], dtype), (operands[2], dtype)],
         )
 
@@ -316,7 +316,7 @@ class AttentionGradientOp(TensorOp):
         require(of in _OPERANDS, f"of must be query, key or value, not {of}")
         operands, result, flops = _dims(query, key, value, bias, causal)
         check_same_shape("g", g.shape, (*query.shape[:-1], value.shape[-1]))
-        wanted, share = operands[_OPERANDS.index(of)], _BACKWARD_SHARE[of]
+        wanted, share = operands[_OPERANDS.index(of)], BACKWARD_SHARE[of]
         return Rule([result, *operands], wanted, common_dtype(g, query), flops=int(flops * share))
 
     @staticmethod

@@ -8,18 +8,22 @@ from typing import ClassVar
 
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.liveness import memory_profile
+from parcomp.analysis.peak_tensors import Held, held_at_peak
+from parcomp.analysis.tensor_kinds import TensorKinds
 from parcomp.api import plan_file
 from parcomp.api.options import Options
 from parcomp.cost.cluster import Cluster
 from parcomp.cost.prices import DEFAULT_BUCKET_BYTES
 from parcomp.ir.function import Function
-from parcomp.passes.base import Pass
+from parcomp.ir.rewriting import cloned
+from parcomp.passes.base import Pass, run_passes
 from parcomp.passes.control_flow import UnrollPass
-from parcomp.passes.lowering.shard import to_primitives
+from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
+from parcomp.passes.lowering.shard import ShardPass, to_primitives
 from parcomp.passes.settings import Lowering
 from parcomp.search.classic import search as classic
 from parcomp.search.classic.collectives import Priced, priced_collectives
-from parcomp.search.classic.memory import resident_bytes
+from parcomp.search.classic.memory import live_at_peak, resident_bytes
 from parcomp.search.classic.splits import batch_split
 from parcomp.search.outcome import Outcome
 from parcomp.search.timed import search as timed
@@ -61,6 +65,10 @@ class CostModel(ABC):
         """The figure to report, given what the pipeline made of the plan."""
         return outcome.peak_memory
 
+    @abstractmethod
+    def held_at_peak(self, kinds: TensorKinds, final: Function) -> list[Held]:
+        """The tensors that make up `peak_memory`."""
+
     def resident_bytes(self, graph: Graph) -> int | None:
         """What it holds against `device_memory_capacity`, if it has that limit."""
         return None
@@ -92,6 +100,9 @@ class ClassicModel(CostModel):
 
     def complete(self, graph: Graph, search: bool, lowered_peak: Callable[[], int]) -> Outcome:
         return classic.search(graph, self.options, search)
+
+    def held_at_peak(self, kinds: TensorKinds, final: Function) -> list[Held]:
+        return live_at_peak(kinds, self.options)
 
     def resident_bytes(self, graph: Graph) -> int:
         return resident_bytes(graph)
@@ -130,6 +141,17 @@ class TimeModel(CostModel):
 
     def peak_memory(self, outcome: Outcome, final: Function) -> int:
         return int(memory_profile(final).max()) if final.is_local else outcome.peak_memory
+
+    def held_at_peak(self, kinds: TensorKinds, final: Function) -> list[Held]:
+        return held_at_peak(kinds, final if final.is_local else lowered_copy(kinds.graph))
+
+
+def lowered_copy(graph: Graph) -> Function:
+    """The per-device program of the graph as it is placed now."""
+    graph.store()
+    module = cloned(graph.function.module)
+    run_passes([ShardPass(), InsertCollectivesPass()], module)
+    return Function(module)
 
 
 def cost_model_of(options: Options) -> CostModel:

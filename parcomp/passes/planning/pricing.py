@@ -12,11 +12,8 @@ from parcomp.analysis.liveness import memory_profile
 from parcomp.api.options import Options
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
-from parcomp.ir.rewriting import cloned
 from parcomp.passes.base import run_passes
-from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
-from parcomp.passes.lowering.shard import ShardPass
-from parcomp.passes.planning.cost_models import CostModel, cost_model_of
+from parcomp.passes.planning.cost_models import CostModel, cost_model_of, lowered_copy
 from parcomp.passes.settings import resolve
 from parcomp.search.outcome import Outcome
 
@@ -35,10 +32,7 @@ class Pricing(NamedTuple):
 
 
 def lowered_peak(graph: Graph) -> int:
-    graph.store()
-    module = cloned(graph.function.module)
-    run_passes([ShardPass(), InsertCollectivesPass()], module)
-    return int(memory_profile(Function(module)).max())
+    return int(memory_profile(lowered_copy(graph)).max())
 
 
 def complete(graph: Graph, model: CostModel, search: bool) -> Pricing:

@@ -7,6 +7,8 @@ from functools import cache
 from typing import NamedTuple
 
 from parcomp.analysis.graph import Graph
+from parcomp.analysis.peak_tensors import Held
+from parcomp.analysis.tensor_kinds import GRADIENTS, OPTIMIZER_STATE, TensorKinds
 from parcomp.api.options import Options, objectives_of
 from parcomp.sharding.layout import shard_bytes
 
@@ -68,7 +70,7 @@ def live_lifetimes(graph: Graph, options: Options) -> Lifetimes:
     return lifetimes
 
 
-def peak_bytes(graph: Graph, lifetimes: Lifetimes) -> int:
+def _profile(graph: Graph, lifetimes: Lifetimes) -> list[int]:
     """For a placed graph. It counts in Python's integers, which cannot overflow."""
     changes = [0] * (len(graph) + 1)
     memoised_bytes = cache(shard_bytes)
@@ -76,4 +78,23 @@ def peak_bytes(graph: Graph, lifetimes: Lifetimes) -> int:
         size = tensors * memoised_bytes(graph.spec(node), graph.layout(node))
         changes[start] += size
         changes[end] -= size
-    return max(itertools.accumulate(changes))
+    return list(itertools.accumulate(changes))
+
+
+def peak_bytes(graph: Graph, lifetimes: Lifetimes) -> int:
+    return max(_profile(graph, lifetimes))
+
+
+def live_at_peak(kinds: TensorKinds, options: Options) -> list[Held]:
+    """The tensors at the peak of `live_lifetimes`."""
+    graph = kinds.graph
+    lifetimes = live_lifetimes(graph, options)
+    profile = _profile(graph, lifetimes)
+    peak, held = profile.index(max(profile)), []
+    for node, (tensors, start, end) in lifetimes.items():
+        if start <= peak < end:
+            spec, layout = graph.spec(node), graph.layout(node)
+            local = spec._replace(shape=layout.local_shape(spec.shape))
+            own = [kinds.of_node[node], GRADIENTS, *itertools.repeat(OPTIMIZER_STATE, tensors)]
+            held += [Held(kind, node, local, shard_bytes(spec, layout)) for kind in own[:tensors]]
+    return held

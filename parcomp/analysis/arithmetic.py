@@ -1,0 +1,127 @@
+"""The arithmetic of a step: how much the model itself asks for, and how a plan divides it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from parcomp.analysis.batch import batch_indices
+from parcomp.analysis.factor_groups import Group, Index
+from parcomp.analysis.graph import Graph, Loop
+from parcomp.analysis.tensor_kinds import TensorKinds
+from parcomp.dialects.nn.attention import BACKWARD_SHARE, AttentionBackwardOp, AttentionGradientOp
+from parcomp.dialects.nn.slicing import PadOp
+from parcomp.sharding.layout import Axes, count
+from parcomp.sharding.spec import DType
+
+_IN_EARLIER_LOOP = re.compile(r"\$(micro_batches|loss_parts)\d+(\$|$)")
+"""An op that several loops run keeps its name in the last, and bears the loop's in the others."""
+_OWN_ATTENTION_SHARE = 2 / sum(BACKWARD_SHARE.values())
+"""A backward pass takes twice the forward one. Attention's takes more, as it replays the scores."""
+
+
+def products(graph: Graph) -> list[int]:
+    """The matrix products, convolutions and attentions, which are all that MFU counts."""
+    return [node for node in graph.computed if graph.signatures[node].rule.flops]
+
+
+def _unpadded_share(graph: Graph, loop: Loop) -> float:
+    """Parts that do not divide their dim are cut from padded tensors."""
+
+    def share(node: int) -> float:
+        node = graph.operands[node][0]
+        while graph.operands[node] and not graph.is_port(node):
+            signature = graph.signatures[node]
+            if signature.kind is PadOp and signature.spec.size:
+                return signature.operands[0].size / signature.spec.size
+            if not signature.rule.view and signature.kind.name != "nn.transpose":
+                break
+            node = graph.operands[node][0]
+        return 1
+
+    return max(map(share, loop.op.roles(loop.inputs).sliced), default=1)
+
+
+def model_flops(graph: Graph) -> Counter[DType]:
+    """By dtype, what one device would do for the step: no replays, repeats or padding."""
+    padded = [(loop.body, _unpadded_share(graph, loop)) for loop in graph.loops]
+    flops: Counter[DType] = Counter()
+    for node in products(graph):
+        op, signature = graph.op(node), graph.signatures[node]
+        if op.attribute("replays") or _IN_EARLIER_LOOP.search(op.label):
+            continue
+        share = math.prod(share for body, share in padded if node in body)
+        if signature.kind in (AttentionBackwardOp, AttentionGradientOp):
+            share *= _OWN_ATTENTION_SHARE
+        flops[signature.operands[0].dtype] += round(
+            signature.rule.flops * graph.trips[node] * share
+        )
+    return flops
+
+
+class Degrees(NamedTuple):
+    """Into how many pieces an op's work is cut along each kind of dim."""
+
+    data: int = 1
+    tensor: int = 1
+    """Along dims that weights have, such as features, heads and experts."""
+    sequence: int = 1
+    """Along the other dims of an example."""
+    spatial: int = 1
+    """The same under a sliding window."""
+
+
+class _Dims:
+    """Tells the batch and the dims of weights from the others."""
+
+    def __init__(self, kinds: TensorKinds) -> None:
+        graph, groups = kinds.graph, kinds.groups
+        self._graph, self._groups = graph, groups
+        self._batch = batch_indices(graph, groups)
+        multiplied = {x for node in products(graph) for x in graph.operands[node]}
+        self._in_weights: set[Index] = set()
+        for node in multiplied & kinds.weight_of.keys():
+            self._in_weights |= groups.indices(groups.of_node[node])
+
+    def _kind(self, index: Index, other: str) -> str:
+        if index in self._batch:
+            return "data"
+        return "tensor" if index in self._in_weights else other
+
+    def _cuts(self, group: Group, axes: Axes, other: str) -> list[tuple[str, int]]:
+        """A factor may join several dims, as `[batch * sequence]` does, the major one first."""
+        cuts, start, spans = [], 1, self._groups.spans(group)
+        for size, stride in axes:
+            left = size if stride else 1
+            for span in spans:
+                if span.end > start * size // left and left > 1:
+                    taken = math.gcd(left, span.end // max(span.start, start))
+                    if span is spans[-1]:
+                        taken = left
+                    cuts.append((self._kind(span.index_id, other), taken))
+                    left //= taken
+            start *= size
+        return cuts
+
+    def degrees(self, node: int) -> Degrees:
+        rule, placement = self._graph.signatures[node].rule, self._graph.placements[node]
+        degrees = Degrees()._asdict()
+        other = "spatial" if rule.halos else "sequence"
+        for group, axes in zip(self._groups.of_node[node], placement.factors if placement else ()):
+            if count(axes) > 1:
+                for kind, pieces in self._cuts(group, axes, other):
+                    degrees[kind] *= pieces
+        return Degrees(**degrees)
+
+
+def parallelism(kinds: TensorKinds) -> Counter[Degrees]:
+    """The arithmetic that runs under each split. A program without products is weighed by size."""
+    graph, dims = kinds.graph, _Dims(kinds)
+    work: Counter[Degrees] = Counter()
+    for node in products(graph) or graph.computed:
+        signature = graph.signatures[node]
+        size = signature.rule.flops or max(spec.size for spec in signature.tensors)
+        work[dims.degrees(node)] += size * graph.trips[node]
+    return work

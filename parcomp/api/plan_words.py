@@ -1,0 +1,198 @@
+"""A plan in the words of the field. All of it is read off the placements."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from parcomp.analysis.arithmetic import Degrees, model_flops, parallelism, products
+from parcomp.analysis.graph import Graph
+from parcomp.analysis.tensor_kinds import GRADIENTS, OPTIMIZER_STATE, WEIGHTS, TensorKinds
+from parcomp.api.module_names import ModuleNames, folded, pattern_of
+from parcomp.ir.memory_record import LOSS_PARTS, MICRO_BATCHES
+from parcomp.passes.training.set_precision import PRECISION
+from parcomp.sharding.layout import Layout, count
+
+_NOTABLE_SHARE = 0.05
+"""A smaller share of the arithmetic or of the bytes is not worth a clause."""
+_MOST_NAMED = 3
+_PARALLELISM = {
+    "data": "data parallel",
+    "tensor": "tensor parallel",
+    "sequence": "sequence split",
+    "spatial": "images split",
+}
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))
+
+
+def _notable(amounts: Counter[str]) -> list[tuple[str, float]]:
+    """The largest shares, and at least one."""
+    total = sum(amounts.values()) or 1
+    first, *others = [(words, n / total) for words, n in amounts.most_common(_MOST_NAMED)]
+    return [first, *(other for other in others if other[1] >= _NOTABLE_SHARE)]
+
+
+def _degrees_text(degrees: Degrees, devices: int) -> str:
+    parts, copies = [], devices
+    for kind, degree in degrees._asdict().items():
+        if degree > 1:
+            parts.append(f"{_PARALLELISM[kind]} {degree} ways")
+            copies //= degree
+    if copies > 1:
+        parts.append(f"repeated on {copies} devices")
+    return " x ".join(parts)
+
+
+def _splits(kinds: TensorKinds) -> Iterator[str]:
+    work: Counter[str] = Counter()
+    for degrees, amount in parallelism(kinds).items():
+        work[_degrees_text(degrees, kinds.graph.devices)] += amount
+    if work:
+        for words, share in _notable(work):
+            is_all = share > 1 - _NOTABLE_SHARE / 5
+            yield words if is_all else f"{words} for {share:.0%} of the arithmetic"
+
+
+def _sharding(graph: Graph, tensors: Iterable[tuple[int, Layout]]) -> str | None:
+    sizes: Counter[str] = Counter()
+    for node, layout in tensors:
+        shards = count(layout.axes)
+        words = f"sharded {shards} ways" if shards > 1 else "replicated"
+        sizes[words] += graph.spec(node).nbytes
+    if not sizes:
+        return None
+    shares = _notable(sizes)
+    if shares[0][1] > 1 - _NOTABLE_SHARE:
+        return shares[0][0]
+    return listed([f"{share:.0%} {words}" for words, share in shares])
+
+
+def _kept_gradients(kinds: TensorKinds) -> list[tuple[int, Layout]]:
+    """The running sums of a loop over micro-batches, or else the gradients as they are read."""
+    graph, of_node = kinds.graph, kinds.of_node
+    carries = [
+        (port, graph.layout(port))
+        for loop in graph.loops
+        if loop.op.attribute("batch_dims") is not None
+        for port in loop.inputs[: loop.op.carries]
+        if of_node[port] == GRADIENTS
+    ]
+    if carries:
+        return carries
+    read = {
+        node: graph.layouts(user)[slot]
+        for node in graph.computed
+        if of_node[node] == GRADIENTS
+        for user, slot in graph.uses[node]
+        if of_node[user] != GRADIENTS and graph.spec(user).shape
+    }
+    for k, node in enumerate(graph.outputs):
+        if of_node[node] == GRADIENTS:
+            read[node] = graph.output_layout(k)
+    return list(read.items())
+
+
+def _gathering(kinds: TensorKinds) -> str | None:
+    """When products get larger pieces of the weights than those that a device stores."""
+    graph = kinds.graph
+    has_micro_batches = graph.function.setting(MICRO_BATCHES, 1) > 1
+    when: dict[int, str] = {}
+    for node in products(graph):
+        for operand, needed in zip(graph.operands[node], graph.layouts(node)):
+            weight = kinds.weight_of.get(operand)
+            if weight is None or count(graph.layout(weight).axes) <= count(needed.axes):
+                continue
+            is_ready = count(graph.layout(operand).axes) <= count(needed.axes)
+            once = has_micro_batches and is_ready
+            when.setdefault(weight, "once a step (ZeRO)" if once else "for each use (FSDP)")
+    sizes: Counter[str] = Counter()
+    for weight, words in when.items():
+        sizes[words] += graph.spec(weight).nbytes
+    total = sum(graph.spec(node).nbytes for node in kinds.arguments(WEIGHTS)) or 1
+    shares = [(words, size / total) for words, size in sizes.most_common()]
+    parts = [f"{share:.0%} {words}" for words, share in shares if share >= _NOTABLE_SHARE]
+    if not parts:
+        return None
+    if shares[0][1] > 1 - _NOTABLE_SHARE:
+        return f"weights gathered {shares[0][0]}"
+    return f"weights gathered, {listed(parts)}"
+
+
+def _state(kinds: TensorKinds) -> Iterator[str]:
+    graph = kinds.graph
+
+    def stored(kind: str) -> str | None:
+        nodes = (node for node in kinds.arguments(kind) if graph.spec(node).shape)
+        return _sharding(graph, ((node, graph.layout(node)) for node in nodes))
+
+    shardings = {
+        "weights": stored(WEIGHTS),
+        "gradients": _sharding(graph, _kept_gradients(kinds)),
+        "optimizer state": stored(OPTIMIZER_STATE),
+    }
+    for sharding in dict.fromkeys(filter(None, shardings.values())):
+        clause = f"{listed([k for k, own in shardings.items() if own == sharding])} {sharding}"
+        is_zero = shardings["weights"] == "replicated" != sharding
+        yield f"{clause} (ZeRO)" if is_zero else clause
+    if gathering := _gathering(kinds):
+        yield gathering
+
+
+def _micro_batches(kinds: TensorKinds) -> Iterator[str]:
+    graph = kinds.graph
+    trips = graph.function.setting(MICRO_BATCHES, 1)
+    if trips > 1 and kinds.examples:
+        rows = -(-kinds.examples // trips)
+        usual = parallelism(kinds).most_common(1)[0][0]
+        yield f"{trips} micro-batches of {-(-rows // usual.data)} a device ({rows} in all)"
+    elif trips > 1:
+        yield f"{trips} micro-batches"
+    reasons = [reason for loop in graph.loops if (reason := loop.op.attribute("reason"))]
+    if reasons:
+        named = [reason.removeprefix("later ops need all of ") for reason in reasons]
+        if len(named) > _MOST_NAMED:
+            named[_MOST_NAMED:] = [f"{len(named) - _MOST_NAMED} more"]
+        loops = "a further loop" if len(reasons) == 1 else f"{len(reasons)} further loops"
+        yield f"{loops}, as later ops need all of {listed(named)}"
+
+
+def _recomputed(graph: Graph, names: ModuleNames) -> Iterator[str]:
+    """Names the modules, or else the kinds of op, that spare the most bytes."""
+    replays = [node for node in graph.computed if graph.op(node).attribute("replays")]
+    if not replays:
+        return
+    modules: dict[str, dict[str, None]] = {}
+    sizes: Counter[str] = Counter()
+    for node in replays:
+        module = names.module(node)
+        family = pattern_of(module) if module else graph.op(node).name.partition(".")[2]
+        modules.setdefault(family, {})[module or graph.name(node)] = None
+        sizes[family] += graph.spec(node).nbytes * graph.trips[node]
+    parts = []
+    for family, _ in sizes.most_common(_MOST_NAMED):
+        members = list(modules[family])
+        name = folded(members) if pattern_of(members[0]) == family else family
+        short = name.rpartition("*.")[2]
+        parts.append(f"{short} x{len(members)}" if len(members) > 1 else short)
+    if len(sizes) > _MOST_NAMED:
+        parts.append(f"{len(sizes) - _MOST_NAMED} more")
+    extra = sum(graph.signatures[node].rule.flops * graph.trips[node] for node in replays)
+    share = extra / (model_flops(graph).total() or 1)
+    price = f" ({share:.1%} more arithmetic)" if extra else ""
+    yield f"{listed(parts)} recomputed{price}"
+
+
+def clauses(kinds: TensorKinds, names: ModuleNames) -> list[str]:
+    graph = kinds.graph
+    words = [*_splits(kinds), *_state(kinds)] if graph.devices > 1 else ["on one device"]
+    words += [*_micro_batches(kinds), *_recomputed(graph, names)]
+    if (parts := graph.function.setting(LOSS_PARTS, 1)) > 1:
+        words.append(f"the loss in {parts} parts")
+    if precision := graph.function.setting(PRECISION):
+        words.append(f"{precision} precision")
+    elif dtypes := [dtype for dtype, _ in model_flops(graph).most_common()]:
+        words.append(f"products in {listed(dtypes)}")
+    return words or ["nothing to compute"]

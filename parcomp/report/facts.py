@@ -1,0 +1,105 @@
+"""The main facts of a plan, worded once for the text and for the page."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from parcomp.api.plan import Collective, Plan
+from parcomp.api.plan_rows import Unit
+from parcomp.sharding.spec import Dims
+from parcomp.support.units import show_bytes, show_seconds
+
+
+class Wording(NamedTuple):
+    """How figures in one unit are written."""
+
+    label: str
+    show: Callable[[float], str]
+    show_in_column: Callable[[float], str]
+    """At one scale for all values, so that a column of them can be compared."""
+
+
+WORDING = {
+    Unit.SECONDS: Wording("step", show_seconds, lambda seconds: f"{seconds * 1e6:,.2f} us"),
+    Unit.SCORE: Wording("cost", "{:,.2f}".format, "{:,.2f}".format),
+}
+"""For the units that a plan's cost can have."""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def repeated(name: str, times: int) -> str:
+    return f"{name} x{times}" if times > 1 else name
+
+
+def shape_text(shape: Dims) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def kind_text(kind: str) -> str:
+    return kind.replace("_", " ")
+
+
+def reason_text(plan: Plan, collective: Collective) -> str:
+    """With the value that a loop's port passes on in place of the port."""
+    return " ".join(plan.rows.ports.get(word, word) for word in collective.reason.split(" "))
+
+
+def collective_families(plan: Plan) -> list[list[Collective]]:
+    families: dict[Hashable, list[Collective]] = {}
+    for c in plan.collectives:
+        families.setdefault((c.kind, c.bytes, c.axes, c.phase), []).append(c)
+    return list(families.values())
+
+
+def title(plan: Plan) -> str:
+    devices = counted(plan.devices, "device")
+    machine = f"{plan.cluster.name} ({devices})" if plan.cluster else devices
+    subject = "Plan" if plan.fits else "Plan that does not fit,"
+    return f"{subject} for {machine}, by the {plan.cost_model} cost model"
+
+
+def _standing(plan: Plan) -> str:
+    if plan.optimal:
+        return f"optimal among {plan.space}"
+    if not plan.lower_bound:
+        return "not proven optimal"
+    gap = math.ceil(max(1 - plan.lower_bound / plan.cost, 0) * 1e4) / 1e4
+    return f"not proven optimal; gap {gap:.2%} to a lower bound on {plan.space}"
+
+
+def _rate_text(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def _speed(plan: Plan) -> dict[str, str]:
+    rows, facts = plan.rows, {}
+    amount, unit = (rows.tokens, "tokens") if rows.tokens else (rows.examples, "examples")
+    if plan.step_seconds and amount:
+        rate = amount / plan.step_seconds
+        each = _rate_text(rate / plan.devices)
+        facts["speed"] = f"{_rate_text(rate)} {unit} a second, {each} a device (modelled)"
+    if plan.mfu is not None and (work := rows.arithmetic):
+        source = "the data sheet's" if work.is_data_sheet else "the cluster's reached rate of"
+        peak = f"{work.device_rate / 1e12:,.4g} TFLOP/s in {work.dtype}"
+        facts["MFU"] = f"{plan.mfu:.1%} of {source} {peak} (modelled)"
+    return facts
+
+
+def figures(plan: Plan) -> dict[str, str]:
+    """By name, in the order in which a reader wants them."""
+    memory, limit = f"{show_bytes(plan.peak_memory)} a device at the peak", plan.rows.memory_limit
+    if limit:
+        memory += f", {'of' if plan.fits else 'OVER the'} {show_bytes(limit)}"
+    wording = WORDING[plan.rows.cost_unit]
+    collectives = counted(len(plan.collectives), "collective")
+    return {
+        wording.label: f"{wording.show(plan.cost)}, {_standing(plan)}",
+        **_speed(plan),
+        "memory": memory,
+        "traffic": f"{show_bytes(plan.bytes_sent)} sent by a device, in {collectives}",
+    }
