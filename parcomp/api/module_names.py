@@ -32,7 +32,7 @@ def _is_kind(name: str) -> bool:
 class ModuleNames:
     def __init__(self, kinds: TensorKinds) -> None:
         self._kinds, self._graph = kinds, kinds.graph
-        self._arguments = {argument.name for argument in self._graph.arguments}
+        self._arguments = {argument.name: n for n, argument in enumerate(self._graph.arguments)}
 
     def behind(self, node: int) -> int:
         """The argument or op whose value a loop's port passes on."""
@@ -44,6 +44,14 @@ class ModuleNames:
     def origin(self, node: int) -> str:
         """The op or argument of the user's program that the value came from."""
         return self._graph.origin(node).partition("$")[0]
+
+    def argument_behind(self, node: int) -> int:
+        """The weight whose state, copy or update the value is, or else the value itself."""
+        argument = self._arguments.get(self.origin(node))
+        if argument is None:
+            return node
+        like = self._graph.arguments[argument].like
+        return argument if like is None else like
 
     def module(self, node: int) -> str | None:
         """Such as `layers.3.mlp.up`. An op without a name takes that of its weight."""

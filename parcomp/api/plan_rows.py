@@ -120,8 +120,8 @@ class PlanRows:
     def __init__(self, pricing: Pricing, final: Function) -> None:
         self._graph, self._outcome, model = pricing
         self._final, self._model = final, model
-        self._kinds = TensorKinds(self._graph)
-        self._names = ModuleNames(self._kinds)
+        self.kinds = TensorKinds(self._graph)
+        self._names = ModuleNames(self.kinds)
         self.memory_limit: int | None = model.options.memory_limit
         self.cost_unit, self.collective_unit = Unit.SCORE, Unit.BYTES
         self._prices: Prices | None = None
@@ -205,11 +205,11 @@ class PlanRows:
     @cached_property
     def clauses(self) -> list[str]:
         """The plan in the words of the field."""
-        return plan_words.clauses(self._kinds, self._names)
+        return plan_words.clauses(self.kinds, self._names)
 
     @property
     def examples(self) -> int | None:
-        return self._kinds.examples
+        return self.kinds.examples
 
     @property
     def tokens(self) -> int | None:
@@ -230,7 +230,7 @@ class PlanRows:
     @cached_property
     def held(self) -> list[Held]:
         """Each tensor at the peak of memory."""
-        return self._model.held_at_peak(self._kinds, self._final)
+        return self._model.held_at_peak(self.kinds, self._final)
 
     @cached_property
     def largest(self) -> list[HeldRow]:
@@ -252,12 +252,12 @@ class PlanRows:
         return sorted(rows, key=lambda row: -row.bytes)
 
     def _place(self, node: int | None) -> str | None:
-        """An argument has no source line, so it takes that of the model's op that reads it."""
+        """A weight and its state have no source line, so they take that of the op that reads it."""
         graph = self._graph
-        if node is not None and node < graph.first_op and graph.arguments[node].like is not None:
-            node = graph.arguments[node].like
+        if node is not None:
+            node = self._names.argument_behind(node)
         while node is not None:
-            is_copy = node < graph.first_op or graph.is_port(node) or node in self._kinds.weight_of
+            is_copy = node < graph.first_op or graph.is_port(node) or node in self.kinds.weight_of
             if not is_copy and (place := place_of(graph.op(node).location)):
                 return place
             node = graph.uses[node][0][0] if graph.uses[node] else None

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
+import time
 from typing import Any
 
-from parcomp.api.loading import from_bytes, read_model
 from parcomp.api.options import FIELDS, Options
 from parcomp.api.program import ENGINES, Program
+from parcomp.cli.job import Job
+from parcomp.cli.refusal import Refusal
 from parcomp.errors import ParcompError
-from parcomp.passes.manager import PassManager, run_in_place
+from parcomp.search.outcome import OutOfMemory
+from parcomp.support import progress
 
 MODEL_HELP = (
     "parcomp IR, StableHLO text, a torch.export archive, or a Hugging Face config, "
@@ -86,9 +90,11 @@ def has_sizes(args: argparse.Namespace) -> bool:
 
 
 def compiled(args: argparse.Namespace, keep_source: bool = False) -> Program:
-    manager = PassManager(None, options_of(args))
-    data, name = read_model(args.model, has_sizes(args))
-    module = from_bytes(data, name, args.batch, args.seq, args.plan)
-    return (
-        manager.run(module) if keep_source else run_in_place(manager, module, None, lambda: module)
-    )
+    """Raises a `Refusal` if nothing fits."""
+    options, start = options_of(args), time.perf_counter()
+    with progress.shown(sys.stderr):
+        job = Job(args.model, options, args.batch, args.seq)
+        try:
+            return job.compiled(keep_source)
+        except OutOfMemory as error:
+            raise Refusal(job, error, time.perf_counter() - start) from None

@@ -4,30 +4,69 @@ from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Sequence
+from typing import Any
 
 from parcomp.api import plan_file
+from parcomp.api.plan import Plan
+from parcomp.api.plan_rows import HeldRow
 from parcomp.cli import flags
+from parcomp.cli.refusal import Refusal
 from parcomp.cli.shell import write_output
-from parcomp.report.text import plan_text
+from parcomp.report.text import plan_text, refusal_text
 from parcomp.support.files import write_text
+
+_TENSORS_IN_JSON = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="PLAN.json", help="write a plan file")
     parser.add_argument("--report", metavar="PLAN.html", help="write a self-contained page")
     parser.add_argument("--export-problem", metavar="FILE", help="write the solver's problem")
-    parser.add_argument("--all", action="store_true", help="do not fold long tables")
+    parser.add_argument("--all", action="store_true", help="list every op, collective and tensor")
     flags.add_model(parser)
 
 
-def run(args: argparse.Namespace) -> int:
-    plan = flags.compiled(args).plan
-    if args.output:
-        write_output(args.output, plan_file.to_text(plan._graph, plan._options))
+def _write_report(args: argparse.Namespace, plan: Plan, remedies: Sequence[str] = ()) -> None:
     if args.report:
         from parcomp.report.page import plan_page
 
-        write_text(args.report, plan_page(plan, args.model))
+        write_text(args.report, plan_page(plan, args.model, remedies))
+
+
+def _explain(args: argparse.Namespace, refusal: Refusal) -> None:
+    leanest, remedies = refusal.leanest, list(map(str, refusal.advice))
+    _write_report(args, leanest, remedies)
+    if args.output == "-":
+        return
+    if args.json:
+        tensors = leanest.rows.largest[: None if args.all else _TENSORS_IN_JSON]
+        details = {
+            "largest_tensors": list(map(_tensor_json, tensors)),
+            "would_fit": [
+                {"flags": flags, "checked": checked} for flags, checked in refusal.advice
+            ],
+        }
+        print(json.dumps(leanest.to_json() | details), flush=True)
+    else:
+        print(refusal_text(leanest, remedies, fold=not args.all), end="", flush=True)
+
+
+def _tensor_json(row: HeldRow) -> dict[str, Any]:
+    fields = row._asdict()
+    local = fields.pop("local")
+    return fields | local._asdict()
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        plan = flags.compiled(args).plan
+    except Refusal as refusal:
+        _explain(args, refusal)
+        raise
+    if args.output:
+        write_output(args.output, plan_file.to_text(plan._graph, plan._options))
+    _write_report(args, plan)
     if args.export_problem:
         from parcomp.solver.iopddl import write_problem
 

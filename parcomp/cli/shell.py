@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from parcomp.errors import ParcompError, ParcompWarning, printable, suggest
+from parcomp.support import progress
 
 
 class ArgumentParser(argparse.ArgumentParser):
@@ -27,7 +28,8 @@ class ArgumentParser(argparse.ArgumentParser):
 
 
 def complain(message: str) -> None:
-    print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr)
+    with progress.paused():
+        print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr)
 
 
 def guarded(work: Callable[[], int]) -> int:

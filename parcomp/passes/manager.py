@@ -39,6 +39,7 @@ from parcomp.passes.planning.pricing import (
     take_recorded,
 )
 from parcomp.passes.settings import module_options
+from parcomp.support import progress
 
 Observer = Callable[[str, ModuleOp], None]
 
@@ -185,6 +186,7 @@ def run_in_place(
     for step in _steps(manager, module, run.options):
         if before_pass:
             before_pass(step.name, module)
+        progress.doing(step.name)
         run.apply(step)
         if after_pass:
             after_pass(step.name, module)

@@ -62,6 +62,12 @@ class OutOfMemory(ParcompError):
 
     leanest: tuple[Graph, Outcome] | None = None
     """The placed graph, and what the plan costs."""
+    limit = needed = 0
+    """The bytes that a device may hold, and those that the nearest plan needs."""
+    is_peak = True
+    """Otherwise they count what the classic model holds against `device_memory_capacity`."""
+    fix = "raise the memory limit, add devices or use a smaller batch"
+    """The part of the message that says what to do."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ParcompError, (self.message, self.place)  # A graph does not cross processes.
@@ -86,8 +92,10 @@ def out_of_memory(
     sizes = dict(held)
     largest = sorted(sizes, key=lambda node: -sizes[node])[:_TENSORS_NAMED]
     tensors = ", ".join(f"{graph.name(node)} ({show_bytes(sizes[node])})" for node in largest)
-    return OutOfMemory(
+    refusal = OutOfMemory(
         f"{verdict} in {show_bytes(limit)} a device: {needs}. The largest tensors at the peak are "
-        f"{tensors}; raise the memory limit, add devices or use a smaller batch",
+        f"{tensors}; {OutOfMemory.fix}",
         graph.function.place,
     )
+    refusal.limit, refusal.needed = limit, leanest or least
+    return refusal

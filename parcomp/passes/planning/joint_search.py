@@ -35,6 +35,7 @@ from parcomp.search.outcome import Baseline, OutOfMemory
 from parcomp.search.recompute import RecomputeSearch, Replays
 from parcomp.search.timed.descent import CandidatePlan
 from parcomp.search.timed.search import Planner
+from parcomp.support import progress
 
 _MOST_TRIALS = 8
 """Each takes a search of all placements. More are made only as long as nothing fits."""
@@ -165,6 +166,7 @@ class JointSearch:
         return Planner(graph, options, lambda: lowered_peak(graph), self._prices)
 
     def _try(self, form: _Form, planner: Planner, replay_seconds: float = 0) -> _Trial:
+        progress.doing(f"trial {len(self.trials) + 1}, micro-batches: {form.micro_batches}")
         self.trials.append(_Trial(form, planner, planner.fastest_plan(), replay_seconds))
         if planner.descent.out_of_time:
             self.deadline = -math.inf

@@ -70,12 +70,16 @@ def _solve(graph: Graph, options: Options, budget: _MemoryBudget, constrained: b
     except Interrupted as interruption:
         solution = interruption.solution
     except Infeasible as error:
-        raise _refusal(graph, formulation, budget, error) from None
+        raise _refusal(graph, options, formulation, budget, error) from None
     return _Solved(formulation, problem, solution)
 
 
 def _refusal(
-    graph: Graph, formulation: Formulation, budget: _MemoryBudget, error: Infeasible
+    graph: Graph,
+    options: Options,
+    formulation: Formulation,
+    budget: _MemoryBudget,
+    error: Infeasible,
 ) -> ParcompError:
     held = [
         (node, lifetime.tensors * int(formulation.shard_bytes(node).min()))
@@ -84,7 +88,9 @@ def _refusal(
     ]
     refusal = out_of_memory(graph, budget.limit or 0, error.least_usage, held)
     scope = "This is among the classic model's splits; --cost-model time has more"
-    return ParcompError(f"{refusal.message}. {scope}", refusal.place)
+    refusal.message += f". {scope}"
+    refusal.is_peak = options.memory_limit is not None
+    return refusal
 
 
 def _warn_of_unfiltered(graph: Graph, nodes: list[int]) -> None:

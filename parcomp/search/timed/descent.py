@@ -20,6 +20,7 @@ from parcomp.search.timed.mesh import Mesh
 from parcomp.search.timed.recipes import Recipe
 from parcomp.sharding.rule import Placement
 from parcomp.solver import Infeasible, Problem, solve
+from parcomp.support import progress
 
 _SOLVER_WORK = 30_000_000
 """The budget for one problem, in units of about a nanosecond. Unlike a time limit, it gives the
@@ -100,6 +101,7 @@ class CoordinateDescent:
         choices = [own.choices[pick] for own, pick in zip(candidates, picks)]
         placements = [own.placements[pick] for own, pick in zip(candidates, picks)]
         estimate = self.model.estimate(placements[: len(self.model.infos)])
+        progress.count_plan()
         return CandidatePlan(mesh, choices, placements, estimate)
 
     def follow_recipes(self, mesh: Mesh, recipes: Sequence[Recipe]) -> CandidatePlan:

@@ -14,8 +14,7 @@ from parcomp.analysis.phases import infer_phases
 from parcomp.api.options import Options
 from parcomp.cost.prices import Prices
 from parcomp.cost.step import StepCostModel
-from parcomp.errors import ParcompError
-from parcomp.search.outcome import Baseline, Outcome, out_of_memory
+from parcomp.search.outcome import Baseline, Outcome, OutOfMemory, out_of_memory
 from parcomp.search.timed import recipes
 from parcomp.search.timed.alternatives import alternatives
 from parcomp.search.timed.baselines import ExpertPlan, best_of_each_recipe, expert_plans
@@ -159,7 +158,10 @@ class Planner:
         cause = f"this plan needs {show_bytes(peak)} a device, over {show_bytes(limit)}"
         if self.options.memory_limit:
             fix = "raise the memory limit, or let the mode auto search for a plan"
-            raise ParcompError(f"{cause}; {fix}", self.graph.function.place)
+            refusal = OutOfMemory(f"{cause}; {fix}", self.graph.function.place)
+            refusal.limit, refusal.needed, refusal.fix = limit, peak, fix
+            refusal.leanest = self.graph, self.outcome(plan)
+            raise refusal
         self.graph.warn(cause)
 
     def place_within_limit(self, plan: CandidatePlan) -> CandidatePlan:
