@@ -6,6 +6,7 @@ import pytest
 
 import parcomp
 from parcomp import Argument, Spec
+from parcomp.ir.function import Function
 from parcomp.report.text import plan_text
 from tests.commands import MLP, call
 
@@ -48,13 +49,22 @@ def test_mfu_takes_the_peak_of_the_compute_dtype():
     assert plan.summary.endswith("bf16-mixed precision")
 
 
-def test_replays_and_further_loops_are_named_and_are_no_part_of_mfu():
-    options = {"micro_batches": 3, "recompute": "full", "mode": "data-parallel"}
+def test_further_loops_are_named_and_are_no_part_of_mfu():
+    options = {"micro_batches": 3, "mode": "data-parallel"}
     plan = planned(layers(centred=True), cluster="h100:1x2", train=True, **options)
     assert flops_behind(plan) == pytest.approx((3 * 4 - 1) * 2 * 16 * 32 * 64 * 64)
     assert "3 micro-batches of 3 a device (6 in all)" in plan.summary
     assert "further loops, as later ops need all of total" in plan.summary
-    assert "recomputed" in plan.summary
+
+
+def test_replays_are_named_by_module_and_are_no_part_of_mfu():
+    module = layers()
+    for op in Function(module).ops:
+        if op.label in ("net.1.fc.matmul", "net.2.fc.matmul"):
+            op.set_attribute("recompute", True)
+    plan = planned(module, cluster="h100:1x2", train=True, mode="data-parallel")
+    assert flops_behind(plan) == pytest.approx((3 * 4 - 1) * 2 * 16 * 32 * 64 * 64)
+    assert "; fc x2 recomputed (18.2% more arithmetic)" in plan.summary
 
 
 def test_a_plan_file_gives_the_same_mfu(tmp_path):
