@@ -106,7 +106,7 @@ class Graph:
             if isinstance(op, ScanOp):
                 self._add_loop(op, trips)
                 continue
-            node = self._add(op, op.results[0], op.signature, op.inputs, trips)
+            node = self._add(op, op.result, op.signature, op.inputs, trips)
             self.placements[node] = self._placed(op)
             for k in range(1, len(op.results)):
                 follower = self._add(op, op.results[k], op.signature, (), trips)

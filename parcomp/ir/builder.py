@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from xdsl.dialects.builtin import UNKNOWN_LOC, FileLineColLoc, IntAttr, StringAttr
@@ -45,8 +45,15 @@ class YieldOp(AbstractYieldOperation[Attribute]):
     traits = traits_def(IsTerminator())
 
 
+_file_name = lru_cache(maxsize=1 << 8)(StringAttr)
+_number = lru_cache(maxsize=1 << 8)(IntAttr)
+
+
 def location(file: str, line: int, column: int = 1) -> Attribute:
-    return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column))
+    """Built without xDSL's checks, as an importer makes one for each op."""
+    place = FileLineColLoc.__new__(FileLineColLoc)
+    vars(place).update(filename=_file_name(file), line=_number(line), column=_number(column))
+    return place
 
 
 @contextmanager
@@ -105,7 +112,7 @@ class Builder:
             self.attributes if attributes is None else attributes,
             self.location,
         )
-        self.block.add_op(op)
+        op.append_to(self.block)
         return op
 
     def emit_with_body(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import inspect
+from abc import ABCMeta
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from xdsl.dialects.builtin import FileLineColLoc, FunctionType
-from xdsl.ir import Attribute, Block, Operation
+from xdsl.dialects.builtin import UNKNOWN_LOC, FileLineColLoc, FunctionType
+from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValues, Use
 from xdsl.irdl import traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -183,11 +184,19 @@ def place_of(location: Attribute) -> str | None:
     return None
 
 
-class Op(Operation):
+class _OpKind(ABCMeta):
+    """No op kind has virtual subclasses, so `isinstance` can skip `ABCMeta`'s slow search."""
+
+    __instancecheck__ = type.__instancecheck__
+
+
+class Op(Operation, metaclass=_OpKind):
     """An op with tensor results, written `nn.kind %a, %b key value ... : (types) -> type`.
 
     The attributes `shape`, `dtype` and `results` are read off the result types and never printed.
     """
+
+    __hash__, __eq__ = object.__hash__, object.__eq__  # As in xDSL, but not written in Python.
 
     traits = traits_def()
     declared_by: ClassVar[str] = "infer"
@@ -215,15 +224,27 @@ class Op(Operation):
         attributes: Mapping[str, Attribute],
         location: Any = None,
     ) -> Self:
-        op = cls.create(
-            operands=operands,
-            result_types=signature.types,
-            properties=signature.properties,
-            attributes=attributes,
-            location=location,
-        )
-        op.__dict__["signature"] = signature
+        """What `create` gives, in a third of its time. Every pass makes thousands of ops."""
+        op = cls.__new__(cls)
+        uses = []
+        for position, operand in enumerate(operands):
+            uses.append(use := Use(op, position))
+            operand.add_use(use)
+        op._operands, op._operand_uses = SSAValues(operands), tuple(uses)
+        op.results = SSAValues([OpResult(type_, op, k) for k, type_ in enumerate(signature.types)])
+        op.properties, op.attributes = dict(signature.properties), dict(attributes)
+        op.location = UNKNOWN_LOC if location is None else location
+        op.signature = signature
         return op
+
+    def append_to(self, block: Block) -> None:
+        """`block.add_op`, without the checks that a newly made op cannot fail."""
+        last = block._last_op
+        self.parent, self._prev_op, block._last_op = block, last, self
+        if last is None:
+            block._first_op = self
+        else:
+            last._next_op = self
 
     @cached_property
     def signature(self) -> Signature:
@@ -241,7 +262,7 @@ class Op(Operation):
     @property
     def result(self) -> Value:
         """The first result, which for most ops is the only one."""
-        return self.results[0]
+        return tuple.__getitem__(self.results, 0)  # xDSL's own indexing is written in Python.
 
     @property
     def body(self) -> Body:
@@ -394,7 +415,12 @@ class Body:
 
     @cached_property
     def ops(self) -> list[Op]:
-        return list(self.block.ops)[:-1]  # type: ignore[return-value]
+        ops: list[Any] = []
+        op = self.block.first_op
+        while op is not None:  # Three times as fast as `block.ops`.
+            ops.append(op)
+            op = op._next_op
+        return ops[:-1]
 
     @cached_property
     def outputs(self) -> Sequence[Value]:

@@ -57,6 +57,7 @@ def count(axes: Axes) -> int:
     return math.prod(axis.size for axis in axes if axis.stride)
 
 
+@lru_cache(maxsize=1 << 14)
 def is_strided(axes: Axes) -> bool:
     """Whether a shard is several runs of the dim rather than one."""
     return any(not axis.stride for axis in axes[:-1])
@@ -225,6 +226,7 @@ def is_plain(shape: Dims, layout: Layout) -> bool:
     return all(is_even(n, axes) and not is_strided(axes) for n, axes in zip(shape, layout.dims))
 
 
+@lru_cache(maxsize=1 << 16)
 def shard_bytes(spec: Spec, layout: Layout) -> int:
     return Spec(layout.local_shape(spec.shape), spec.dtype).nbytes
 

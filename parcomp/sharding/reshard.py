@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -71,26 +70,47 @@ def _even_view(
     fine: list[int] = []
     sources: list[Axes] = []
     targets: list[Axes] = []
-    for size, before, after in zip(shape, source.dims, target.dims):
-        extents = {block(size, axes) * count(axes) for axes in (before, after) if axes}
-        if len(extents) > 1:
+    for dim in map(_even_dim, shape, source.dims, target.dims):
+        if dim is None:
             return None
-        padded.append(extents.pop() if extents else size)
-        cuts = sorted({1, padded[-1], *_run_starts(before), *_run_starts(after)})
-        if size == 0 or len(cuts) <= 2:
-            sizes: Dims = (padded[-1],)
-        elif any(high % low for low, high in itertools.pairwise(cuts)):
-            return None
-        else:
-            sizes = tuple(high // low for low, high in itertools.pairwise(cuts))
-        for axes, shares in ((before, sources), (after, targets)):
-            parts = divided(sizes, axes[:-1] if axes and not axes[-1].stride else axes)
-            if parts is None:
-                return None
-            shares += parts
-        fine += sizes
-    views = source._replace(dims=tuple(sources)), target._replace(dims=tuple(targets))
-    return tuple(padded), tuple(fine), *views
+        padded.append(dim.padded)
+        fine += dim.fine
+        sources += dim.source
+        targets += dim.target
+    fine_source = Layout(tuple(sources), source.partial, source.reduce)
+    fine_target = Layout(tuple(targets), target.partial, target.reduce)
+    return tuple(padded), tuple(fine), fine_source, fine_target
+
+
+class _EvenDim(NamedTuple):
+    """A dim's padded size, its finer dims, and their axes at both ends of a reshard."""
+
+    padded: int
+    fine: Dims
+    source: list[Axes]
+    target: list[Axes]
+
+
+@lru_cache(maxsize=1 << 14)
+def _even_dim(size: int, before: Axes, after: Axes) -> _EvenDim | None:
+    extents = {block(size, axes) * count(axes) for axes in (before, after) if axes}
+    if len(extents) > 1:
+        return None
+    padded = extents.pop() if extents else size
+    cuts = sorted({1, padded, *_run_starts(before), *_run_starts(after)})
+    if size == 0 or len(cuts) <= 2:
+        fine: Dims = (padded,)
+    elif any(high % low for low, high in itertools.pairwise(cuts)):
+        return None
+    else:
+        fine = tuple(high // low for low, high in itertools.pairwise(cuts))
+    source, target = (
+        divided(fine, axes[:-1] if axes and not axes[-1].stride else axes)
+        for axes in (before, after)
+    )
+    if source is None or target is None:
+        return None
+    return _EvenDim(padded, fine, source, target)
 
 
 def _run_starts(axes: Axes) -> Iterator[int]:
@@ -125,15 +145,16 @@ def _through_view(
         yield ReshardStep("resize", {}, target.local_shape(shape))
 
 
-def _common_digits(axes: list[Axis]) -> list[int]:
+def _common_digits(axes: list[Axis]) -> Dims:
     """The strides at which to cut `axes` into shared digits; empty if they do not nest."""
-    bounds = sorted({1, *(a.stride for a in axes), *(a.stride * a.size for a in axes)})
-    return [] if any(high % low for low, high in itertools.pairwise(bounds)) else bounds
+    bounds = sorted({1, *[a.stride for a in axes], *[a.stride * a.size for a in axes]})
+    return () if any(high % low for low, high in itertools.pairwise(bounds)) else tuple(bounds)
 
 
-def _cut(axes: Axes, bounds: list[int]) -> list[Axis]:
+@lru_cache(maxsize=1 << 12)
+def _cut(axes: Axes, bounds: Dims) -> Axes:
     digits = [Axis(high // low, low) for low, high in itertools.pairwise(bounds)][::-1]
-    return [d for axis in axes for d in digits if axis.stride <= d.stride < axis.stride * axis.size]
+    return tuple(d for a in axes for d in digits if a.stride <= d.stride < a.stride * a.size)
 
 
 @lru_cache(maxsize=1 << 16)
@@ -147,7 +168,11 @@ def _moves(source: Layout, target: Layout) -> tuple[tuple[ReshardStep, Layout, L
     while step := state.advance():
         moves.append((step, before, before := state.layout()))
     first = next((i for i, (step, _, _) in enumerate(moves) if step.kind in _MOVING), len(moves))
-    if sum(_received(*move) for move in moves[first:]) > Fraction(1, count(target.axes)):
+    # Shares are counted in units of which every shard is a whole number.
+    whole = bounds[-1] ** 2
+    if sum(_received(step, after, whole) for step, _, after in moves[first:]) > whole // count(
+        target.axes
+    ):
         start = moves[first][1]
         direct = ReshardStep("exchange", {"source": start.dims, "target": before.dims})
         moves[first:] = [(direct, start, before)]
@@ -157,19 +182,21 @@ def _moves(source: Layout, target: Layout) -> tuple[tuple[ReshardStep, Layout, L
 _MOVING = ("all_to_all", "permute", "all_gather", "exchange")
 
 
-def _received(step: ReshardStep, before: Layout, after: Layout) -> Fraction:
-    """The share of the tensor that reaches one device in a step."""
-    shard = Fraction(step.kind in _MOVING, count(after.axes))
+def _received(step: ReshardStep, after: Layout, whole: int) -> int:
+    """How much of a tensor of size `whole` reaches one device in a step."""
+    if step.kind not in _MOVING:
+        return 0
+    shard = whole // count(after.axes)
     in_group = step.kind in ("all_to_all", "all_gather")
-    return shard - shard / count(step.attrs["over"]) if in_group else shard
+    return shard - shard // count(step.attrs["over"]) if in_group else shard
 
 
 class _State:
     """A layout on its way to the target, in digits that both ends share."""
 
-    def __init__(self, source: Layout, target: Layout, bounds: list[int]) -> None:
-        self.dims = [_cut(axes, bounds) for axes in source.dims]
-        self.wanted = [_cut(axes, bounds) for axes in target.dims]
+    def __init__(self, source: Layout, target: Layout, bounds: Dims) -> None:
+        self.dims = [list(_cut(axes, bounds)) for axes in source.dims]
+        self.wanted = [list(_cut(axes, bounds)) for axes in target.dims]
         self.pending = set(_cut(source.partial, bounds)) - set(_cut(target.partial, bounds))
         self.reduce = source.reduce
         self.fewest_shards = min(count(source.axes), count(target.axes))

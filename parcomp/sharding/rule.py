@@ -172,9 +172,7 @@ class Rule:
             return None
         layouts = []
         for dims in self.slots:
-            axes = [
-                joined([(n, placement.factors[f] if f >= 0 else ()) for n, f in d]) for d in dims
-            ]
+            axes = [_dim_axes(parts, placement.factors) for parts in dims]
             if None in axes:
                 return None
             layouts.append(Layout(tuple(axes), placement.partial))  # type: ignore[arg-type]
@@ -210,6 +208,13 @@ def _parts(dim: Dim) -> tuple[Factor | int, ...]:
     if isinstance(dim, Halo):
         return (dim.factor,)
     return dim if isinstance(dim, tuple) else (dim,)
+
+
+def _dim_axes(parts: tuple[Part, ...], factors: tuple[Axes, ...]) -> Axes | None:
+    if len(parts) == 1:  # As nearly all are.
+        _, factor = parts[0]
+        return factors[factor] if factor >= 0 else ()
+    return joined([(size, factors[factor] if factor >= 0 else ()) for size, factor in parts])
 
 
 def _accepts(factor: Factor, axes: Axes) -> bool:

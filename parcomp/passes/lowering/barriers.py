@@ -7,6 +7,7 @@ A *replay* is a repeat that stands behind a barrier, with the repeats that follo
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 from parcomp.analysis.liveness import is_view
 from parcomp.dialects.control import IndexOp, ScanOp
@@ -153,8 +154,8 @@ def _insert(body: Body, barriers: Sequence[tuple[Op, list[Value]]]) -> None:
     """All later uses of a value that passes a barrier read the barrier's result."""
     passing = dict(barriers)
     renamed: dict[int, Value] = {}
-    for op in [*body.ops, body.block.last_op]:
-        assert op is not None
+    ops: list[Any] = [*body.ops, body.block.last_op]
+    for op in ops:
         if values := passing.get(op):
             barrier = BarrierOp.serving(op, [renamed.get(id(x), x) for x in values])
             body.block.insert_op_before(barrier, op)

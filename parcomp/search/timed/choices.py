@@ -65,19 +65,21 @@ def on_finer_mesh(choices: AxisChoices, mesh: Mesh, finer: Mesh) -> AxisChoices:
 @lru_cache(maxsize=1 << 18)
 def placement_of(rule: Rule, mesh: Mesh, choices: AxisChoices) -> Placement | None:
     """None if the op cannot be placed so."""
-    factor_axes = []
-    for number, factor in enumerate(rule.factors):
-        splits = [(choice, axis) for choice, axis in zip(choices, mesh) if choice.factor == number]
-        axes = _factor_axes(factor.size, splits) if splits else ()
-        if axes is None:
+    splits: dict[int, tuple[tuple[Choice, Axis], ...]] = {}
+    for choice, axis in zip(choices, mesh):
+        splits[choice.factor] = (*splits.get(choice.factor, ()), (choice, axis))
+    factor_axes: list[Axes] = [()] * len(rule.factors)
+    for factor in splits.keys() - {REPLICATE.factor, PARTIAL.factor}:
+        if (axes := _factor_axes(rule.factors[factor].size, splits[factor])) is None:
             return None
-        factor_axes.append(axes)
-    partial = as_set(axis for choice, axis in zip(choices, mesh) if choice == PARTIAL)
+        factor_axes[factor] = axes
+    partial = as_set([axis for _, axis in splits[PARTIAL.factor]]) if PARTIAL in choices else ()
     placement = Placement(tuple(factor_axes), partial)
     return placement if rule.allows(placement, count(mesh)) else None
 
 
-def _factor_axes(size: int, splits: list[tuple[Choice, Axis]]) -> Axes | None:
+@lru_cache(maxsize=1 << 14)
+def _factor_axes(size: int, splits: tuple[tuple[Choice, Axis], ...]) -> Axes | None:
     """The axes of a factor that these mesh axes split, or None if no layout says that.
 
     What lies before a split sub-factor stays whole on each device, which an axis of stride 0 says.

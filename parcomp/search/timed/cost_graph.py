@@ -48,6 +48,17 @@ class _Edge(NamedTuple):
     demand: _Demand
 
 
+class _EdgeKind(NamedTuple):
+    """All that decides an edge's costs, apart from the candidates at its ends."""
+
+    spec: Spec
+    value_slot: int
+    overlappable: bool
+    bucketed: bool
+    demand: _Demand
+    runs: int
+
+
 class _ReshardTable(NamedTuple):
     """Seconds for each pair of a source layout and a target layout."""
 
@@ -80,6 +91,7 @@ class CostGraph:
         self._leader_of = [*model.leader_of, *range(len(model.infos), len(self.infos))]
         """For each variable, the one whose choice lays out its value."""
         self._followers = [n for n, leader in enumerate(self._leader_of) if leader != n]
+        self._edges, self._edge_kinds = self._edges_between_leaders()
         self._is_source = [info.role is Role.SOURCE for info in self.infos]
         self.candidates = CandidateGenerator(self.infos, model.prices, plain_boundaries).generate
         self._reshard_table = cache(self._price_reshards)
@@ -131,6 +143,19 @@ class CostGraph:
         copy = self._copies[key]
         self._edge_runs[_Edge(source, copy, _Demand(gathers=gathers))] += values.runs
         return copy
+
+    def _edges_between_leaders(self) -> tuple[list[tuple[int, int, int]], list[_EdgeKind]]:
+        """The source, the target and the number of the kind of each edge, and those kinds."""
+        edges = []
+        numbers: dict[_EdgeKind, int] = {}
+        for (source, target, demand), runs in self._edge_runs.items():
+            info = self.infos[source]
+            kind = _EdgeKind(
+                info.spec, info.value_slot, info.overlappable, info.bucketed, demand, runs
+            )
+            number = numbers.setdefault(kind, len(numbers))
+            edges.append((self._leader_of[source], self._leader_of[target], number))
+        return edges, list(numbers)
 
     def problem(
         self,
@@ -185,22 +210,24 @@ class CostGraph:
         edges = []
         tables: list[np.ndarray] = []
         table_numbers: dict[tuple, int] = {}
-        for (source, target, demand), runs in self._edge_runs.items():
-            info = self.infos[source]
-            source, target = self._leader_of[source], self._leader_of[target]
-            value_traits = info.value_slot, info.overlappable, info.bucketed
-            key = candidates[source], candidates[target], value_traits, demand, runs
+        for source, target, kind in self._edges:
+            key = candidates[source], candidates[target], kind
             if key not in table_numbers:
-                made = candidates[source].layouts[info.value_slot]
-                needed = candidates[target].layouts[demand.slot]
-                if demand.is_result:
-                    needed = tuple(demand.pin or layout.without_partial for layout in needed)
-                table = self._reshard_table(info.spec, made, needed, info.bucketed, demand.gathers)
-                exposed = exposed_fraction if info.overlappable else 1
                 table_numbers[key] = len(tables)
-                tables.append(runs * (table.compute + table.communication * exposed))
+                tables.append(self._edge_table(*key, exposed_fraction))
             edges.append((source, target, table_numbers[key]))
         return edges, tables
+
+    def _edge_table(
+        self, source: AxisCandidates, target: AxisCandidates, kind: int, exposed_fraction: float
+    ) -> np.ndarray:
+        spec, value_slot, overlappable, bucketed, demand, runs = self._edge_kinds[kind]
+        made, needed = source.layouts[value_slot], target.layouts[demand.slot]
+        if demand.is_result:
+            needed = tuple(demand.pin or layout.without_partial for layout in needed)
+        table = self._reshard_table(spec, made, needed, bucketed, demand.gathers)
+        exposed = exposed_fraction if overlappable else 1
+        return runs * (table.compute + table.communication * exposed)
 
     def _price_reshards(
         self,

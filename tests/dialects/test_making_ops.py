@@ -1,0 +1,45 @@
+"""Ops and locations are made past xDSL's constructors, and must be what those would make."""
+
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
+from xdsl.ir import Block
+
+from parcomp import Builder, Spec
+from parcomp.ir.builder import location
+
+SPEC = Spec((2, 3), "f32")
+
+
+def test_an_op_has_every_field_that_xdsl_would_give_it():
+    b = Builder([SPEC])
+    (x,) = b.block.args
+    ours = b.add(x, x, name="twice").owner
+    block = Block(arg_types=[x.type])
+    theirs = type(ours).create(
+        operands=[*block.args, *block.args],
+        result_types=ours.result_types,
+        properties=ours.properties,
+        attributes=ours.attributes,
+    )
+    block.add_op(theirs)
+    assert b.block.is_structurally_equivalent(block)
+    for field in vars(theirs):
+        assert type(getattr(ours, field)) is type(getattr(theirs, field)), field
+    assert [(use.operation, use.index) for use in x.uses] == [(ours, 1), (ours, 0)]
+
+
+def test_xdsl_can_edit_the_ops_of_a_builder():
+    b = Builder([SPEC])
+    first = b.neg(*b.block.args)
+    second = b.neg(first)
+    third = b.neg(second)
+    second.replace_all_uses_with(first)
+    b.block.erase_op(second.owner)
+    assert list(b.block.ops) == [first.owner, third.owner]
+    assert list(reversed(b.block.ops)) == [third.owner, first.owner]
+    assert third.owner.inputs == (first,)
+
+
+def test_a_location_is_the_one_that_xdsl_would_make():
+    theirs = FileLineColLoc(StringAttr("m.py"), IntAttr(3), IntAttr(7))
+    assert location("m.py", 3, 7) == theirs
+    assert vars(location("m.py", 3, 7)) == vars(theirs)
