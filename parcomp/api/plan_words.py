@@ -147,7 +147,10 @@ def _micro_batches(kinds: TensorKinds) -> Iterator[str]:
     if trips > 1 and kinds.examples:
         rows = -(-kinds.examples // trips)
         usual = parallelism(kinds).most_common(1)[0][0]
-        yield f"{trips} micro-batches of {-(-rows // usual.data)} a device ({rows} in all)"
+        if usual.data > 1:
+            yield f"{trips} micro-batches of {-(-rows // usual.data)} a device ({rows} in all)"
+        else:
+            yield f"{trips} micro-batches of {rows}"
     elif trips > 1:
         yield f"{trips} micro-batches"
     reasons = [reason for loop in graph.loops if (reason := loop.op.attribute("reason"))]

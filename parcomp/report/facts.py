@@ -44,6 +44,11 @@ def kind_text(kind: str) -> str:
     return kind.replace("_", " ")
 
 
+def place_text(place: str | None) -> str:
+    """A line of an installed package is given from the package's own folder."""
+    return (place or "").rpartition("site-packages/")[2]
+
+
 def reason_text(plan: Plan, collective: Collective) -> str:
     """With the value that a loop's port passes on in place of the port."""
     return " ".join(plan.rows.ports.get(word, word) for word in collective.reason.split(" "))

@@ -123,7 +123,7 @@ def _memory(plan: Plan) -> str:
     rows = [
         (
             f"{_text(repeated(row.name, row.times))}<br>"
-            f'<span class="faint">{_text(row.place or "")}</span>',
+            f'<span class="faint">{_text(facts.place_text(row.place))}</span>',
             kind_text(row.kind),
             f"{shape_text(row.local.shape)} {row.local.dtype}",
             show_bytes(row.bytes),
@@ -250,7 +250,7 @@ def _collectives(plan: Plan) -> str:
             str(family[0].group_size),
             show(price(family)),
             f"{_text(facts.reason_text(plan, family[0]))}<br>"
-            f'<span class="faint">{_text(family[0].place or "")}</span>',
+            f'<span class="faint">{_text(facts.place_text(family[0].place))}</span>',
         )
         for family in sorted(facts.collective_families(plan), key=price, reverse=True)[
             :_MOST_COLLECTIVES

@@ -90,7 +90,7 @@ def _largest_tensors(plan: Plan, fold: bool) -> list[str]:
             kind_text(row.kind),
             f"{shape_text(row.local.shape)} {row.local.dtype}",
             show_bytes(row.bytes),
-            row.place or "",
+            facts.place_text(row.place),
         )
         for row in plan.rows.largest[: _MOST_TENSORS if fold else None]
     ]

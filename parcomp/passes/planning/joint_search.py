@@ -241,7 +241,10 @@ class JointSearch:
     def _walk(self) -> None:
         """Goes to more and then to fewer micro-batches, for as long as that helps."""
         first, self._reserved = self._first_count(), self._guess_reserved()
-        self._explore(self._forms(self._counts[first])[0])
+        start = self._forms(self._counts[first])[0]
+        if not any(map(self._may_fit, (start, *self._extreme_forms()))):
+            return
+        self._explore(start)
         for count in self._counts[first + 1 :]:
             if not self._more_memory_helps():
                 break
@@ -256,6 +259,16 @@ class JointSearch:
             for form in self._forms(count):
                 if form.loss_parts == 1 or self._more_memory_helps():
                     self._explore(form)
+
+    def _extreme_forms(self) -> list[_Form]:
+        """One of these holds the least: the most loops keep the fewest activations, and without a
+        loop no sum of gradients is kept."""
+        most, fewest = self._forms(self._counts[-1]), self._forms(self._counts[0])
+        return sorted({*most, *fewest}, reverse=True)
+
+    def _may_fit(self, form: _Form) -> bool:
+        prepared = self._prepare(form)
+        return prepared is None or prepared.replays.everything().peak <= self.limit
 
     def _more_memory_helps(self) -> bool:
         """Whether the best trial would gain without its replays and with its fastest recipe."""
@@ -349,7 +362,7 @@ class JointSearch:
 
     def _leanest_trial(self) -> _Trial:
         """Of the form and the replays that hold the least, whatever their time."""
-        forms = {*self._forms(self._counts[-1]), *self._forms(self._counts[0])}
+        forms = self._extreme_forms()
         usable = [(form, prepared) for form in sorted(forms) if (prepared := self._prepare(form))]
         form, prepared = min(usable, key=lambda pair: pair[1].replays.everything().peak)
         return self._trial_with(form, prepared, prepared.replays.everything())
