@@ -21,7 +21,7 @@ from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import Spec
 
 _WIDTH = 100
-_RESERVED = ("mesh", "saved", "step", "forward", "backward", "infer", "trip", "carried")
+_RESERVED = ("mesh", "saved", "pieces", "step", "donating_step", "forward", "backward", "infer", "trip", "carried")
 _STRING = re.compile(r'"[^"]*"')
 _DOCSTRING = '''"""One rank's share of a program that parcomp planned for {devices} devices.
 
@@ -34,6 +34,9 @@ As a library, on every rank:
     pieces = [shard(whole[name], split, mesh.rank) for name, split in ARGUMENTS.items()]
     results = step(mesh, *[piece.to(mesh.device) for piece in pieces])
     wholes = [unshard(piece, split) for piece, split in zip(results, RESULTS)]
+
+`donating_step(mesh, pieces)` is the same step. It empties the list, and so frees the old weights and
+state as it goes, unless you hold them elsewhere. The plan's peak memory assumes that.
 
 An axis "4:2" puts a rank at `rank // 2 % 4`. A `Split` names the axes that cut each dim, and
 `mesh["4:2"]` is the group of ranks that differ only on that axis.
@@ -120,7 +123,6 @@ class Writer:
         *,
         takes: Sequence[Variable] | None = None,
         keeps: Sequence[Variable] | None = None,
-        checked: bool = False,
     ) -> None:
         """Adds `name(mesh, *inputs)`, which returns a list of `outputs`.
 
@@ -129,20 +131,47 @@ class Writer:
         """
         names, kept, taken = self._names, keeps or (), takes or ()
         parameters = [names[x] for x in inputs]
-        code = [_listed("check_pieces(", ["ARGUMENTS", *parameters], ")")] * checked
+        code = []
         if takes is not None:
             code += [_listed("[", (names[x] for x in takes), "] = saved"), "saved.clear()"]
             parameters.insert(0, "saved")
-        code += [f"{names[x]} = signed({names[x]})" for x in inputs if _is_unsigned(x)]
+        code += self._signed(inputs)
         code += self._lines(self.body, inputs, taken, [*outputs, *kept])
+        also = "" if keeps is None else _listed(", [", (names[x] for x in keeps), "]")
+        code.append(self._return(outputs) + also)
+        self._add_function(name, parameters, code)
+
+    def define_step(self) -> None:
+        """Adds `donating_step(mesh, pieces)`, which frees each argument at its last use unless the
+        caller holds it too, and `step(mesh, *pieces)`."""
+        inputs, outputs = self.body.inputs, self.body.outputs
+        parameters = [self._names[x] for x in inputs]
+        code = [
+            '"""Empties `pieces`, so that an argument that nothing else holds is freed early."""',
+            "check_pieces(ARGUMENTS, *pieces)",
+            _listed("[", parameters, "] = pieces"),
+            "pieces.clear()",
+            *self._signed(inputs),
+            *self._lines(self.body, [], inputs, outputs),
+            self._return(outputs),
+        ]
+        self._add_function("donating_step", ["pieces"], code)
+        call = _listed("return donating_step(mesh, [", parameters, "])")
+        self._add_function("step", parameters, [call])
+
+    def _signed(self, inputs: Sequence[Variable]) -> list[str]:
+        return [f"{self._names[x]} = signed({self._names[x]})" for x in inputs if _is_unsigned(x)]
+
+    def _return(self, outputs: Sequence[Variable]) -> str:
         returned = (
-            f"{names[x]}.view({torch_dtype(x.spec.dtype)})"
+            f"{self._names[x]}.view({torch_dtype(x.spec.dtype)})"
             if x.spec and _is_unsigned(x)
-            else names[x]
+            else self._names[x]
             for x in outputs
         )
-        also = "" if keeps is None else _listed(", [", (names[x] for x in keeps), "]")
-        code.append(_listed("return [", returned, "]") + also)
+        return _listed("return [", returned, "]")
+
+    def _add_function(self, name: str, parameters: Sequence[str], code: Sequence[str]) -> None:
         head = _listed(f"def {name}(", ["mesh", *parameters], "):")
         body = textwrap.indent("\n".join(code).lstrip("\n"), "    ")
         self._functions.append(f"@torch.no_grad()\n{head}\n{body}")
@@ -178,7 +207,7 @@ class Writer:
                 _listed("ZEROS = [", zeros, "]"),
                 "",
                 'if __name__ == "__main__":',
-                "    main(step, DEVICES, GROUPS, ARGUMENTS, RESULTS, UPDATES, ZEROS)",
+                "    main(donating_step, DEVICES, GROUPS, ARGUMENTS, RESULTS, UPDATES, ZEROS)",
             ]
         )
 
@@ -194,7 +223,7 @@ class Writer:
 
 def step_source(lowered: ModuleOp, script: bool) -> str:
     writer = Writer(lowered)
-    writer.define("step", writer.body.inputs, writer.body.outputs, checked=True)
+    writer.define_step()
     return writer.source(script)
 
 

@@ -57,7 +57,17 @@ def _as_replica(op: Any) -> Any:
     return ir.WalkResult.ADVANCE
 
 
-def emit(lowered: ModuleOp) -> str:
+def _donate(main: Any, function: Function) -> None:
+    """Lets each result that updates an argument take over that argument's buffer."""
+    attributes: list[dict[str, Any]] = [{} for _ in function.inputs]
+    for k, result in enumerate(function.results):
+        if result.updates is not None:
+            number = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), k)
+            attributes[result.updates] = {"tf.aliasing_output": number}
+    main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
+
+
+def emit(lowered: ModuleOp, donate: bool = False) -> str:
     """A module whose `@main` takes and gives one device's shards, to be compiled as N replicas."""
     function = Function(lowered)
     mesh, same = AbstractMesh((function.devices,), (_AXIS,)), PartitionSpec()
@@ -75,6 +85,8 @@ def emit(lowered: ModuleOp) -> str:
                 op.erase()
         ir.SymbolTable.set_symbol_name(symbols["per_device"], "main")
         ir.SymbolTable.set_visibility(symbols["per_device"], "public")
+        if donate:
+            _donate(symbols["per_device"], function)
         module.operation.walk(_as_replica)
         i32, attributes = ir.IntegerType.get_signless(32), module.operation.attributes
         attributes["sym_name"] = ir.StringAttr.get("parcomp")
@@ -99,9 +111,12 @@ def local_devices(count: int) -> list[Any]:
 
 
 class Executable:
-    """A compiled program on local devices. `place` its arguments once, and call it often."""
+    """A compiled program on local devices. `place` its arguments once, and call it often.
 
-    def __init__(self, lowered: ModuleOp, once: bool = False) -> None:
+    With `donate`, a call consumes the arguments that its results update, as a plan's memory assumes.
+    """
+
+    def __init__(self, lowered: ModuleOp, once: bool = False, donate: bool = False) -> None:
         self.function = Function(lowered)
         self.devices = local_devices(self.function.devices)
         sizes = [op.signature.spec.size * len(self.devices) for op in self.function.walk()]
@@ -113,8 +128,12 @@ class Executable:
             env_options_overrides=true_to_plan(_EXACT_AND_PATIENT | (_HASTY if hasty else {})),
         )
         with jax.default_matmul_precision("highest"):
-            text = emit(lowered)
+            text = emit(lowered, donate)
         self._loaded = self.devices[0].client.compile_and_load(text, self.devices, options)
+
+    def memory_analysis(self) -> Any:
+        """XLA's figures for one device, as in `jax.stages.Compiled`."""
+        return self._loaded.get_compiled_memory_stats()
 
     def place(self, shards: Sequence[Sequence[np.ndarray]]) -> list[jax.Array]:
         """Puts `shards[argument][rank]` on the devices."""

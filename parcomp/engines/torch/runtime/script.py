@@ -6,6 +6,7 @@ import argparse
 import os
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,7 +37,7 @@ def made_up(split: Split, zeros: bool) -> Tensor:
 
 
 def main(
-    step: Callable[..., Sequence[Tensor]],
+    step: Callable[..., list[Tensor]],
     devices: int,
     axes: Sequence[str],
     arguments: dict[str, Split],
@@ -66,13 +67,16 @@ def main(
 
     mesh = Mesh(devices, axes, join_job())
     torch.manual_seed(0)  # All ranks must make up the same tensors.
-    pieces = {}
+    pieces: dict[str, Any] = {}
     for name, split in arguments.items():
         whole = given[name] if name in given else made_up(split, name in zeros)
         pieces[name] = shard(whole, split, mesh.rank).to(mesh.device, copy=True)
     for number in range(1, options.steps + 1):
         start = time.perf_counter()
-        outputs = step(mesh, *pieces.values())
+        # Only `donated` may hold the old state, or the step could not free it.
+        outputs, donated = [], list(pieces.values())
+        pieces.update(dict.fromkeys(updates.values()))
+        outputs = step(mesh, donated)
         pieces.update({name: outputs[i] for i, name in updates.items()})
         scalars = [
             f", result {i} = {x.item():.6g}"
