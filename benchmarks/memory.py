@@ -34,13 +34,13 @@ def built(network: Transformer, batch: int, **options: Any) -> Case:
     return Case(lambda: network.build(batch), {"optimizer": "adam"} | options)
 
 
-def imported(layers: int, batch: int, limit: str | None = None, **fields: Any) -> Case:
+def imported(layers: int, batch: int, options: dict[str, Any] | None = None, **fields: Any) -> Case:
     def build() -> Any:
         from benchmarks.memory_jax import Llama
 
         return Llama(layers, batch, **fields).build()
 
-    return Case(build, {"memory_limit": limit})
+    return Case(build, options or {})
 
 
 def from_config(fields: dict[str, Any], batch: int, seq: int, **options: Any) -> Case:
@@ -81,4 +81,12 @@ CASES = {
     "JAX, scan, checkpoints": imported(32, 32, scan=True, checkpoint=True),
     "config, f32": from_config(LLAMA_CONFIG, 32, 128, precision="f32"),
     "config, mixed": from_config(LLAMA_CONFIG, 32, 128),
+    "config, micro-batches": from_config(LLAMA_CONFIG, 128, 128, micro_batches=4),
+    "config, full": from_config(LLAMA_CONFIG, 32, 512, recompute="full"),
+    "Llama, full": built(LLAMA, 64, recompute="full"),
+    "Llama, searched": built(LLAMA, 64, micro_batches=1, memory_limit="90MB"),
+    "Llama, micro-batches": built(LLAMA, 64, micro_batches=4),
+    "wide Llama, micro-batches": built(WIDE, 64, micro_batches=4, memory_limit="70MB"),
+    "JAX, micro-batches": imported(4, 64, {"micro_batches": 4}),
+    "JAX, scan, tight": imported(32, 32, {"memory_limit": "45MB"}, scan=True, checkpoint=True),
 }

@@ -50,7 +50,7 @@ def zeros(spec: Spec) -> Array:
     return lax.full(spec.shape, 0, numpy_dtype(spec.dtype))
 
 
-def _widened(x: Array) -> Array:
+def widened(x: Array) -> Array:
     """`x` in a type to accumulate in: 16-bit floats round only once, and booleans are numbers."""
     if x.dtype == bool:
         return cast(x, "ui8")
@@ -73,7 +73,7 @@ def _floor_div(x: Array, y: Array) -> Array:
     if not is_float(x):
         return lax.select(y == 0, lax.full_like(x, 0), jnp.floor_divide(x, y))
     # XLA would multiply by the reciprocal of a constant or broadcast, and 49 // 49 would be 0.
-    x, y = _widened(x), _widened(y)
+    x, y = widened(x), widened(y)
     return lax.floor(lax.div(x, lax.select(lax.ne(x, x), x, y)))
 
 
@@ -164,7 +164,7 @@ def _reduce_window(out: Spec, x: Array, *, reduce: str, window: Dims, **attrs: A
     if reduce in ("max", "min") and is_float(x):
         slid = partial(_reduce_window, out, reduce=reduce, window=window, **attrs)
         return keeping_nan(slid, x, reduce)
-    slides, wide = windows(x.shape, window, **attrs), _widened(x)
+    slides, wide = windows(x.shape, window, **attrs), widened(x)
     padded = _padded(wide, slides, _identity(reduce, wide))
     return _slide(padded, _identity(reduce, wide), _COMBINE[reduce], slides)
 
@@ -183,7 +183,7 @@ def _window_gradient(
         return lax.select(keeps, a, b), lax.select(keeps, i, j)
 
     # Padding lies at a position past the end, so it loses every tie and its share is dropped.
-    x, g = _widened(x), _widened(g)
+    x, g = widened(x), widened(g)
     fills = _identity(reduce, x), np.array(x.size, _index_dtype(x.size))
     positions = lax.iota(fills[1].dtype, x.size).reshape(x.shape)
     padded = tuple(_padded(side, slides, fill) for side, fill in zip((x, positions), fills))
@@ -211,7 +211,7 @@ def keeping_nan(extreme: Kernel, x: Array, reduce: str) -> Array:
 def reduced(x: Array, reduce: str, axes: Dims) -> Array:
     if reduce in ("max", "min") and is_float(x):
         return keeping_nan(lambda keys: reduced(keys, reduce, axes), x, reduce)
-    wide = _widened(x)
+    wide = widened(x)
     return lax.reduce(wide, _identity(reduce, wide), _COMBINE[reduce], axes).astype(x.dtype)
 
 
@@ -222,7 +222,7 @@ def _reduce(reduce: str, out: Spec, x: Array, *, axes: Dims, keep_dims: bool) ->
 def _cumulative(out: Spec, x: Array, *, dim: int, reduce: str, reverse: bool) -> Array:
     if reduce in ("max", "min") and is_float(x):
         return keeping_nan(lambda keys: _RUNNING[reduce](keys, dim, reverse), x, reduce)
-    return _RUNNING[reduce](_widened(x), dim, reverse)
+    return _RUNNING[reduce](widened(x), dim, reverse)
 
 
 def _argsort(out: Spec, x: Array, *, dim: int, descending: bool) -> Array:
@@ -257,7 +257,7 @@ def _gather(out: Spec, table: Array, *indices: Array, dims: Dims, batch: Pairs) 
 def _scatter(
     out: Spec, updates: Array, *indices: Array, dims: Dims, batch: Pairs, reduce: str, shape: Dims
 ) -> Array:
-    wide = _widened(updates)
+    wide = widened(updates)
     table = lax.broadcast(_identity(reduce, wide), shape)
     if not updates.size:
         return table
@@ -295,7 +295,7 @@ _SAME_NAME = """add sub mul div rem atan2 shift_left neg sign floor ceil exp exp
 _POINTWISE: dict[str, Kernel] = {name: getattr(lax, name) for name in _SAME_NAME.split()} | {
     "abs": lambda x: x if x.dtype.kind == "u" else lax.abs(x),
     "round": partial(lax.round, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN),
-    "sigmoid": lambda x: lax.logistic(_widened(x)),
+    "sigmoid": lambda x: lax.logistic(widened(x)),
     "floor_div": _floor_div,
     "pow": _pow,
     "maximum": partial(_extreme, "max"),

@@ -14,6 +14,7 @@ from jax import Array, lax
 from parcomp.dialects.control import IndexOp, ScanOp
 from parcomp.dialects.dist import BarrierOp, DistOp, WaitOp
 from parcomp.engines.interpreter import with_last_uses
+from parcomp.engines.xla.attention import blockwise_kernel
 from parcomp.engines.xla.collectives import Collectives
 from parcomp.engines.xla.ops import KERNELS, cast, zeros
 from parcomp.errors import ParcompError
@@ -32,6 +33,8 @@ def _apply(collectives: Collectives, signature: Signature, operands: Sequence[Ar
         return zeros(spec)
     if name in KERNELS:
         return cast(KERNELS[name](spec, *operands, **signature.attrs), spec.dtype)
+    if kernel := blockwise_kernel(signature):
+        return kernel(*operands, **signature.attrs)
     if issubclass(signature.kind, DistOp):
         if (method := getattr(collectives, name.removeprefix("dist."), None)) is None:
             raise ParcompError(f"XLA cannot run {name}; run the pass insert-collectives first")
