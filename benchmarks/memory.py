@@ -5,9 +5,7 @@ python -m benchmarks.memory
 
 from __future__ import annotations
 
-import argparse
 import json
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path

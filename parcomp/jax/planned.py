@@ -156,21 +156,24 @@ class Planned:
             raise ParcompError(f"{message}; use all {jax.device_count()}, or list the devices")
 
     @cached_property
-    def _jitted(self) -> Any:
+    def _on_cpu(self) -> bool:
         self._check_devices()
+        assert isinstance(self.mesh, Mesh)
+        return self.mesh.devices.flat[0].platform == "cpu"
+
+    @cached_property
+    def _jitted(self) -> Any:
         options = self._compiler_options or {}
-        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
-        return self._jit(true_to_plan(options) if on_cpu else options)
+        return self._jit(true_to_plan(options) if self._on_cpu else options)
 
     @cached_property
     def _nested(self) -> Any:
         """JAX takes compiler options only from the outermost `jit`."""
-        self._check_devices()
         return self._jit(self._compiler_options)
 
     def _jit(self, compiler_options: dict[str, Any] | None) -> Any:
         names = self._axes.axis_names
-        body = device_function(self._function, names)
+        body = device_function(self._function, names, self._on_cpu)
 
         def per_device(*pieces: jax.Array) -> list[jax.Array]:
             collectives = Collectives(names, self._axes.size)

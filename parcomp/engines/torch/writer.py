@@ -21,7 +21,18 @@ from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import Spec
 
 _WIDTH = 100
-_RESERVED = ("mesh", "saved", "pieces", "step", "donating_step", "forward", "backward", "infer", "trip", "carried")
+_RESERVED = (
+    "mesh",
+    "saved",
+    "pieces",
+    "step",
+    "donating_step",
+    "forward",
+    "backward",
+    "infer",
+    "trip",
+    "carried",
+)
 _STRING = re.compile(r'"[^"]*"')
 _DOCSTRING = '''"""One rank's share of a program that parcomp planned for {devices} devices.
 

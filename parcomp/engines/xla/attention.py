@@ -45,7 +45,9 @@ def _over_blocks(
 
         def put(x: Array, part: Array) -> Array:
             part = part.astype(x.dtype)
-            return lax.dynamic_update_slice_in_dim(x, part, start, dim, allow_negative_indices=False)
+            return lax.dynamic_update_slice_in_dim(
+                x, part, start, dim, allow_negative_indices=False
+            )
 
         parts, terms = block(cut, start + jnp.arange(size))
         return list(map(put, state[0], parts)), list(map(lax.add, state[1], terms))

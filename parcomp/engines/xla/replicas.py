@@ -67,11 +67,11 @@ def _donate(main: Any, function: Function) -> None:
     main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
 
 
-def emit(lowered: ModuleOp, donate: bool = False) -> str:
+def emit(lowered: ModuleOp, *, donate: bool = False, on_cpu: bool = False) -> str:
     """A module whose `@main` takes and gives one device's shards, to be compiled as N replicas."""
     function = Function(lowered)
     mesh, same = AbstractMesh((function.devices,), (_AXIS,)), PartitionSpec()
-    body = jax.jit(device_function(function, (_AXIS,)), keep_unused=True)
+    body = jax.jit(device_function(function, (_AXIS,), on_cpu), keep_unused=True)
     mapped = jax.shard_map(body, mesh=mesh, in_specs=same, out_specs=same, check_vma=False)
     with jax.enable_x64(True):
         specs = map(spec_of, function.inputs)
@@ -121,14 +121,16 @@ class Executable:
         self.devices = local_devices(self.function.devices)
         sizes = [op.signature.spec.size * len(self.devices) for op in self.function.walk()]
         hasty = once and sum(sizes) <= _HASTY_ELEMENTS_AN_OP * len(sizes)
+        on_cpu = self.devices[0].platform == "cpu"
+        overrides = _EXACT_AND_PATIENT | (_HASTY if hasty else {})
         options = jax.extend.backend.get_compile_options(
             num_replicas=len(self.devices),
             num_partitions=1,
             device_assignment=np.array([[device.id] for device in self.devices]),
-            env_options_overrides=true_to_plan(_EXACT_AND_PATIENT | (_HASTY if hasty else {})),
+            env_options_overrides=true_to_plan(overrides) if on_cpu else overrides,
         )
         with jax.default_matmul_precision("highest"):
-            text = emit(lowered, donate)
+            text = emit(lowered, donate=donate, on_cpu=on_cpu)
         self._loaded = self.devices[0].client.compile_and_load(text, self.devices, options)
 
     def memory_analysis(self) -> Any:

@@ -13,6 +13,9 @@ from jax import Array, lax
 
 from parcomp.dialects.control import IndexOp, ScanOp
 from parcomp.dialects.dist import BarrierOp, DistOp, WaitOp
+from parcomp.dialects.nn.activations import GeluGradientOp
+from parcomp.dialects.nn.attention import AttentionBackwardOp, AttentionGradientOp
+from parcomp.dialects.nn.normalization import NormGradient
 from parcomp.engines.interpreter import with_last_uses
 from parcomp.engines.xla.attention import blockwise_kernel
 from parcomp.engines.xla.collectives import Collectives
@@ -20,10 +23,19 @@ from parcomp.engines.xla.ops import KERNELS, cast, zeros
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
-from parcomp.ir.op import Body, Signature
+from parcomp.ir.op import Body, Op, Signature
 from parcomp.ir.template import replay_decomposed
 from parcomp.passes.lowering.schedule import with_schedule
 from parcomp.sharding.spec import ITEMSIZE
+
+_REDOING_FORWARD_STEPS = (AttentionBackwardOp, AttentionGradientOp, GeluGradientOp, NormGradient)
+"""Gradient ops whose decompositions start like those of their forward ops."""
+
+
+def _is_narrow_product(op: Op) -> bool:
+    """XLA's CPU backend begins such an op by widening its operands to f32."""
+    is_product = op.declared_by == "rule" and op.signature.rule.flops > 0
+    return is_product and op.signature.operands[0].dtype in ("f16", "bf16")
 
 
 def _apply(collectives: Collectives, signature: Signature, operands: Sequence[Array]) -> Any:
@@ -43,8 +55,8 @@ def _apply(collectives: Collectives, signature: Signature, operands: Sequence[Ar
 
 
 class _Tracer:
-    def __init__(self, names: tuple[str, ...], devices: int) -> None:
-        self.names, self.devices = names, devices
+    def __init__(self, names: tuple[str, ...], devices: int, on_cpu: bool) -> None:
+        self.names, self.devices, self.on_cpu = names, devices, on_cpu
 
     def run(self, body: Body, arrays: Sequence[Array], trip: Any = None) -> list[Array]:
         # It caches the rank, which belongs to the trace of one body.
@@ -52,6 +64,9 @@ class _Tracer:
         values = dict(zip(body.inputs, arrays, strict=True))
         for op, finished in with_last_uses(body):
             operands = [values[operand] for operand in op.inputs]
+            if isinstance(op, _REDOING_FORWARD_STEPS) or (self.on_cpu and _is_narrow_product(op)):
+                # XLA would share those steps with another op, and keep their results in between.
+                operands = lax.optimization_barrier(operands)
             results: Sequence[Array]
             if isinstance(op, ScanOp):
                 results = self._scan(op, operands)
@@ -81,7 +96,9 @@ class _Tracer:
         return [*final, *stacked]
 
 
-def device_function(function: Function, names: tuple[str, ...]) -> Callable[..., list[Array]]:
+def device_function(
+    function: Function, names: tuple[str, ...], on_cpu: bool
+) -> Callable[..., list[Array]]:
     """What to give `shard_map` on a mesh with the axes `names`, with `check_vma=False`."""
     function = with_schedule(function.module)
     specs = [*map(spec_of, function.inputs)]
@@ -90,6 +107,6 @@ def device_function(function: Function, names: tuple[str, ...]) -> Callable[...,
 
     def per_device(*arrays: Array) -> list[Array]:
         with jax.enable_x64(True) if wide else nullcontext():
-            return _Tracer(names, function.devices).run(function, arrays)
+            return _Tracer(names, function.devices, on_cpu).run(function, arrays)
 
     return per_device
