@@ -181,6 +181,24 @@ def test_collectives(dtype):
     }
 
 
+def test_all_to_all_of_parts_that_xla_would_lay_out_differently():
+    """The first part is a transpose and the others are constants, as when padding is added."""
+    batch, xs = Batch(3), np.random.default_rng(0).random((3, 2, 3, 1, 8))
+    b, x = batch.b, batch.input(*xs)
+    padded = b.concat(b.transpose(x, perm=(2, 1, 3, 0)), b.full((2, 3, 8, 2), 0, "f64"), dim=0)
+    module = batch.module([b.dist_all_to_all(padded, over=(Axis(3, 1),), gather=3, split=0)])
+    ((first, *others),) = xla.run(module, batch.pieces)
+    np.testing.assert_array_equal(first, np.concatenate([x.transpose(2, 1, 3, 0) for x in xs], 3))
+    assert not np.any(others)
+
+
+def test_all_to_all_between_any_two_dims():
+    batch, over = Batch(3), (Axis(3, 1),)
+    x = batch.input(*np.random.default_rng(0).random((3, 3, 6, 9)))
+    pairs = itertools.permutations(range(3), 2)
+    batch.check([batch.b.dist_all_to_all(x, over=over, gather=g, split=s) for g, s in pairs])
+
+
 def test_exchange_between_uneven_strided_and_crossed_layouts():
     whole, batch = np.arange(60.0).reshape(5, 12), Batch(6)
     layouts = [

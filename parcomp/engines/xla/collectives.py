@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property, partial
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -54,8 +55,17 @@ class Collectives:
         return reduced(self.all_to_all(x[None], over=over, gather=0, split=dim + 1), reduce, (0,))
 
     def all_to_all(self, x: Array, *, over: Axes, gather: int, split: int) -> Array:
-        among = self._among(over)
-        return lax.all_to_all(x, split_axis=split, concat_axis=gather, tiled=True, **among)
+        """The parts travel flat. XLA's CPU backend lays out each part by itself, and then refuses
+        parts whose dims it has put in different orders."""
+        devices, before, after = count(over), x.shape[:split], x.shape[split + 1 :]
+        length = x.shape[split] // devices
+        parts = jnp.moveaxis(x.reshape(*before, devices, length, *after), split, 0)
+        flat = lax.all_to_all(
+            parts.ravel(), split_axis=0, concat_axis=0, tiled=True, **self._among(over)
+        )
+        shape = [*before, length, *after]
+        shape[gather] *= devices
+        return jnp.moveaxis(flat.reshape(parts.shape), 0, gather).reshape(shape)
 
     def permute(self, x: Array, **attrs: Any) -> Array:
         senders = PermuteOp.senders(self.devices, **attrs)
