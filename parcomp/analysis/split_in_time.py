@@ -19,7 +19,7 @@ from parcomp.dialects.nn.sources import is_zero
 from parcomp.ir.op import Op
 from parcomp.sharding.layout import Axis, Layout, canonical
 from parcomp.sharding.rule import Placement
-from parcomp.sharding.spec import ITEMSIZE
+from parcomp.sharding.spec import FLOATS, ITEMSIZE
 
 
 class Read(NamedTuple):
@@ -102,12 +102,17 @@ class TimeSplit:
         return rule.layouts(rule.replicated)
 
     def _split(self, node: int, groups: FactorGroups, indices: Container[Index]) -> None:
-        """Splits the first factor that counts the index, if the rule allows that."""
+        """Splits the first factor that counts the index, if the rule allows that.
+
+        Devices can communicate within an op, to fetch a window's halo or to finish the sum inside
+        a softmax. Trips cannot, so such a factor stays whole.
+        """
         rule = self.graph.signatures[node].rule
-        windows = [halo.factor for halo in rule.halos.values()]
+        mixed = [halo.factor for halo in rule.halos.values()]
+        mixed += [rule.factors[position] for position in rule.inner]
         for position, (factor, group) in enumerate(zip(rule.factors, groups.of_node[node])):
             for start, end, index in groups.spans(group):
-                if index not in indices or factor in windows:
+                if index not in indices or factor in mixed:
                     continue
                 if start > 1 and (end // start) % self.trips:
                     continue  # Only a leading sub-factor can be padded.
@@ -182,9 +187,11 @@ class TimeSplit:
     def _pass_terms(self, node: int) -> bool:
         """Lets an op that takes a term give one, if it is linear in that operand."""
         op, terms = self.graph.op(node), list(map(self._is_term, self.graph.operands[node]))
+        # Dividing integers would round each term.
+        divides = isinstance(op, DivOp) and self.graph.spec(node).dtype in FLOATS
         if self.graph.signatures[node].rule.linear:
             self._keep_pending(node)
-        elif isinstance(op, MulOp | DivOp) and terms == [True, False]:
+        elif (isinstance(op, MulOp) or divides) and terms == [True, False]:
             self._keep_pending(node, factor_slots=[1])
         elif isinstance(op, MulOp) and terms == [False, True]:
             self._keep_pending(node, factor_slots=[0])

@@ -12,6 +12,8 @@ from tests.search.test_timed import slow
 from tests.torch.ranks import run_on_ranks
 
 pytest.importorskip("jax")
+import jax
+
 from tests.memory.steps import LOSSES, assert_right, imported
 
 
@@ -77,6 +79,33 @@ def test_means_of_unequal_parts_are_not_averaged():
     assert program.run(
         [np.array([[4.0, 9, 9], [1, 1, 1]]), np.array([[1.0, 0, 0], [1, 1, 1]])]
     ) == [7 / 4]
+
+
+@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "layer_norm", "rms_norm"])
+def test_an_op_that_normalises_over_the_batch_sees_all_of_it(name, count):
+    whole = {
+        "softmax": lambda x: jax.nn.softmax(x, 0),
+        "log_softmax": lambda x: jax.nn.log_softmax(x, 0),
+        "layer_norm": lambda x: (x - x.mean(0)) / (x.var(0) + 1e-5) ** 0.5,
+        "rms_norm": lambda x: x / ((x * x).mean(0) + 1e-5) ** 0.5,
+    }[name]
+    over_batch = {"axes": (0,)} if "norm" in name else {"dim": 0}
+    module = nn.trace(lambda x: getattr(nn, name)(x + x, **over_batch), nn.Batch((6, 4)))
+    options = {"micro_batches": count, "objectives": parcomp.Objective(loss=None, wrt=("x",))}
+    x, cotangent = np.random.default_rng(0).standard_normal((2, 6, 4), np.float32)
+    y, pull_back = jax.vjp(lambda x: whole(x + x), x)
+    results = parcomp.parallelize(module, devices=2, **options).run([x, cotangent])
+    np.testing.assert_allclose(results, [y, *pull_back(cotangent)], atol=1e-5)
+
+
+def test_a_count_in_a_scan_is_finished_before_it_is_divided():
+    def step(x):
+        return jax.lax.scan(lambda h, _: (h - 1, jax.lax.div((h > 0).sum(), 4)), x, length=40)[1]
+
+    x = np.full((6, 1), 40, np.float32)
+    program = parcomp.parallelize(parcomp.from_jax(step, x), devices=1, micro_batches=2)
+    assert program.run([x])[0].tolist() == step(x).tolist() == [1] * 40
 
 
 @pytest.mark.parametrize(("dtype", "big"), [("f16", 60000.0), ("bf16", 256.0)])
