@@ -5,14 +5,17 @@ python -m benchmarks.memory
 
 from __future__ import annotations
 
+import argparse
 import json
+import statistics
 import tempfile
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import parcomp
-from benchmarks.memory_engines import torch_peak, xla_peak
+from benchmarks.memory_engines import one_rank_of, torch_peak, torch_step, xla_peak
 from benchmarks.networks import Transformer
 
 TOLERANCE = 0.25
@@ -88,3 +91,85 @@ CASES = {
     "JAX, micro-batches": imported(4, 64, {"micro_batches": 4}),
     "JAX, scan, tight": imported(32, 32, {"memory_limit": "45MB"}, scan=True, checkpoint=True),
 }
+SCANNED_LAYERS, SCANNED_BATCH = 32, 32
+MOST_COMPILE_RATIO, MOST_MEMORY_RATIO = 2.0, 1.25
+RECOMPUTED = Transformer(8, 256, 4, 768, 512, 128, gated=True, key_heads=2, dtype="f32")
+RECOMPUTED_BATCH, TIMED_STEPS = 16, 9
+MB = 1e6
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_head(*titles: str) -> None:
+    print()
+    print_row(*titles)
+    print("|" + "---|" * len(titles))
+
+
+def peaks() -> bool:
+    """Each plan's peak beside each engine's."""
+    print_head("Step", "Plan MB", *(f"{name} over plan" for name in ENGINES))
+    ratios = []
+    for name, case in CASES.items():
+        program = case.program()
+        planned = program.plan.peak_memory
+        ratios.append([measure(program) / planned for measure in ENGINES.values()])
+        print_row(name, f"{planned / MB:.1f}", *(f"{ratio:.2f}" for ratio in ratios[-1]))
+    print_row("Mean", "", *(f"{statistics.mean(column):.2f}" for column in zip(*ratios)))
+    return all(abs(ratio - 1) <= TOLERANCE for row in ratios for ratio in row)
+
+
+def scan() -> bool:
+    """XLA's compile time and memory for scanned, checkpointed layers, beside `jax.jit`."""
+    from benchmarks.memory_jax import Llama, beside_jit
+
+    model = Llama(SCANNED_LAYERS, SCANNED_BATCH, scan=True, checkpoint=True)
+    ours, theirs = beside_jit(model, CLUSTER, DEVICES)
+    time_ratio = ours.cpu_seconds / theirs.cpu_seconds
+    memory_ratio = ours.peak_bytes / theirs.peak_bytes
+    print_head("Program", "Compile, CPU s", "Memory MB")
+    for name, compiled in (("parcomp", ours), ("`jax.jit`, data parallel", theirs)):
+        print_row(name, f"{compiled.cpu_seconds:.2f}", f"{compiled.peak_bytes / MB:.1f}")
+    print_row("Ratio", f"{time_ratio:.2f}", f"{memory_ratio:.2f}")
+    return time_ratio <= MOST_COMPILE_RATIO and memory_ratio <= MOST_MEMORY_RATIO
+
+
+def recomputation() -> bool:
+    """Whole layers beside the search's choice under the same memory, on one torch rank."""
+
+    def planned(**options: Any) -> parcomp.Program:
+        alone = {"cluster": "a100:1x1", "micro_batches": 1}
+        return built(RECOMPUTED, RECOMPUTED_BATCH, **alone, **options).program()
+
+    full = planned(recompute="full")
+    programs = {"full": full, "auto": planned(memory_limit=full.plan.peak_memory)}
+    seconds: dict[str, list[float]] = {name: [] for name in programs}
+    with one_rank_of(1):
+        steps = {name: torch_step(program) for name, program in programs.items()}
+        for _ in range(TIMED_STEPS):
+            for name, step in steps.items():
+                seconds[name].append(timeit.timeit(step, number=1))
+    measured = {name: statistics.median(times) for name, times in seconds.items()}
+    modelled = {name: program.plan.step_seconds for name, program in programs.items()}
+    print_head("`--recompute`", "Plan MB", "Torch MB", "Modelled ms", "Measured ms")
+    for name, program in programs.items():
+        held = (f"{size / MB:.1f}" for size in (program.plan.peak_memory, torch_peak(program)))
+        print_row(name, *held, f"{modelled[name] * 1e3:.3f}", f"{measured[name] * 1e3:.0f}")
+    return modelled["auto"] < modelled["full"] and measured["auto"] < measured["full"]
+
+
+def main() -> int:
+    tables = {table.__name__: table for table in (peaks, scan, recomputation)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=tables, help="one table instead of all")
+    only = parser.parse_args().only
+    missed = [name for name, table in tables.items() if only in (None, name) and not table()]
+    if missed:
+        print(f"\nmissed a target in: {', '.join(missed)}")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -45,7 +45,7 @@ def one_rank_of(devices: int) -> Iterator[None]:
         output.zero_()
         return _Work((output, *others))
 
-    dist.init_process_group("fake", store=FakeStore(), rank=RANK, world_size=devices)
+    dist.init_process_group("fake", store=FakeStore(), rank=min(RANK, devices - 1), world_size=devices)
     try:
         with mock.patch.multiple(dist, **dict.fromkeys(_COLLECTIVES, collective)):
             yield
