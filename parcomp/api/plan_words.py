@@ -15,7 +15,7 @@ from parcomp.sharding.layout import Layout, count
 
 _NOTABLE_SHARE = 0.05
 """A smaller share of the arithmetic or of the bytes is not worth a clause."""
-_MOST_NAMED = 3
+_MOST_NAMED = 4
 _PARALLELISM = {
     "data": "data parallel",
     "tensor": "tensor parallel",

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from parcomp.api.plan import Collective, Plan
 from parcomp.api.plan_rows import Unit
 from parcomp.sharding.spec import Dims
 from parcomp.support.units import show_bytes, show_seconds
+
+_TINY_SHARE = 0.002
+"""A row that costs less than this share of all is left out of a folded table."""
 
 
 class Wording(NamedTuple):
@@ -52,6 +55,13 @@ def place_text(place: str | None) -> str:
 def reason_text(plan: Plan, collective: Collective) -> str:
     """With the value that a loop's port passes on in place of the port."""
     return " ".join(plan.rows.ports.get(word, word) for word in collective.reason.split(" "))
+
+
+def heaviest(weights: Sequence[float], most: int) -> list[int]:
+    """The positions of the rows that a folded table keeps, rising."""
+    ranked = sorted(range(len(weights)), key=lambda position: -weights[position])[:most]
+    least = _TINY_SHARE * sum(weights)
+    return sorted(position for position in ranked if weights[position] >= least) or ranked[:1]
 
 
 def collective_families(plan: Plan) -> list[list[Collective]]:

@@ -169,9 +169,9 @@ def _op_cells(op: OpRow, devices: int) -> tuple[str, str]:
 def _modules(plan: Plan) -> str:
     """The most expensive ones, in the order of the program."""
     modules, show = plan.rows.modules, WORDING[plan.rows.cost_unit].show
-    ranked = sorted(range(len(modules)), key=lambda position: -modules[position].cost)
+    shown = facts.heaviest([module.cost for module in modules], _MOST_MODULES)
     rows = []
-    for name, times, main, cost in (modules[n] for n in sorted(ranked[:_MOST_MODULES])):
+    for name, times, main, cost in (modules[n] for n in shown):
         op = main._replace(name=repeated(name, times))
         rows.append((*_op_cells(op, plan.devices), show(cost)))
     return _table(("module", "its main op", "a step"), ("name", "", "number"), rows)

@@ -17,8 +17,6 @@ _LONGEST_OP_TABLE, _LONGEST_COLLECTIVE_TABLE = 60, 20
 """A table with more rows is folded."""
 _MOST_MODULES, _MOST_COLLECTIVES, _MOST_TENSORS = 24, 8, 10
 """With these, the text for a large model takes about two screens."""
-_TINY_SHARE = 0.002
-"""A row that costs less than this share of all is left out of a folded table."""
 _MOST_OPERANDS = 6
 _WIDEST_COLUMN = 56
 """A longer cell pushes the rest of its own row aside, and no other."""
@@ -33,13 +31,6 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], right: str) -> 
         "  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths)).rstrip()
         for line in lines
     ]
-
-
-def _heaviest(weights: Sequence[float], most: int) -> list[int]:
-    """The positions of the rows that a folded table keeps, rising."""
-    ranked = sorted(range(len(weights)), key=lambda position: -weights[position])[:most]
-    least = _TINY_SHARE * sum(weights)
-    return sorted(position for position in ranked if weights[position] >= least) or ranked[:1]
 
 
 def _left_out(rows: int, total: str) -> str:
@@ -121,7 +112,7 @@ def _op_cells(op: OpRow) -> tuple[str, str, str]:
 def _modules(plan: Plan) -> list[str]:
     modules, show = plan.rows.modules, WORDING[plan.rows.cost_unit].show
     total = sum(module.cost for module in modules) or 1
-    shown = [modules[n] for n in _heaviest([module.cost for module in modules], _MOST_MODULES)]
+    shown = [modules[n] for n in facts.heaviest([module.cost for module in modules], _MOST_MODULES)]
     rows = []
     for name, times, main, cost in shown:
         kind, strategy, _ = _op_cells(main)
@@ -152,7 +143,7 @@ def _collectives(plan: Plan, fold: bool) -> list[str]:
         return _table(header, map(cells, plan.collectives), "bytes,group")
     families = facts.collective_families(plan)
     sent = [sum(collective.bytes_sent for collective in family) for family in families]
-    shown, rows = _heaviest(sent, _MOST_COLLECTIVES), []
+    shown, rows = facts.heaviest(sent, _MOST_COLLECTIVES), []
     for family in (families[n] for n in shown):
         *figures, reason = cells(family[0])
         runs = sum(collective.runs for collective in family)
