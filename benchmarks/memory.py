@@ -1,6 +1,6 @@
 """A plan's peak memory beside what each engine takes. Exits with 1 if a target is missed.
 
-python -m benchmarks.memory
+python benchmarks/memory.py
 """
 
 from __future__ import annotations
@@ -14,9 +14,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from memory_engines import one_rank_of, torch_peak, torch_step, xla_peak
+from networks import Transformer
+
 import parcomp
-from benchmarks.memory_engines import one_rank_of, torch_peak, torch_step, xla_peak
-from benchmarks.networks import Transformer
 
 TOLERANCE = 0.25
 CLUSTER, DEVICES = "a100:1x8", 8
@@ -37,7 +38,7 @@ def built(network: Transformer, batch: int, **options: Any) -> Case:
 
 def imported(layers: int, batch: int, options: dict[str, Any] | None = None, **fields: Any) -> Case:
     def build() -> Any:
-        from benchmarks.memory_jax import Llama
+        from memory_jax import Llama
 
         return Llama(layers, batch, **fields).build()
 
@@ -123,7 +124,7 @@ def peaks() -> bool:
 
 def scan() -> bool:
     """XLA's compile time and memory for scanned, checkpointed layers, beside `jax.jit`."""
-    from benchmarks.memory_jax import Llama, beside_jit
+    from memory_jax import Llama, beside_jit
 
     model = Llama(SCANNED_LAYERS, SCANNED_BATCH, scan=True, checkpoint=True)
     ours, theirs = beside_jit(model, CLUSTER, DEVICES)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -45,7 +46,9 @@ def one_rank_of(devices: int) -> Iterator[None]:
         output.zero_()
         return _Work((output, *others))
 
-    dist.init_process_group("fake", store=FakeStore(), rank=min(RANK, devices - 1), world_size=devices)
+    dist.init_process_group(
+        "fake", store=FakeStore(), rank=min(RANK, devices - 1), world_size=devices
+    )
     try:
         with mock.patch.multiple(dist, **dict.fromkeys(_COLLECTIVES, collective)):
             yield
@@ -78,6 +81,7 @@ def torch_step(program: parcomp.Program) -> Callable[[], None]:
 
 def torch_peak(program: parcomp.Program) -> int:
     """The most that torch's allocator has handed out at once, inside kernels too."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would log each start and stop.
     from torch.profiler import ProfilerActivity, profile
 
     with one_rank_of(program.devices):

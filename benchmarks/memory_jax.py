@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from memory_engines import compiled_bytes
 
 import parcomp.jax
-from benchmarks.memory_engines import compiled_bytes
 from parcomp.engines.xla.replicas import local_devices
 
 
