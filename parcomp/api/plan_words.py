@@ -141,6 +141,13 @@ def _state(kinds: TensorKinds) -> Iterator[str]:
         yield gathering
 
 
+def _costly_reasons(graph: Graph) -> list[str]:
+    """Why further loops run. A loop without products, as one that counts labels, costs little."""
+    heavy = set(products(graph))
+    costly = (loop.op for loop in graph.loops if not heavy.isdisjoint(loop.body))
+    return [reason for op in costly if (reason := op.attribute("reason"))]
+
+
 def _micro_batches(kinds: TensorKinds) -> Iterator[str]:
     graph = kinds.graph
     trips = graph.function.setting(MICRO_BATCHES, 1)
@@ -153,8 +160,7 @@ def _micro_batches(kinds: TensorKinds) -> Iterator[str]:
             yield f"{trips} micro-batches of {rows}"
     elif trips > 1:
         yield f"{trips} micro-batches"
-    reasons = [reason for loop in graph.loops if (reason := loop.op.attribute("reason"))]
-    if reasons:
+    if reasons := _costly_reasons(graph):
         named = [reason.removeprefix("later ops need all of ") for reason in reasons]
         if len(named) > _MOST_NAMED:
             named[_MOST_NAMED:] = [f"{len(named) - _MOST_NAMED} more"]
@@ -174,11 +180,15 @@ def _recomputed(graph: Graph, names: ModuleNames) -> Iterator[str]:
         family = pattern_of(module) if module else graph.op(node).name.partition(".")[2]
         modules.setdefault(family, {})[module or graph.name(node)] = None
         sizes[family] += graph.spec(node).nbytes * graph.trips[node]
+    replayed_products = {names.module(n) for n in replays if graph.signatures[n].rule.flops}
+    kept_products = {names.module(node) for node in products(graph)} - replayed_products
     parts = []
     for family, _ in sizes.most_common(_MOST_NAMED):
         members = list(modules[family])
         name = folded(members) if pattern_of(members[0]) == family else family
         short = name.rpartition("*.")[2]
+        if members[0] in kept_products:
+            short = f"part of {short}"
         parts.append(f"{short} x{len(members)}" if len(members) > 1 else short)
     if len(sizes) > _MOST_NAMED:
         parts.append(f"{len(sizes) - _MOST_NAMED} more")

@@ -149,7 +149,7 @@ def _collectives(plan: Plan, fold: bool) -> list[str]:
         runs = sum(collective.runs for collective in family)
         what = reason.partition(": ")[2]
         rows.append((f"{runs:,}", *figures, what.rpartition(" to ")[0] or what))
-    table = _table(("runs", *header[:-1], "the first moves"), rows, "runs,bytes,group")
+    table = _table(("runs", *header[:-1], "for example"), rows, "runs,bytes,group")
     rest = show_bytes(round(sum(sent) - sum(sent[n] for n in shown)))
     return [*table, _left_out(len(families) - len(shown), f"{rest} sent")]
 

@@ -67,6 +67,26 @@ def test_replays_are_named_by_module_and_are_no_part_of_mfu():
     assert "; fc x2 recomputed (18.2% more arithmetic)" in plan.summary
 
 
+def test_a_module_whose_products_are_kept_is_recomputed_in_part():
+    b = parcomp.Builder()
+    x, weight = b.input(Spec((8, 64), "f32")), b.input(Spec((64, 64), "f32"))
+    y = b.tanh(b.matmul(x, weight, name="net.matmul"), name="net.tanh", recompute=True)
+    arguments = [Argument("x", batch_dim=0), Argument("net.weight", "parameter")]
+    module = parcomp.build(b, arguments, [b.reduce_mean(b.mul(y, y), axes=(0, 1))])
+    assert "; part of net recomputed" in planned(module, cluster="h100:1x2", train=True).summary
+
+
+def test_a_loop_that_only_counts_labels_is_not_named():
+    b = parcomp.Builder()
+    x, mask, weight = (b.input(Spec((64, 64), "f32")) for _ in range(3))
+    total, count = (b.reduce_sum(t, axes=(0, 1)) for t in (b.mul(b.matmul(x, weight), mask), mask))
+    arguments = [Argument("x", batch_dim=0), Argument("mask"), Argument("weight", "parameter")]
+    module = parcomp.build(b, arguments, [b.div(total, count)])
+    program = parcomp.parallelize(module, cluster="h100:1x2", train=True, micro_batches=2)
+    assert sum(op.name == "control.scan" for op in Function(program.lowered).ops) == 2
+    assert "further" not in program.plan.summary
+
+
 def test_a_plan_file_gives_the_same_mfu(tmp_path):
     first = call(f"parcomp plan {MLP} --cluster h100:1x2 --train --json -o {tmp_path}/p.json").json
     again = call(f"parcomp plan {MLP} --train --json --plan {tmp_path}/p.json").json

@@ -46,8 +46,8 @@ As a library, on every rank:
     results = step(mesh, *[piece.to(mesh.device) for piece in pieces])
     wholes = [unshard(piece, split) for piece, split in zip(results, RESULTS)]
 
-`donating_step(mesh, pieces)` is the same step. It empties the list, and so frees the old weights and
-state as it goes, unless you hold them elsewhere. The plan's peak memory assumes that.
+`donating_step(mesh, pieces)` is the same step. It empties the list, and so frees the old weights
+and state as it goes, unless you hold them elsewhere. The plan's peak memory assumes that.
 
 An axis "4:2" puts a rank at `rank // 2 % 4`. A `Split` names the axes that cut each dim, and
 `mesh["4:2"]` is the group of ranks that differ only on that axis.

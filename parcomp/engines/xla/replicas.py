@@ -113,7 +113,7 @@ def local_devices(count: int) -> list[Any]:
 class Executable:
     """A compiled program on local devices. `place` its arguments once, and call it often.
 
-    With `donate`, a call consumes the arguments that its results update, as a plan's memory assumes.
+    With `donate`, a call consumes the arguments that its results update, as a plan's peak assumes.
     """
 
     def __init__(self, lowered: ModuleOp, once: bool = False, donate: bool = False) -> None:
