@@ -26,6 +26,17 @@ def test_examples_run(page, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_the_readmes_first_example_gives_its_figures(monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.chdir(ROOT)
+    command, shown = re.search(r"(?s)\$ (.*?)\n(.*?)```", (ROOT / "README.md").read_text()).groups()
+    done = call(command)
+    assert done.code == 0 and done.out.splitlines()[:2] == shown.splitlines()[:2]
+    for figure in (r"([\d,]+) a device \(modelled", r"MFU +([\d.]+)%", r"(\d+) micro-batches"):
+        now, then = (re.search(figure, text)[1].replace(",", "") for text in (done.out, shown))
+        assert float(now) == pytest.approx(float(then), rel=0.03)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(ROOT / page)):
