@@ -152,6 +152,37 @@ def test_the_least_f32_of_a_mask_stays_finite():
     assert result.dtype == np.float32 and (result == 0.5).all()
 
 
+FINE_VALUES = {
+    "positions times frequencies": lambda m, p: (p[:, None].float() @ m.fixed[:1]).cos(),
+    "a product of constants": lambda m, p: (m.fixed.T[:, :2] @ m.fixed[:2] * 999).cos(),
+    "a noise schedule": lambda m, p: (1 - m.fixed[p % 4]).rsqrt(),
+    "a moving average": lambda m, p: m.fixed.copy_(m.fixed + m.fc(p.cos().diag()).detach() / 999),
+}
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16"])
+@pytest.mark.parametrize("name", FINE_VALUES)
+def test_values_that_bf16_would_destroy_stay_in_f32(name, precision):
+    torch = pytest.importorskip("torch")
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = torch.nn.Linear(4, 4)
+            self.register_buffer("fixed", torch.linspace(0.9999, 0.9, 16).view(4, 4))
+
+        def forward(self, p):
+            return self.fc(FINE_VALUES[name](self, p))
+
+    torch.manual_seed(0)
+    model, p = Model(), torch.arange(4) * 2001
+    program = parcomp.parallelize(parcomp.from_torch(model, (p,)), devices=1, precision=precision)
+    result, *buffers = program.run({"p": p.numpy()})
+    assert_close(result, model(p).detach(), 0.02)
+    for buffer in buffers:
+        np.testing.assert_allclose(buffer, model.fixed, atol=2e-5)
+
+
 def test_the_front_end_trains_and_keeps_running_statistics():
     class Normed(Mlp):
         def __init__(self):

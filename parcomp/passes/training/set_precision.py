@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -48,14 +48,36 @@ def require_weights_kept(function: Function, precision: str | None) -> None:
             )
 
 
-def from_data(function: Function) -> set[Value]:
-    """The values that depend on the step's data, and not just on weights and constants."""
-    arguments = zip(function.inputs, function.arguments)
-    values = {value for value, argument in arguments if argument.role in ("data", "batch")}
-    for op in function.ops:
+def _reached(starts: Iterable[Value], ops: Iterable[Op]) -> set[Value]:
+    values = set(starts)
+    for op in ops:
         if not values.isdisjoint(op.inputs):
             values.update(op.results)
     return values
+
+
+def _from_role(function: Function, *roles: str) -> set[Value]:
+    arguments = zip(function.inputs, function.arguments)
+    return _reached((x for x, argument in arguments if argument.role in roles), function.ops)
+
+
+def from_data(function: Function) -> set[Value]:
+    """The values that depend on the step's data, and not just on weights and constants."""
+    return _from_role(function, "data", "batch")
+
+
+def _advancing_buffers(function: Function) -> set[Value]:
+    """The values between a buffer and its next value, as in a moving average, products apart."""
+    results = zip(function.outputs, function.results)
+    buffers = {
+        x: function.inputs[result.updates] for x, result in results if result.updates is not None
+    }
+    ops = [op for op in function.ops if not op.signature.rule.flops]
+    before = set(buffers)
+    for op in reversed(ops):
+        if not before.isdisjoint(op.results):
+            before.update(op.inputs)
+    return before & _reached(buffers.values(), ops)
 
 
 def _before_products(function: Function) -> set[Value]:
@@ -65,6 +87,10 @@ def _before_products(function: Function) -> set[Value]:
         if op.signature.rule.flops or not values.isdisjoint(op.results):
             values.update(op.inputs)
     return values
+
+
+def _is_outer_product(op: Op) -> bool:
+    return op.signature.rule.flops == 2 * op.signature.spec.size
 
 
 def _is_float(value: Value) -> bool:
@@ -102,6 +128,8 @@ class _Retyper:
         }
         self.taken = {*self.names.values(), *(op.label for op in function.ops)}
         self.from_data, self.before_products = from_data(function), _before_products(function)
+        self.from_weights = _from_role(function, "parameter")
+        self.advancing_buffers = _advancing_buffers(function)
 
     def dtype(self, old: Value) -> DType:
         return spec_of(self.values[old]).dtype
@@ -124,6 +152,9 @@ class _Retyper:
             )
         return self.casts[old, dtype]
 
+    def _is_weight(self, value: Value) -> bool:
+        return value in self.from_weights and value not in self.from_data
+
     def _compute_dtype(self, op: Op) -> DType:
         if self.precision == "f32":
             return "f32"
@@ -132,13 +163,18 @@ class _Retyper:
         if not any(map(_is_float, op.results)):
             # Rounding an operand could change the outcome of a comparison.
             return "bf16" if narrow and all(narrow) else "f32"
-        if op.result not in self.from_data and self.precision == "bf16-mixed":
+        has_weights = op.result in self.from_weights
+        if op.result not in self.from_data and not (has_weights and self.precision == "bf16"):
             return "f32"
-        if op.signature.rule.flops:
+        # Positions times frequencies are such an outer product, and bf16 cannot count past 256.
+        if op.signature.rule.flops and (has_weights or not _is_outer_product(op)):
             return "bf16"
+        if op.result in self.advancing_buffers:
+            return "f32"  # A small step would be rounded away.
         if self.before_products.isdisjoint(op.results) or isinstance(op, _ACCUMULATING):
             return "f32"
-        embeds = isinstance(op, GatherOp) and op.inputs[0] not in self.from_data
+        # A fixed table, such as a noise schedule, may hold values that bf16 cannot tell apart.
+        embeds = isinstance(op, GatherOp) and self._is_weight(op.inputs[0])
         return "bf16" if embeds or any(narrow) else "f32"
 
     def _operand_dtypes(self, op: Op, dtype: DType) -> Sequence[DType]:
@@ -195,7 +231,8 @@ class SetPrecisionPass(Pass):
 
     `f32` makes all of them f32. Under `bf16-mixed` the weights are f32 and each is cast once, as
     `%w$bf16`. Products and embeddings run in bf16, and so does each op that takes a bf16 value.
-    Sums, all that follows the last product, and all that the data do not reach stay in f32.
+    Sums, updates of buffers, all that follows the last product, and all that the data do not
+    reach stay in f32.
     `autodiff` then gives each cast weight an f32 gradient. `bf16` stores the weights in bf16 too.
 
     Other arguments, results that are no scalars, and a user's own ops keep their dtypes. Loops
