@@ -87,6 +87,12 @@ def test_copied_layers_give_the_module_of_a_full_export(name, changes, tmp_path,
     assert quick == parcomp.to_text(load_config(tmp_path, name, **changes), locations=True)
 
 
+def test_a_config_with_checkpoints_keeps_only_what_passes_between_layers(tmp_path):
+    ops = Function(load_config(tmp_path, "llama", gradient_checkpointing=True)).ops
+    kept = [op.label for op in ops if ".layers." in op.label and not op.attribute("recompute")]
+    assert kept == [f"model.layers.{layer}.add_1" for layer in range(3)]
+
+
 def test_a_loss_that_reaches_into_the_layers_sees_them_all(tmp_path):
     changes = {"output_router_logits": True, "router_aux_loss_coef": 1.0, "num_hidden_layers": 2}
     assert_matches_eager(load_config(tmp_path, "mixtral", **changes), eager("mixtral", **changes))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -32,14 +32,15 @@ _SAVING = (True, _Policy.MUST_SAVE, _Policy.PREFER_SAVE)
 class Checkpointed(NamedTuple):
     """Where a node stands in a checkpoint."""
 
-    region: int
+    region: Hashable
     saved: bool
     """Whether a selective checkpoint's policy keeps its result."""
 
 
 def checkpoint_of(node: Node) -> Checkpointed | None:
     custom = node.meta.get("custom") or {}
-    return Checkpointed(custom[_REGION], _SAVED in custom) if _REGION in custom else None
+    region = custom.get(_REGION)
+    return None if region is None else Checkpointed(region, _SAVED in custom)
 
 
 def _note(node: Node, key: str, value: Any) -> None:
@@ -56,6 +57,11 @@ def in_region(graph: Graph, region: int) -> Iterator[None]:
     yield
     for node in itertools.islice(reversed(graph.nodes), len(graph.nodes) - before):
         _note(node, _REGION, region)
+
+
+def move_to_region(node: Node, region: Hashable | None) -> None:
+    """None takes it out of any."""
+    _note(node, _REGION, region)
 
 
 def _traced_graph() -> Graph:
@@ -134,7 +140,7 @@ class Recorder:
 def mark_recomputed(checkpointed: Mapping[Op, Checkpointed], outputs: Sequence[Value]) -> None:
     """Marks the ops whose results stay inside their checkpoint. The others count as saved."""
     returned = set(outputs)
-    regions: dict[Any, int] = {op: place.region for op, place in checkpointed.items()}
+    regions: dict[Any, Hashable] = {op: place.region for op, place in checkpointed.items()}
     for op, (region, saved) in checkpointed.items():
         if saved or op.parent is None or not op.inputs or not returned.isdisjoint(op.results):
             continue

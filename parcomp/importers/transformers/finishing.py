@@ -79,7 +79,10 @@ def finish(module: ModuleOp, starts: Mapping[str, StartingValue]) -> None:
         # The ops are named anew below, so each goes back to its module's path.
         op.set_attribute("name", op.label.rpartition(".")[0] or None)
         if norm := _rms_norm(op):
-            values[op.result] = b.rms_norm(values[norm[0]], **norm[1], name=op.label or None)
+            x, attrs = norm
+            values[op.result] = b.rms_norm(
+                values[x], **attrs, name=op.label or None, recompute=op.attribute("recompute")
+            )
         else:
             values[op.result] = b.emit(op.signature, [values[x] for x in op.inputs], op.attributes)
     outputs = [values[output] for output in function.outputs]

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +23,7 @@ from torch.fx import Graph, Node
 from torch.nn import Module
 from torch.utils import _pytree as pytree
 
+from parcomp.importers.torch.checkpoints import checkpoint_of, move_to_region
 from parcomp.importers.torch.ops.table import aten
 from parcomp.importers.torch.sources import module_path
 
@@ -188,6 +189,8 @@ class _Body:
     inputs: list[Node]
     nodes: list[Node]
     outputs: list[Node]
+    is_checkpointed: bool
+    """Whether a checkpoint was around the whole call."""
 
 
 def _body(mark: Node) -> _Body:
@@ -204,7 +207,7 @@ def _body(mark: Node) -> _Body:
                 raise EntangledLayers
             inside.add(node)
             pending += node.all_input_nodes
-    return _Body(path, inputs, sorted(inside), outputs)
+    return _Body(path, inputs, sorted(inside), outputs, checkpoint_of(mark) is not None)
 
 
 def _is_mark(node: Node) -> bool:
@@ -231,6 +234,14 @@ def _check_sealed(graph: Graph, marks: list[Node]) -> None:
                 raise EntangledLayers
 
 
+def _region_of_copy(node: Node, body: _Body, mark: Node) -> Hashable | None:
+    """A copy must not join the traced layer's checkpoint, or nothing between them is kept."""
+    if around := checkpoint_of(mark):
+        return around.region
+    inside = checkpoint_of(node)
+    return (inside.region, mark.name) if inside and not body.is_checkpointed else None
+
+
 def _copy(graph: Graph, body: _Body, mark: Node, state: dict[str, Node]) -> list[Node]:
     path: Any
     inputs: Any
@@ -249,6 +260,7 @@ def _copy(graph: Graph, body: _Body, mark: Node, state: dict[str, Node]) -> list
             copies[node] = graph.node_copy(node, lambda operand: copies.get(operand, operand))
             moved = path + module_path(node).removeprefix(body.path)
             copies[node].meta["nn_module_stack"] = {moved: (moved, None)}
+            move_to_region(copies[node], _region_of_copy(node, body, mark))
     return [copies.get(output, output) for output in body.outputs]
 
 
