@@ -143,6 +143,26 @@ def test_the_loss_runs_in_parts_without_whole_logits(count, parts):
     assert_right(parcomp.parallelize(function.module, cluster=slow(2)), expected)
 
 
+def test_a_maximum_of_the_logits_runs_in_parts_and_in_micro_batches():
+    def loss(w, x):
+        logits = x @ w
+        return (logits**2).mean(), logits.max()
+
+    step, rng = jax.value_and_grad(loss, has_aux=True), np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32) for shape in ((4, 32), (6, 5, 4))]
+    function = Function(parcomp.PassManager("").run(parcomp.from_jax(step, *arrays)).lowered)
+    module = split_in_time(function, micro_batches=3, loss_parts=2).module
+    results = parcomp.parallelize(module, devices=1).run(arrays)
+    for result, wanted in zip(results, jax.tree.leaves(step(*arrays)), strict=True):
+        np.testing.assert_allclose(result, wanted, atol=1e-5)
+
+
+def test_a_refusal_tells_a_batch_from_the_factor_that_can_be_split():
+    module = nn.trace(lambda x: x.reshape(8, 8, 4).sum(), nn.Batch((64, 4)))
+    with pytest.raises(parcomp.ParcompError, match="batch of 64 rows, which leaves a factor of 8"):
+        parcomp.parallelize(module, devices=1, micro_batches=16)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

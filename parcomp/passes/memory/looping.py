@@ -178,15 +178,16 @@ class _Trip:
         copy.set_attribute("batch_dims", None)
         self.values.update(zip(results, copy.results))
 
-    def accumulate(self, node: int, reduce: str, outer: Builder) -> Value:
+    def accumulate(self, node: int, reduce: str, outer: Builder, name: str) -> Value:
         """The running reduction of a value's terms. A sum is kept in at least 32 bits."""
         self._stand_in_for(self.graph.op(node))
         self.b.attributes = _phase_attributes(self.graph.phases[node])
         term = widened(self.b, self.values[node]) if reduce == "sum" else self.values[node]
         shape, dtype = spec_of(term)
         so_far = self.loop.carry(outer.full(shape, identity(reduce, dtype), dtype))
-        name, origin = f"{self.graph.name(node)}${reduce}", self.graph.origin(node)
-        return getattr(self.b, _COMBINE[reduce])(so_far, term, name=name, origin=origin)
+        return getattr(self.b, _COMBINE[reduce])(
+            so_far, term, name=name, origin=self.graph.origin(node)
+        )
 
 
 def _phase_attributes(phase: str) -> dict[str, Any]:
@@ -201,6 +202,13 @@ class _Outside:
         self.rewriter = Rewriter(split.graph.function)
         self.b = self.rewriter.b
         self.stack = cache(self._stack)
+        self._names = {op.label for op in split.graph.function.walk()}
+
+    def _unused_name(self, name: str) -> str:
+        """An earlier split, such as that of the loss, may have reduced the same value."""
+        while name in self._names:
+            name += "_"
+        return name
 
     def whole(self, node: int) -> Value:
         value = self.graph.values[node]
@@ -237,7 +245,8 @@ class _Outside:
                 if layout is None or split.finished_in.get(node) != number:
                     continue
                 if layout.partial:
-                    reduced[node] = trip.accumulate(node, layout.reduce, b)
+                    total = self._unused_name(f"{graph.name(node)}${layout.reduce}")
+                    reduced[node] = trip.accumulate(node, layout.reduce, b, total)
                 else:
                     stacked[node] = layout
         b.location, b.attributes = ops[0].location, {}

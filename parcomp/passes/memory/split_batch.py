@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from parcomp.analysis.batch import batch_indices
+from parcomp.analysis.batch import batch_dims, batch_indices
 from parcomp.analysis.factor_groups import FactorGroups, factor_groups
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.phases import infer_phases
@@ -28,6 +28,21 @@ def batch_size(graph: Graph, groups: FactorGroups) -> int:
     return min((end // start for start, end, index in spans if index in indices), default=1)
 
 
+def _why_no_more_than(rows: int, graph: Graph, groups: FactorGroups) -> str:
+    dims = batch_dims(graph, groups).items()
+    whole = min((graph.spec(node).shape[dim] for node, dim in dims), default=rows)
+    if graph.function.setting("parcomp.batch") == 1:
+        return "its batch has one row; raise --batch, or use 1"
+    if rows == 1:
+        return "it has no batch of several rows; mark the batch with nn.batch_dim, or use 1"
+    if whole > rows:
+        return (
+            f"it reshapes or slices its batch of {whole} rows, which leaves a factor of {rows} "
+            "to split; use at most that many"
+        )
+    return f"its batch has {rows} rows; use fewer"
+
+
 def batch_split(function: Function, count: int) -> TimeSplit:
     """How the step runs in `count` parts. It unrolls the loops that couple the batch."""
     while True:
@@ -35,9 +50,8 @@ def batch_split(function: Function, count: int) -> TimeSplit:
         groups = factor_groups(graph)
         rows = batch_size(graph, groups)
         if count > rows:
-            cause = f"its batch has {rows} rows" if rows > 1 else "it has no batch of several rows"
-            fix = "use fewer" if rows > 1 else "mark the batch with nn.batch_dim, or use 1"
-            message = f"cannot run the step in {count} micro-batches, as {cause}; {fix}"
+            reason = _why_no_more_than(rows, graph, groups)
+            message = f"cannot run the step in {count} micro-batches, as {reason}"
             raise ParcompError(message, function.place)
         try:
             return TimeSplit(graph, groups, batch_indices(graph, groups), count, range(len(graph)))
