@@ -120,7 +120,8 @@ class Remedies:
     def _wider_search(self) -> Iterator[Remedy]:
         if self._options.mode != "auto":
             yield Remedy("--mode auto", {"mode": "auto"}, True, False)
-        if self._plan.cluster is None:
+        # The time model ignores the classic capacity, so a plan of its own would prove nothing.
+        if self._plan.cluster is None and self._options.memory_limit is not None:
             yield Remedy("--cost-model time", {"cost_model": "time"}, True, False)
 
     def _spared_by_replays(self) -> float:

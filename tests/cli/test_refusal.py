@@ -49,6 +49,12 @@ def test_checked_advice_fits():
     assert "--mode" in followed(f"{MLP} --cluster a100:4 --mode data-parallel --memory-limit 4MiB")
 
 
+def test_a_model_that_ignores_the_limit_is_no_remedy():
+    assert followed(f"{MLP} --devices 2 --train --device-memory-capacity 100") == {
+        "--device-memory-capacity"
+    }
+
+
 @pytest.fixture
 def estimates_only(monkeypatch):
     """As for a model too large to plan again."""
