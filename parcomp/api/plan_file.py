@@ -108,6 +108,9 @@ def to_text(graph: Graph, options: Options) -> str:
             head[key] = value
     if options.cost_model == "time" and not is_version_1(options):
         head |= Rewrites.of(graph.function)._asdict()
+        if options.memory_limit is not None:
+            # Under a limit, lowering merges and overlaps fewer collectives.
+            head["memory_limit"] = options.memory_limit
     if graph.function.setting(OPENED) and not is_version_1(options):
         head["opened"] = True
     parts = [f'  "{key}": {json.dumps(value)}' for key, value in head.items()]
@@ -142,6 +145,11 @@ def settings(options: Options) -> dict[str, Any]:
                 f"this plan was made with {key} {value}, not {asked[key]}; plan again, or use that",
             )
         stored |= _rewrite_settings(plan, options)
+        # The stored limit must not hide that the devices at hand are smaller.
+        if plan.memory_limit and (
+            not options.cluster or plan.memory_limit <= options.cluster.memory
+        ):
+            stored["memory_limit"] = plan.memory_limit
         if plan.precision is not None:
             stored |= given(Options(precision=plan.precision))
         if options.precision not in (None, stored.get("precision")):
@@ -188,7 +196,9 @@ def _check_names(what: str, names: list[str], stored: dict[str, Any]) -> None:
 
 def _check_model(graph: Graph, plan: StoredPlan, options: Options) -> None:
     if options.cost_model == "time" and plan.training != _training(options):
-        was = f"training with {plan.training}" if plan.training else "no training"
+        if not plan.training:
+            raise ParcompError("this plan is for no training; give --no-train, or plan again")
+        was = f"training with {plan.training}"
         raise ParcompError(f"this plan is for {was}; give the same --train and --optimizer")
     arguments = [graph.name(node) for node in range(graph.first_op)]
     _check_names("argument", arguments, plan.arguments)

@@ -65,6 +65,7 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True):
     recompute: Any = "none"
     """The setting under which `recomputed` was chosen."""
     recomputed: Annotated[tuple[str, ...], Meta(description="a list of names of ops")] = ()
+    memory_limit: _Size | None = None
     precision: Any = None
     batch: _Size | None = None
     seq: _Size | None = None

@@ -91,7 +91,8 @@ def test_a_plan_file_keeps_the_rewrites(tmp_path, network, options):
     limit = planned(network).plan.peak_memory * 2 // 5
     first = planned(network, memory_limit=limit, **options)
     first.plan.save(path := tmp_path / "plan.json")
-    again = parcomp.parallelize(network.build(16), optimizer="adam", plan=path, memory_limit=limit)
+    again = parcomp.parallelize(network.build(16), optimizer="adam", plan=path)
+    assert (again.plan.rows.memory_limit, again.plan.peak_memory) == (limit, first.plan.peak_memory)
     assert json.loads(path.read_text())["micro_batches"] == again.plan.micro_batches
     assert rewrites(again) == rewrites(first) != Rewrites(1, 1, "auto", ())
     assert again.plan.strategies == first.plan.strategies
