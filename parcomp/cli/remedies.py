@@ -137,7 +137,7 @@ class Remedies:
         can_split = self._options.micro_batches != AUTO
         can_replay = self._options.recompute == "none" and "backward" in self._graph.phases
         split, replay = {"micro_batches": AUTO}, {"recompute": AUTO}
-        least, state, kept = self._least_state, self._state, self._activations
+        least, state, kept = self._least_state, self._state, float(self._activations)
         if can_split:
             yield self._remedy("--micro-batches auto", split, least, state, kept / self._rows)
         if can_replay:
