@@ -41,3 +41,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if not names:
         return "remove it"
     return "use one of " + ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+
+
+def suggest_option(word: str, known: Iterable[str]) -> str:
+    """The same for an option or a flag. Other tools ask for the size of a micro-batch."""
+    fix = suggest(word, known)
+    if re.fullmatch(r"did you mean '-*micro.batches'\?", fix):
+        return f"{fix} That is the number of micro-batches in a step, not their size"
+    return fix

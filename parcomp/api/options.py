@@ -19,7 +19,7 @@ from typing import Any
 
 from parcomp.cost.cluster import Cluster
 from parcomp.dialects.optimizers import OPTIMIZERS, SGD, Optimizer
-from parcomp.errors import ParcompError, suggest
+from parcomp.errors import ParcompError, suggest_option
 from parcomp.sharding.layout import MAX_DEVICES
 from parcomp.support.units import parse_bytes
 
@@ -27,6 +27,7 @@ MODES = ("auto", "semi-auto", "propagate", "data-parallel")
 PRECISIONS = ("f32", "bf16-mixed", "bf16")
 DEFAULT_PRESET = "a100"
 AUTO = "auto"
+IMPLY_TRAINING = ("optimizer", "learning_rate", "clip_norm")
 
 Check = Callable[[str, Any], Any]
 
@@ -206,12 +207,16 @@ class Options:
         _switch, "verify the IR after every pass; by default only after passes from outside"
     )
 
-    train: bool = _training(False, _switch, "turn a module that returns a loss into its step")
+    train: bool = _training(
+        False, _switch, "turn a module that returns a loss into its step; on for a config"
+    )
     optimizer: Optimizer | None = _training(
-        None, _optimizer, f"{', '.join(OPTIMIZERS)}; implies train, whose default is sgd"
+        None, _optimizer, f"{', '.join(OPTIMIZERS)}; implies train; else sgd, or adamw for a config"
     )
     precision: str | None = _training(
-        None, _word(*PRECISIONS), f"{', '.join(PRECISIONS)}; else a model keeps its dtypes"
+        None,
+        _word(*PRECISIONS),
+        f"{', '.join(PRECISIONS)}; else the model's, or bf16-mixed for a config",
     )
     learning_rate: float | None = _training(None, _number(0), "replaces the optimizer's own")
     clip_norm: float | None = _training(None, _number(0), "the most for the gradients' joint norm")
@@ -251,7 +256,7 @@ class Options:
     def __new__(cls, **given: Any) -> Options:
         for name in given:
             if name not in FIELDS:
-                raise ParcompError(f"there is no option {name!r}; {suggest(name, FIELDS)}")
+                raise ParcompError(f"there is no option {name!r}; {suggest_option(name, FIELDS)}")
         options = super().__new__(cls)
         options.__dict__["_given"] = tuple(name for name in given if given[name] is not None)
         return options

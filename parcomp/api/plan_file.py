@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import Any
 from parcomp.analysis.graph import Graph, normalized
 from parcomp.analysis.strategies import placement_of, strategy_of
 from parcomp.api import plan_format
-from parcomp.api.options import AUTO, Options, given, objectives_of
+from parcomp.api.options import AUTO, IMPLY_TRAINING, Options, given, objectives_of
 from parcomp.api.plan_format import (
     FORMAT,
     VERSION,
@@ -22,7 +23,8 @@ from parcomp.api.plan_format import (
     parsed_axes,
 )
 from parcomp.cost.cluster import from_toml
-from parcomp.errors import ParcompError
+from parcomp.dialects.optimizers import OPTIMIZERS, Optimizer
+from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import convert
 from parcomp.ir.memory_record import Rewrites
 from parcomp.ir.op import Signature, require
@@ -60,6 +62,24 @@ def _training(options: Options) -> list[str]:
         type(o.optimizer).__name__.lower() if o.optimizer else "gradients"
         for o in objectives_of(options)
     ]
+
+
+def _optimizer(options: Options) -> Optimizer | None:
+    """The one that a plan file keeps. Objectives and a user's own class exist only in Python."""
+    made = None if options.objectives else next(iter(objectives_of(options)), None)
+    return made.optimizer if made and type(made.optimizer) in OPTIMIZERS.values() else None
+
+
+def _stored_optimizer(plan: StoredPlan) -> Optimizer | None:
+    if not plan.optimizer:
+        return None
+    kind = next((kind for name, kind in OPTIMIZERS.items() if plan.training == [name]), None)
+    if kind is None:
+        raise ParcompError(f"training must be a list of one of {', '.join(OPTIMIZERS)}; fix it")
+    known = [field.name for field in dataclasses.fields(kind)]
+    for key in plan.optimizer:
+        require(key in known, f"its optimizer has no setting {key!r}; {suggest(key, known)}")
+    return kind(**plan.optimizer)
 
 
 def _axes_text(dims: tuple[Axes, ...]) -> list[list[str]]:
@@ -103,6 +123,8 @@ def to_text(graph: Graph, options: Options) -> str:
         "cluster": options.cluster and options.cluster.to_toml(),
         "training": _training(options),
     }
+    if (optimizer := _optimizer(options)) and not is_version_1(options):
+        head["optimizer"] = dataclasses.asdict(optimizer)
     for key in ("precision", "batch", "seq"):
         if (value := graph.function.setting(f"parcomp.{key}")) is not None:
             head[key] = value
@@ -165,6 +187,24 @@ def settings(options: Options) -> dict[str, Any]:
     return stored
 
 
+def training(options: Options, trains: bool) -> dict[str, Any]:
+    """The options of training that the plan stands in for. `trains` is what holds without it."""
+    path = options.plan or ""
+    plan = plan_format.read(path)
+    if plan.version == 1 or options.optimizer or options.objectives:
+        return {}
+    # A classic plan holds only the forward ops, so it also serves without training.
+    is_whole_step = plan.cost_model == "time"
+    if is_whole_step and not plan.training:
+        return {"train": False}
+    with _blamed_on(path):
+        optimizer = _stored_optimizer(plan)
+    if optimizer is None or not (is_whole_step or trains):
+        return {}
+    tuned = {name: getattr(optimizer, name) for name in ("learning_rate", "clip_norm")}
+    return {"optimizer": optimizer, **tuned}
+
+
 def _rewrite_settings(plan: StoredPlan, options: Options) -> dict[str, Any]:
     """`auto` takes whatever the plan has."""
     stored = given(Options(micro_batches=plan.micro_batches, recompute=plan.recompute))
@@ -192,6 +232,37 @@ def _check_names(what: str, names: list[str], stored: dict[str, Any]) -> None:
         require(name in stored, f"the plan lacks the {what} {name!r}, {_PLAN_AGAIN}")
     for name in sorted(stored.keys() - set(names)):
         raise ParcompError(f"the plan has an {what} {name!r} that the model lacks, {_PLAN_AGAIN}")
+
+
+def _flags(optimizer: Optimizer) -> str:
+    """Or its Python form, if it has settings without flags."""
+    name, default = type(optimizer).__name__, type(optimizer)()
+    flags = [f"--optimizer {name.lower()}"]
+    for key, value in dataclasses.asdict(optimizer).items():
+        if value != getattr(default, key):
+            if key not in IMPLY_TRAINING:
+                return f"optimizer=parcomp.{optimizer!r}"
+            flags.append(f"--{key.replace('_', '-')} {value}")
+    return " ".join(flags)
+
+
+def _check_training(graph: Graph, plan: StoredPlan, options: Options) -> None:
+    """Other settings of the optimizer are welcome for as long as they make the same ops."""
+    if options.cost_model != "time" or plan.version == 1 or not plan.training:
+        return
+    if plan.training == _training(options) and plan.model == _fingerprint(graph):
+        return
+    stored = _stored_optimizer(plan)
+    if stored and stored != _optimizer(options):
+        raise ParcompError(
+            f"this plan was made with {_flags(stored)}, and the options of training given now "
+            "make other ops; leave those out, or plan again"
+        )
+    if not stored:
+        raise ParcompError(
+            f"this plan is for training with {plan.training}, whose settings it does not keep; "
+            "give the same model and the same objectives or optimizer, or plan again"
+        )
 
 
 def _check_model(graph: Graph, plan: StoredPlan, options: Options) -> None:
@@ -249,6 +320,7 @@ def place(graph: Graph, options: Options) -> None:
     plan = plan_format.read(path)
     sizes(path, graph.function.setting("parcomp.batch"), graph.function.setting("parcomp.seq"))
     with _blamed_on(path):
+        _check_training(graph, plan, options)
         _check_model(graph, plan, options)
     for node in (*range(graph.first_op), *graph.computed):
         name = graph.name(node)

@@ -60,6 +60,8 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True):
     cluster: Any = None
     """The text of a cluster file."""
     training: Any = []
+    optimizer: Annotated[dict[str, Any], Meta(description="a table of settings")] = {}
+    """The settings of the optimizer that `training` names, if options can make it again."""
     micro_batches: _Count = 1
     loss_parts: _Count = 1
     recompute: Any = "none"

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from parcomp.errors import ParcompError, ParcompWarning, printable, suggest
+from parcomp.errors import ParcompError, ParcompWarning, printable, suggest_option
 from parcomp.support import progress
 
 
@@ -23,7 +23,7 @@ class ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         fix = f"see {self.prog} --help"
         if message.startswith("unrecognized arguments: -"):
-            fix = suggest(message.split()[2].partition("=")[0], self._option_string_actions)
+            fix = suggest_option(message.split()[2].partition("=")[0], self._option_string_actions)
         self.exit(2, f"{self.prog}: error: {message}; {fix}\n")
 
 

@@ -6,7 +6,14 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from parcomp.api import plan_file
-from parcomp.api.options import DEFAULT_PRESET, Options, asks_for_rewrites, given
+from parcomp.api.options import (
+    DEFAULT_PRESET,
+    IMPLY_TRAINING,
+    Options,
+    asks_for_rewrites,
+    given,
+    objectives_of,
+)
 from parcomp.cost.cluster import Cluster
 from parcomp.dialects.dist import ReshardOp
 from parcomp.errors import ParcompError, suggest
@@ -26,18 +33,35 @@ def module_options(function: Function) -> dict[str, Any]:
         raise ParcompError(error.message, error.place or function.place) from None
 
 
+def _over(upper: dict[str, Any], lower: dict[str, Any]) -> Options:
+    """`upper` wins, also on whether to train, which several options decide together."""
+    lower = dict(lower)
+    if upper.get("train") is False:
+        for name in IMPLY_TRAINING:
+            lower.pop(name, None)
+    elif any(upper.get(name) is not None for name in (*IMPLY_TRAINING, "objectives")):
+        lower.pop("train", None)
+    merged = Options(**lower | upper)
+    if given(merged).get("train") is False:
+        asked = [name for name in IMPLY_TRAINING if name in given(merged)]
+        asked += ["objectives"] * any(objective.optimizer for objective in merged.objectives)
+        if asked:
+            raise ParcompError(
+                f"train is off (--no-train), but {asked[0]} asks for training; leave one out"
+            )
+    return merged
+
+
 def resolve(function: Function, options: Options) -> Options:
     """`options` over the module's own, with the devices, cost model and cluster settled."""
     inherited = module_options(function)
     if options.cluster:
         inherited.pop("devices", None)
-    if given(options).get("train") is False:
-        # Each of these implies training.
-        for name in ("optimizer", "learning_rate", "clip_norm"):
-            inherited.pop(name, None)
     if options.plan:
         inherited |= plan_file.settings(options)
-    merged = Options(**inherited | given(options))
+        trains = bool(objectives_of(_over(given(options), inherited)))
+        inherited = given(_over(plan_file.training(options, trains), inherited))
+    merged = _over(given(options), inherited)
     cluster, devices = merged.cluster, merged.devices
     if cluster and devices not in (None, cluster.devices):
         raise ParcompError(
