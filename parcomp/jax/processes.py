@@ -14,23 +14,31 @@ from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
+from parcomp.ir.op import Body
 from parcomp.ir.parser import parse
 from parcomp.ir.printer import to_text
 
 T = TypeVar("T")
 
 
+def _wiring(body: Body) -> list[object]:
+    """The ops of a body and of its loops, with values as numbers."""
+    values = (*body.inputs, *(result for op in body.ops for result in op.results))
+    numbers = {value: number for number, value in enumerate(values)}
+    steps: list[object] = []
+    for op in body.ops:
+        operands = [numbers[x] for x in op.inputs]
+        steps.append((op.name, op.signature.attrs_text, op.signature.type_text, operands))
+        if op.has_body:
+            steps.append(_wiring(op.body))
+    return [*steps, [numbers[x] for x in body.outputs]]
+
+
 def _dissenters(module: ModuleOp) -> list[int]:
     """The processes whose module is not that of process 0. Files and lines do not count."""
     function = Function(module)
-    numbers = {x: i for i, x in enumerate((*function.inputs, *(op.result for op in function.ops)))}
-    digest = hashlib.sha256(
-        repr((function.input_specs, function.arguments, function.results)).encode()
-    )
-    for op in function.ops:
-        step = op.name, op.signature.attrs_text, op.signature.type_text
-        digest.update(repr((step, [numbers[x] for x in op.inputs])).encode())
-    digest.update(repr([numbers[x] for x in function.outputs]).encode())
+    program = function.input_specs, function.arguments, function.results, _wiring(function)
+    digest = hashlib.sha256(repr(program).encode())
     digests = multihost_utils.process_allgather(np.frombuffer(digest.digest(), np.uint8))
     return np.flatnonzero((digests != digests[0]).any(axis=1)).tolist()
 

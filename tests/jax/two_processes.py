@@ -69,6 +69,9 @@ def main(port, index, folder):
     print(float(loss))
     with pytest.raises(ParcompError, match="process 1 traced another program"):
         step(params, x[: 4 + index])
+    with pytest.raises(ParcompError, match="process 1 traced another program"):
+        body = (jnp.sin, jnp.cos)[index]
+        parcomp.jax.parallelize(lambda x: jax.lax.fori_loop(0, 50, lambda _, y: body(y), x))(x)
     with pytest.raises(ParcompError, match="leave a process with none"):
         parcomp.jax.parallelize(jnp.sin, devices=2)(x)
 
