@@ -22,8 +22,11 @@ _NAME_DIMS = ("dim", "dims", "axes", "perm")
 """Attributes in which -1 means the last dim."""
 
 
-def apply(kind: str, *operands: Any, **attrs: Any) -> Tensor:
-    """Records the op `nn.<kind>` on tensors, parameters, NumPy arrays and numbers."""
+def apply(kind: str, *operands: Any, **attrs: Any) -> Any:
+    """Records the op `nn.<kind>` on tensors, parameters, NumPy arrays and numbers.
+
+    It gives a tensor, or a tuple if the op has several results.
+    """
     recording = current()
     recording.b.location = user_location()
     dtypes = [x.dtype for x in operands if isinstance(x, Operand) and x.dtype != BOOL]
@@ -33,10 +36,11 @@ def apply(kind: str, *operands: Any, **attrs: Any) -> Tensor:
     if values and isinstance(values[0], Value) and "shape" not in attrs:
         for key in attrs.keys() & _NAME_DIMS:
             attrs[key] = _from_start(key, attrs[key], spec_of(values[0]).ndim)
-    result = recording.b.op(KINDS[f"nn.{kind}"], *values, **attrs)
-    assert isinstance(result.owner, Op)
-    recording.record(result.owner)
-    return Tensor(recording, result)
+    made = recording.b.op(KINDS[f"nn.{kind}"], *values, **attrs)
+    results = made if isinstance(made, tuple) else (made,)
+    recording.record(results[0].owner)
+    tensors = tuple(Tensor(recording, result) for result in results)
+    return tensors if isinstance(made, tuple) else tensors[0]
 
 
 def _value(recording: Recording, x: Any, beside: DType) -> Value | float:

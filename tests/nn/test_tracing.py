@@ -64,8 +64,10 @@ def test_every_op_is_a_function(example):
     op = Function(module).ops[-1]
     if op.name != "nn.constant":
         function = functools.partial(getattr(nn, op.name[3:]), **op.signature.attrs)
-        found = computed(lambda *operands: function(*operands), *arrays)
-        np.testing.assert_array_equal(found, interpret(module, arrays)[0])
+        traced = parse(to_text(nn.trace(lambda *operands: function(*operands), *arrays)))
+        pairs = zip(interpret(traced, arrays), interpret(module, arrays), strict=True)
+        for found, expected in pairs:
+            np.testing.assert_array_equal(found, expected)
 
 
 class Block(nn.Layer):
