@@ -254,7 +254,10 @@ def test_partial_sums_that_cancel_pass_with_a_caveat(dtype):
 
 def test_a_partial_sum_that_overflows_is_a_mismatch():
     x = np.repeat([[3e4] * 4, [-3e4] * 4], 32, 0)
-    assert not summing("f16", "f16").verify([x]).ok
+    program = summing("f16", "f16")
+    assert program.verify([x]).ok  # Its parts are f32.
+    program.lowered = parcomp.parse(parcomp.to_text(program.lowered).replace("f32", "f16"))
+    assert not program.verify([x]).ok
 
 
 def test_a_collective_that_loses_precision_is_a_mismatch():

@@ -26,9 +26,8 @@ from parcomp.cost.cluster import from_toml
 from parcomp.dialects.optimizers import OPTIMIZERS, Optimizer
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import convert
-from parcomp.ir.memory_record import Rewrites
+from parcomp.ir.memory_record import OPENED, Rewrites
 from parcomp.ir.op import Signature, require
-from parcomp.passes.training.opening import OPENED
 from parcomp.sharding.layout import Axes, Layout, as_set, canonical, count, grid, nests
 from parcomp.sharding.rule import RESULT, Placement
 

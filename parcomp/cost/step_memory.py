@@ -62,7 +62,7 @@ class StepMemory:
         self._kept_by_caller = self._times < graph.first_op
         self._kept_by_caller[[r.updates for r in graph.results if r.updates is not None]] = False
         # All results of an op appear when its leader runs, and the arguments are there at once.
-        first = np.array(graph.leaders)
+        first = np.array(graph.leaders, np.int64)
         first[: graph.first_op] = 0
         self._read_until = self._times.copy()
         """For each node, the last time at which it needs its operands."""

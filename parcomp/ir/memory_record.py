@@ -1,4 +1,4 @@
-"""What a module records of the rewrites that trade time for memory."""
+"""What a module records of the rewrites that a plan file must repeat."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ LOSS_PARTS = "parcomp.loss_parts"
 """The same for the tokens of the loss."""
 RECOMPUTE = "parcomp.recompute"
 """The setting under which the replays were chosen, unless that was `auto`."""
+OPENED = "parcomp.opened"
+"""Whether `decompose` has made the form that `passes.training.opening` describes."""
 
 
 class Rewrites(NamedTuple):

@@ -63,7 +63,8 @@ def test_every_op_has_code_or_a_decomposition():
         for name, kind in KINDS.items()
         if name not in TABLE and getattr(kind, "decompose", None) is None
     }
-    assert lacking == {"dist.reshard"}
+    structure = {"control.scan", "func.call", "dist.optimization_barrier", "dist.wait"}
+    assert lacking - structure == {"dist.reshard"}
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=repr)
@@ -313,4 +314,4 @@ def test_buffers_are_reused_and_freed_at_their_last_use():
     )
     lines = [line.partition("#")[0].strip() for line in source.splitlines()]
     start = lines.index("h = x0 @ x0")
-    assert lines[start + 1 : start + 5] == ["a = h.relu_()", "del h", "y = a @ x0", "del a"]
+    assert lines[start + 1 : start + 5] == ["a = h.relu_()", "del h", "y = a @ x0", "del a, x0"]

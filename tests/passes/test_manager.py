@@ -110,8 +110,10 @@ def test_a_dollar_in_a_name_of_the_user_means_nothing():
 
 
 def test_a_plan_is_priced_once(monkeypatch):
-    calls, search = [], timed.search
-    monkeypatch.setattr(timed, "search", lambda *args: calls.append(args) or search(*args))
+    calls, outcome = [], timed.Planner.outcome
+    monkeypatch.setattr(
+        timed.Planner, "outcome", lambda *args: calls.append(args) or outcome(*args)
+    )
     parcomp.parallelize(parcomp.parse(SMALL), cluster="a100:1x4").plan.to_json()
     assert len(calls) == 1
 

@@ -107,7 +107,7 @@ def test_experts_are_split_over_devices():
 def test_memory_limit_is_kept_and_weights_are_gathered_again():
     free = step(LLAMA, 64, slow(4), fusion_bytes=1).plan
     limit = (free.baselines["fsdp"].peak_memory + free.baselines["zero1"].peak_memory) // 2
-    program = step(LLAMA, 64, slow(4), memory_limit=limit)
+    program = step(LLAMA, 64, slow(4), memory_limit=limit, micro_batches=1, recompute="none")
     assert simulated_peak(program) <= program.plan.peak_memory <= limit
     assert not program.plan.baselines["data-parallel"].fits
     gathers = {c.phase for c in program.plan.collectives if c.kind == "all_gather"}

@@ -15,13 +15,14 @@ from parcomp.ir.attributes import Value
 from parcomp.ir.builder import Builder
 from parcomp.ir.flattening import flatten
 from parcomp.ir.function import Function, Result
+from parcomp.ir.memory_record import OPENED
 from parcomp.ir.op import Body, Op, Signature, signature_of
 from parcomp.ir.rewriting import Rewriter
 from parcomp.ir.template import Template, trace
 from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.training.expansion import expand
-from parcomp.passes.training.opening import OPENED, is_opened, names_opened_step
+from parcomp.passes.training.opening import is_opened, names_opened_step
 from parcomp.sharding.spec import Dims
 
 

@@ -13,9 +13,7 @@ from parcomp.dialects.nn.activations import GeluOp, ReluOp, SigmoidOp, TanhOp
 from parcomp.dialects.nn.attention import AttentionOp
 from parcomp.dialects.nn.base import Fused
 from parcomp.ir.function import Function
-
-OPENED = "parcomp.opened"
-"""The module attribute by which `decompose` tells later passes that it has made this form."""
+from parcomp.ir.memory_record import OPENED
 
 _STEP = re.compile(r"(.+?)(?:\$grad\d*)?\$\d+")
 _HAD_STEPS = (Fused, AttentionOp, GeluOp, ReluOp, SigmoidOp, TanhOp)
