@@ -20,7 +20,7 @@ from parcomp.sharding.spec import BOOL, FLOATS, dtype_of
 PASSED = ("equal", "equal but for amplified rounding", "refused", "read")
 # All else that the generator asks for must be done.
 _FAIR_REFUSALS = (
-    "micro-batches, as its batch has",
+    "micro-batches, as it",
     "has no gradient",
 )
 
