@@ -7,6 +7,7 @@ just the stream itself.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Hashable, Sequence
 
 _WINDOW = 3
@@ -28,6 +29,8 @@ def layer_starts(live_bytes: Sequence[float], products: dict[int, Hashable]) -> 
         # Of equally narrow points the last is best: the product's gradient needs that value anyway.
         points.append(min(range(product, previous, -1), key=live_bytes.__getitem__))
     widths = [live_bytes[point] for point in points]
+    if widths and not widths[0]:
+        widths[0] = math.inf  # The first product reads arguments, whose bytes are not counted.
     starts = []
     for i, point in enumerate(points[1:], 1):
         neighbours = widths[i - 1 : i + 2]
