@@ -91,7 +91,10 @@ def read_model(path: StrPath, sized: bool) -> tuple[bytes, str]:
 
     The hub is asked only if the caller has sizes, which shows that a config is meant.
     """
-    if os.path.isdir(path) and os.path.exists(config := os.path.join(path, configs.CONFIG_FILE)):
+    if path != "-" and os.path.isdir(path):
+        if not os.path.exists(config := os.path.join(path, configs.CONFIG_FILE)):
+            cause = f"this is a directory without a {configs.CONFIG_FILE}"
+            raise ParcompError(f"{cause}; give a model's folder, or a file", str(path))
         return read_bytes(config), config
     if isinstance(path, str) and configs.is_hub_name(path):
         if sized:
@@ -110,6 +113,11 @@ def load(path: StrPath, *, batch: int | None = None, seq: int | None = None) -> 
     They are told apart by content. A config may also be given by its model's folder or its name on
     the hub, and needs `batch`, the sequences of a whole step, and `seq`, the tokens of each.
     """
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise ParcompError(
+            f"load takes a path or a name on the hub, not a {type(path).__name__}; write a config "
+            "to a file first, with its save_pretrained or json.dump, or give a model to from_torch"
+        )
     data, name = read_model(path, sized=(batch, seq) != (None, None))
     return from_bytes(data, name, batch, seq)
 

@@ -28,6 +28,7 @@ from parcomp.sharding.routes import traffic
 from parcomp.sharding.rule import RESULT
 from parcomp.sharding.spec import ITEMSIZE, Dims
 from parcomp.support.files import StrPath, write_text
+from parcomp.support.units import show_bytes, show_seconds
 
 
 class Collective(NamedTuple):
@@ -102,6 +103,17 @@ class Plan:
         self.micro_batches: int = self._graph.function.setting(MICRO_BATCHES, 1)
         default = AUTO if self._model.plans_whole_step else "none"
         self.recompute: str = self._graph.function.setting(RECOMPUTE, default)
+
+    def __str__(self) -> str:
+        cost = f"{show_seconds(self.cost)} a step" if self.cluster else f"cost {self.cost:,.2f}"
+        machine = self.cluster.name if self.cluster else f"{self.devices} devices"
+        memory = (
+            f"{show_bytes(self.peak_memory)} a device{'' if self.fits else ', which is too much'}"
+        )
+        return f"Plan for {machine}: {self.summary}; {cost}; {memory}"
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
 
     @cached_property
     def strategies(self) -> dict[str, list[list[int]]]:

@@ -208,6 +208,11 @@ class PlanRows:
         return plan_words.clauses(self.kinds, self._names)
 
     @property
+    def workload(self) -> str | None:
+        """What was made of a config, whose sizes and optimizer may all be defaults."""
+        return plan_words.workload(self._graph, self._model.options)
+
+    @property
     def examples(self) -> int | None:
         return self.kinds.examples
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,13 +10,17 @@ from parcomp.analysis.arithmetic import Degrees, model_flops, parallelism, produ
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.tensor_kinds import GRADIENTS, OPTIMIZER_STATE, WEIGHTS, TensorKinds
 from parcomp.api.module_names import ModuleNames, folded, pattern_of
-from parcomp.ir.memory_record import LOSS_PARTS, MICRO_BATCHES
+from parcomp.api.options import Options, objectives_of
+from parcomp.ir.memory_record import LOSS_PARTS, MICRO_BATCHES, RECOMPUTE
 from parcomp.passes.training.set_precision import PRECISION
 from parcomp.sharding.layout import Layout, count
 
 _NOTABLE_SHARE = 0.05
 """A smaller share of the arithmetic or of the bytes is not worth a clause."""
+_VISIBLE_SHARE = 0.01
+"""Shares that fall short of the whole by less than this add up, but for their rounding."""
 _MOST_NAMED = 4
+_WORD = re.compile(r"[^\W\d_]")
 _PARALLELISM = {
     "data": "data parallel",
     "tensor": "tensor parallel",
@@ -35,6 +40,10 @@ def _notable(amounts: Counter[str]) -> list[tuple[str, float]]:
     return [first, *(other for other in others if other[1] >= _NOTABLE_SHARE)]
 
 
+def _leave_a_rest(shares: Iterable[tuple[str, float]]) -> bool:
+    return sum(share for _, share in shares) <= 1 - _VISIBLE_SHARE
+
+
 def _degrees_text(degrees: Degrees, devices: int) -> str:
     parts, copies = [], devices
     for kind, degree in degrees._asdict().items():
@@ -51,9 +60,12 @@ def _splits(kinds: TensorKinds) -> Iterator[str]:
     for degrees, amount in parallelism(kinds).items():
         work[_degrees_text(degrees, kinds.graph.devices)] += amount
     if work:
-        for words, share in _notable(work):
-            is_all = share > 1 - _NOTABLE_SHARE / 5
+        shares = _notable(work)
+        for words, share in shares:
+            is_all = share > 1 - _VISIBLE_SHARE
             yield words if is_all else f"{words} for {share:.0%} of the arithmetic"
+        if _leave_a_rest(shares):
+            yield "other splits for the rest"
 
 
 def _sharding(graph: Graph, tensors: Iterable[tuple[int, Layout]]) -> str | None:
@@ -67,7 +79,8 @@ def _sharding(graph: Graph, tensors: Iterable[tuple[int, Layout]]) -> str | None
     shares = _notable(sizes)
     if shares[0][1] > 1 - _NOTABLE_SHARE:
         return shares[0][0]
-    return listed([f"{share:.0%} {words}" for words, share in shares])
+    rest = ["the rest otherwise"] * _leave_a_rest(shares)
+    return listed([f"{share:.0%} {words}" for words, share in shares] + rest)
 
 
 def _kept_gradients(kinds: TensorKinds) -> list[tuple[int, Layout]]:
@@ -113,12 +126,13 @@ def _gathering(kinds: TensorKinds) -> str | None:
         sizes[words] += graph.spec(weight).nbytes
     total = sum(graph.spec(node).nbytes for node in kinds.arguments(WEIGHTS)) or 1
     shares = [(words, size / total) for words, size in sizes.most_common()]
-    parts = [f"{share:.0%} {words}" for words, share in shares if share >= _NOTABLE_SHARE]
-    if not parts:
+    if not shares or shares[0][1] < _NOTABLE_SHARE:
         return None
     if shares[0][1] > 1 - _NOTABLE_SHARE:
         return f"weights gathered {shares[0][0]}"
-    return f"weights gathered, {listed(parts)}"
+    parts = [f"{share:.0%} {words}" for words, share in shares if share >= _VISIBLE_SHARE]
+    rest = ["the rest never"] * _leave_a_rest(shares)
+    return f"weights gathered for products, {listed(parts + rest)}"
 
 
 def _state(kinds: TensorKinds) -> Iterator[str]:
@@ -148,16 +162,18 @@ def _costly_reasons(graph: Graph) -> list[str]:
     return [reason for op in costly if (reason := op.attribute("reason"))]
 
 
+def _largest_part(total: int, parts: int) -> str:
+    return f"up to {total // parts + 1}" if total % parts else str(total // parts)
+
+
 def _micro_batches(kinds: TensorKinds) -> Iterator[str]:
     graph = kinds.graph
     trips = graph.function.setting(MICRO_BATCHES, 1)
     if trips > 1 and kinds.examples:
         rows = -(-kinds.examples // trips)
         usual = parallelism(kinds).most_common(1)[0][0]
-        if usual.data > 1:
-            yield f"{trips} micro-batches of {-(-rows // usual.data)} a device ({rows} in all)"
-        else:
-            yield f"{trips} micro-batches of {rows}"
+        each = f", {_largest_part(rows, usual.data)} a device" if usual.data > 1 else ""
+        yield f"{trips} micro-batches of {_largest_part(kinds.examples, trips)}{each}"
     elif trips > 1:
         yield f"{trips} micro-batches"
     if reasons := _costly_reasons(graph):
@@ -177,6 +193,8 @@ def _recomputed(graph: Graph, names: ModuleNames) -> Iterator[str]:
     sizes: Counter[str] = Counter()
     for node in replays:
         module = names.module(node)
+        if module and not _WORD.search(module):
+            module = None  # A position in a list of weights tells less than the kind of op.
         family = pattern_of(module) if module else graph.op(node).name.partition(".")[2]
         modules.setdefault(family, {})[module or graph.name(node)] = None
         sizes[family] += graph.spec(node).nbytes * graph.trips[node]
@@ -187,6 +205,7 @@ def _recomputed(graph: Graph, names: ModuleNames) -> Iterator[str]:
         members = list(modules[family])
         name = folded(members) if pattern_of(members[0]) == family else family
         short = name.rpartition("*.")[2]
+        short = short if _WORD.search(short) else name
         if members[0] in kept_products:
             short = f"part of {short}"
         parts.append(f"{short} x{len(members)}" if len(members) > 1 else short)
@@ -195,7 +214,22 @@ def _recomputed(graph: Graph, names: ModuleNames) -> Iterator[str]:
     extra = sum(graph.signatures[node].rule.flops * graph.trips[node] for node in replays)
     share = extra / (model_flops(graph).total() or 1)
     price = f" ({share:.1%} more arithmetic)" if extra else ""
-    yield f"{listed(parts)} recomputed{price}"
+    is_full = graph.function.setting(RECOMPUTE) == "full"
+    yield f"{'whole layers' if is_full else listed(parts)} recomputed{price}"
+
+
+def workload(graph: Graph, options: Options) -> str | None:
+    """The parameters, the tokens and the optimizer, if the module came from a config."""
+    batch, seq = (graph.function.setting(f"parcomp.{key}") for key in ("batch", "seq"))
+    if type(batch) is not int or type(seq) is not int:
+        return None
+    size = sum(graph.spec(n).size for n, a in enumerate(graph.arguments) if a.role == "parameter")
+    optimizers = [type(o.optimizer).__name__ for o in objectives_of(options) if o.optimizer]
+    if optimizers:
+        training = f"trained with {listed(optimizers)}"
+    else:
+        training = "with a backward pass" if "backward" in graph.phases else "no training"
+    return f"{size:,} parameters, {batch:,} sequences x {seq:,} tokens a step, {training}"
 
 
 def clauses(kinds: TensorKinds, names: ModuleNames) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import NamedTuple
 
+from parcomp.analysis.tensor_kinds import GRADIENTS
 from parcomp.api.plan import Plan
 from parcomp.cli.job import Job
 from parcomp.cli.remedies import Remedies, Remedy
@@ -12,7 +13,7 @@ from parcomp.errors import ParcompError, ParcompWarning
 from parcomp.passes.planning.cost_models import cost_model_of, lowered_copy
 from parcomp.passes.planning.pricing import Pricing
 from parcomp.passes.settings import resolve
-from parcomp.search.outcome import OutOfMemory
+from parcomp.search.outcome import OutOfMemory, tensors_text
 from parcomp.support import progress
 
 _NODES_TO_CHECK = 5000
@@ -40,6 +41,13 @@ class Refusal(ParcompError):
         self.leanest = _leanest_plan(job, error, seconds)
         self.advice = _Adviser(job, self.leanest).advice(error)
         message = error.message
+        if error.tensors:
+            # The search names those of its lower bound, and the table those of the leanest plan.
+            rows = (
+                ("the gradient of " * (row.kind == GRADIENTS) + row.name, row.times, row.bytes)
+                for row in self.leanest.rows.largest
+            )
+            message = message.replace(error.tensors, tensors_text(rows))
         if self.advice:
             flags = " or ".join(each.flags for each in self.advice[:_REMEDIES_IN_ERROR])
             message = message.replace(error.fix, f"it should fit with {flags}")

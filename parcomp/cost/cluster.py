@@ -66,7 +66,8 @@ class Cluster:
             )
         name = _ALIASES.get(match[1].replace("_", "-"), match[1].replace("_", "-"))
         if name not in PRESETS:
-            raise ParcompError(f"there is no cluster preset {name!r}; {suggest(name, PRESETS)}")
+            fix = f"the form is h100:1x8, for 1 node of 8; {suggest(name, PRESETS)}"
+            raise ParcompError(f"there is no cluster preset {name!r}; {fix}")
         nodes, each = int(match[2] or 1), int(match[3] or PRESETS[name].links[0].size)
         if not 1 <= nodes * each <= MAX_DEVICES:
             raise ParcompError(f"a cluster has from 1 to {MAX_DEVICES:,} devices; fix {text!r}")

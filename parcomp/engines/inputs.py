@@ -28,6 +28,9 @@ from parcomp.support.files import StrPath, atomic_writer, read_bytes
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 MAX_ARCHIVE_BYTES = 16 << 30
+VOCABULARY = "parcomp.vocabulary"
+"""The module attribute that bounds the `input_ids` and the `labels` of a language model."""
+_IGNORED_LABEL = -100
 
 _NEEDS_POSITIVE = (unary.SqrtOp, unary.RsqrtOp, unary.LogOp, unary.Log1pOp)
 _KEEPS_SIGN = (binary.AddOp, binary.MulOp, binary.DivOp, elementwise.CastOp, indexing.GatherOp)
@@ -81,6 +84,18 @@ def _fitted(name: str, value: Any, spec: Spec) -> np.ndarray:
     raise ParcompError(f"argument {name!r} is {array.dtype}; give it as {NUMPY_NAMES[spec.dtype]}")
 
 
+def _check_tokens(function: Function, name: str, tokens: np.ndarray) -> None:
+    """A lookup outside a table reads zero, which would pass for a loss."""
+    size = function.setting(VOCABULARY)
+    if name not in ("input_ids", "labels") or type(size) is not int or size < 1:
+        return
+    wrong, fix = tokens[(tokens < 0) | (tokens >= size)], f"use ids from 0 to {size - 1}"
+    if name == "labels":
+        wrong, fix = wrong[wrong != _IGNORED_LABEL], f"{fix}, or {_IGNORED_LABEL} for no label"
+    if wrong.size:
+        raise ParcompError(f"argument {name!r} holds {wrong[0]}, outside the vocabulary; {fix}")
+
+
 def _by_position(function: Function, inputs: Inputs) -> dict[int, Any]:
     names = [argument.name for argument in function.arguments]
     if not isinstance(inputs, Mapping):
@@ -113,6 +128,7 @@ def complete(
             arrays.append(
                 _fitted(argument.name, given[n] if n in given else weights[argument.name](), spec)
             )
+            _check_tokens(function, argument.name, arrays[-1])
         else:
             arrays.append(make(n, argument, spec))
     return arrays

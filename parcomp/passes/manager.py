@@ -65,6 +65,11 @@ class PassManager:
 
     def run(self, module: ModuleOp, after_pass: Observer | None = None) -> Program:
         """Leaves `module` as it is. `after_pass(name, module)` sees the IR after each pass."""
+        if not isinstance(module, ModuleOp):
+            raise ParcompError(
+                f"this takes a module, not a {type(module).__name__}; get one from "
+                "parcomp.load(path), parse(text), from_torch or from_jax"
+            )
         with paused_collector():
             verifier.verify(module)
             source = cloned(module)

@@ -112,7 +112,10 @@ def figures(plan: Plan) -> dict[str, str]:
         memory += f", {'of' if plan.fits else 'OVER the'} {show_bytes(limit)}"
     wording = WORDING[plan.rows.cost_unit]
     collectives = counted(len(plan.collectives), "collective")
+    if (runs := sum(collective.runs for collective in plan.collectives)) > len(plan.collectives):
+        collectives = f"{runs:,} runs of {collectives}"
     return {
+        **({"model": plan.rows.workload} if plan.rows.workload else {}),
         wording.label: f"{wording.show(plan.cost)}, {_standing(plan)}",
         **_speed(plan),
         "memory": memory,

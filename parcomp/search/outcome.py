@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.strategies import Strategy
+from parcomp.api.module_names import folded, pattern_of
+from parcomp.api.options import AUTO, Options
 from parcomp.errors import ParcompError
 from parcomp.sharding.layout import Layout
 from parcomp.solver import Problem
@@ -68,9 +70,51 @@ class OutOfMemory(ParcompError):
     """Otherwise they count what the classic model holds against `device_memory_capacity`."""
     fix = "raise the memory limit, add devices or use a smaller batch"
     """The part of the message that says what to do."""
+    tensors = ""
+    """The part that names the largest tensors."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ParcompError, (self.message, self.place)  # A graph does not cross processes.
+
+
+def tensors_text(families: Iterable[tuple[str, int, int]]) -> str:
+    """From the name of each family of tensors, their number, and the bytes of them all."""
+    largest = sorted(families, key=lambda family: -family[2])[:_TENSORS_NAMED]
+    return ", ".join(
+        f"{name}{f' x{times}' * (times > 1)} ({show_bytes(size)})" for name, times, size in largest
+    )
+
+
+def _families(graph: Graph, held: Iterable[tuple[int, int]]) -> list[tuple[str, int, int]]:
+    """Under the names of the user's program, with the layers of its modules folded."""
+    families: dict[str, dict[str, int]] = {}
+    for node, size in held:
+        name = graph.name(_passed_on(graph, node)).partition("$")[0] or "a constant"
+        family = families.setdefault(pattern_of(name) if "." in name else name, {})
+        family[name] = max(family.get(name, 0), size)  # Its copies and slices share the name.
+    return [(folded(list(sizes)), len(sizes), sum(sizes.values())) for sizes in families.values()]
+
+
+def _passed_on(graph: Graph, node: int) -> int:
+    """The value behind a loop's port. A running sum starts from zeros, so it is its next value."""
+    while graph.is_port(node):
+        source = graph.operands[node][0]
+        if graph.is_source(source):
+            readers = (user for user, _ in graph.uses[node] if not graph.is_port(user))
+            return next(readers, source)
+        node = source
+    return node
+
+
+def _fix(options: Options | None) -> str:
+    fixed = []
+    if options and options.micro_batches != AUTO:
+        fixed.append(f"micro_batches={options.micro_batches}")
+    if options and options.recompute == "none":
+        fixed.append('recompute="none"')
+    if not fixed:
+        return OutOfMemory.fix
+    return f"it may fit without {' and '.join(fixed)}; else {OutOfMemory.fix}"
 
 
 def out_of_memory(
@@ -79,23 +123,24 @@ def out_of_memory(
     least: int,
     held: Iterable[tuple[int, int]],
     leanest: int | None = None,
+    options: Options | None = None,
 ) -> OutOfMemory:
     """The refusal when no plan was found within `limit` bytes.
 
     Any plan needs `least` bytes, and `held` gives the node and the bytes of each tensor at that
     peak. `leanest` is the peak of the best plan that the search reached, if it reached any.
+    `options` are those of a search that could have chosen micro-batches and recomputation.
     """
     verdict = "no plan fits" if least > limit else "found no plan that fits"
     needs = f"any plan needs at least {show_bytes(least)} ({least} bytes)"
     if leanest:
         needs += f", and the leanest one found needs {show_bytes(leanest)} ({leanest} bytes)"
-    sizes = dict(held)
-    largest = sorted(sizes, key=lambda node: -sizes[node])[:_TENSORS_NAMED]
-    tensors = ", ".join(f"{graph.name(node)} ({show_bytes(sizes[node])})" for node in largest)
+    tensors, fix = tensors_text(_families(graph, held)), _fix(options)
     refusal = OutOfMemory(
         f"{verdict} in {show_bytes(limit)} a device: {needs}. The largest tensors at the peak are "
-        f"{tensors}; {OutOfMemory.fix}",
+        f"{tensors}; {fix}",
         graph.function.place,
     )
     refusal.limit, refusal.needed = limit, leanest or least
+    refusal.tensors, refusal.fix = tensors, fix
     return refusal

@@ -80,3 +80,27 @@ def test_nothing_is_suggested_without_grounds():
     assert [each["flags"].split()[0] for each in json.loads(done.out)["would_fit"]] == [
         "--memory-limit"
     ]
+
+
+def test_the_error_names_the_tensors_that_lead_the_table():
+    Path("deep.mlir").write_text(parcomp.to_text(layers(12, rows=2)))
+    done = call("parcomp plan deep.mlir --cluster h100:1x2 --train --memory-limit 20KiB")
+    first = done.out.partition("largest at the peak")[2].splitlines()[1].split("  ")[0]
+    assert "net.*." in first and f"{first} (" in done.err and "$" not in done.err
+
+
+@pytest.mark.parametrize(
+    "options, words",
+    [
+        ({}, "; raise the memory limit"),
+        ({"micro_batches": 4}, "may fit without micro_batches=4;"),
+        ({"micro_batches": 1, "recompute": "none"}, 'without micro_batches=1 and recompute="none"'),
+    ],
+)
+def test_python_is_told_the_users_names_and_what_it_turned_off(options, words):
+    with pytest.raises(parcomp.ParcompError) as raised:
+        parcomp.parallelize(layers(), cluster="h100:2", train=True, memory_limit=20000, **options)
+    message = raised.value.message
+    tensors = message.partition("at the peak are")[2].partition(";")[0]
+    assert words in message and "net.*.fc." in tensors
+    assert "$" not in tensors and "micro_batches" not in tensors

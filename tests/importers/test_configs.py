@@ -262,6 +262,46 @@ SIZES = "--batch 4 --seq 8"
 
 
 @pytest.mark.parametrize(
+    "fields, words",
+    [
+        ({"quantization_config": {"bits": 4}}, '"quantization_config" is ignored'),
+        ({"num_hiden_layers": 2}, '"num_hiden_layers" .* "num_hidden_layers" takes its default'),
+        ({"model_type": "gpt2", "n_layers": 2}, '"n_layer" takes'),
+        ({"model_type": "gemma3", "text_config": {"hiden_size": 8}}, '"hidden_size" takes'),
+    ],
+)
+def test_a_key_that_is_ignored_is_named(fields, words):
+    with pytest.warns(parcomp.ParcompWarning, match=f"model.json: .*{words}"):
+        models.warn_of_ignored_keys({"model_type": "llama"} | fields, "model.json")
+
+
+@pytest.mark.filterwarnings("error::parcomp.ParcompWarning")
+def test_usual_keys_give_no_warning():
+    real = json.loads(MLP.with_name("llama-3-8b.json").read_text())
+    for fields in (real, real | {"num_hiden_layers": 1}, *map(fields_of, CONFIGS)):
+        models.warn_of_ignored_keys(fields, "model.json")
+
+
+def test_the_header_says_what_was_planned(config, tmp_path):
+    size = sum(p.numel() for p in eager("llama", num_hidden_layers=2).parameters())
+    line = f"{size:,} parameters, 4 sequences x 8 tokens a step, "
+    command = f"parcomp plan {config} {SIZES} --devices 1"
+    text = call(f"{command} --report {tmp_path}/p.html").out
+    assert f"{line}trained with AdamW" in text and line in (tmp_path / "p.html").read_text()
+    assert f"{line}no training" in call(f"{command} --no-train").out
+
+
+@pytest.mark.parametrize(
+    "name, token", [("input_ids", VOCABULARY), ("input_ids", -100), ("labels", VOCABULARY)]
+)
+def test_a_token_outside_the_vocabulary_is_refused(llama, name, token):
+    inputs = step_inputs()
+    inputs[name][1, 2] = token
+    with pytest.raises(parcomp.ParcompError, match=f"'{name}' holds {token}, outside"):
+        parcomp.parallelize(llama, devices=1, train=False).run(inputs)
+
+
+@pytest.mark.parametrize(
     "fields, flags, words",
     [
         (fields_of("llama"), "--seq 8", "needs --batch"),
@@ -282,7 +322,11 @@ SIZES = "--batch 4 --seq 8"
             "modeling_rope_utils.py",
         ),
         (fields_of("llama", hidden_size="wide"), SIZES, "cannot build"),
-        (fields_of("llama", num_key_value_heads=3), SIZES, "cannot trace"),
+        (
+            fields_of("llama", num_key_value_heads=3),
+            SIZES,
+            'model.json: error: "num_key_value_heads"',
+        ),
         (fields_of("bert", architectures=["BertForTokenClassification"]), SIZES, "BertForToken"),
         ({"model_type": "vit"}, SIZES, "'vit' model is no causal"),
         ({"model_type": "lama"}, SIZES, "did you mean 'llama'"),

@@ -53,7 +53,7 @@ def test_further_loops_are_named_and_are_no_part_of_mfu():
     options = {"micro_batches": 3, "mode": "data-parallel"}
     plan = planned(layers(centred=True), cluster="h100:1x2", train=True, **options)
     assert flops_behind(plan) == pytest.approx((3 * 4 - 1) * 2 * 16 * 32 * 64 * 64)
-    assert "3 micro-batches of 3 a device (6 in all)" in plan.summary
+    assert "3 micro-batches of up to 6, 3 a device" in plan.summary
     assert "further loops, as later ops need all of total" in plan.summary
 
 
@@ -178,3 +178,40 @@ def test_rows_are_modules_folded_by_layer():
     assert "net.*.fc x12 " in text and "net.3.fc.matmul " not in text
     assert "net.3.fc.matmul " in everything and "micro_batches$operand" not in everything
     assert sum(row.cost for row in plan.rows.modules) <= plan.cost
+
+
+@pytest.mark.parametrize(("rows", "words"), [(24, "of 8, 4 a device"), (9, "of 3, up to 2 a")])
+def test_micro_batches_give_their_size_first(rows, words):
+    options = {"micro_batches": 3, "mode": "data-parallel", "train": True}
+    assert f"3 micro-batches {words}" in planned(layers(rows=rows), devices=2, **options).summary
+
+
+def test_full_recomputation_is_of_whole_layers():
+    assert "; whole layers recomputed" in planned(layers(), train=True, recompute="full").summary
+
+
+def test_shares_account_for_the_rest():
+    pins = {f"net.{n}.fc.matmul": [[8, 1, 1], [1, 1]] for n in range(2)}
+    pins |= {"net.0.fc.weight": [8, 1], "net.1.fc.weight": [1, 1]}
+    summary = planned(layers(2), cost_model="time", pins=pins).summary
+    assert "gathered for products, 50% for each use (FSDP) and the rest never" in summary
+
+
+def test_traffic_counts_the_runs_of_collectives_in_loops():
+    pins = {"net.0.fc.matmul": [[1, 1, 2], [2, 1]]}
+    plan = planned(layers(1), devices=2, train=True, micro_batches=4, pins=pins)
+    runs = sum(collective.runs for collective in plan.collectives)
+    assert f"in {runs} runs of {len(plan.collectives)} collective" in plan_text(plan)
+
+
+def test_a_module_that_is_only_a_number_is_not_named():
+    module = layers()
+    for n, op in enumerate(op for op in Function(module).ops if op.name == "nn.matmul"):
+        op.set_attribute("name", f"{n}.0.matmul")
+        op.set_attribute("recompute", True)
+    assert "; matmul x4 recomputed" in planned(module, cluster="h100:1x2", train=True).summary
+
+
+def test_a_plan_prints_its_words():
+    plan = planned(cluster="h100:1x2")
+    assert str(plan).startswith(f"Plan for h100:1x2: {plan.summary}; ") and str(plan) in repr(plan)

@@ -32,12 +32,15 @@ def from_config(fields: dict[str, Any], name: str, batch: Any, seq: Any) -> Modu
     with paused_collector():
         require("torch", "transformers")
         require("transformers")
-        from parcomp.importers.transformers.models import import_model
+        from parcomp.importers.transformers.models import import_model, warn_of_ignored_keys
 
+        warn_of_ignored_keys(fields, name)
         try:
             return import_model(fields, int(batch), int(seq))
         except ParcompError as error:
-            raise ParcompError(error.message, error.place or name) from None
+            # A line of the model's code is a clue, but the config is what the user can change.
+            line = f" (in {error.place.rpartition('site-packages/')[2]})" if error.place else ""
+            raise ParcompError(error.message + line, name) from None
 
 
 def _check_size(flag: str, size: Any, least: int, meaning: str, name: str) -> None:

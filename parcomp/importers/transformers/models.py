@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
+import inspect
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.dialects.nn.attention import AttentionOp
 from parcomp.dialects.nn.softmax import SoftmaxOp
+from parcomp.engines.inputs import VOCABULARY
 from parcomp.errors import ParcompError, ParcompWarning, suggest
 from parcomp.importers.torch.exporting import exported, quiet
 from parcomp.importers.torch.program import convert
@@ -26,6 +30,9 @@ from parcomp.importers.transformers.starting_values import starting_values
 from parcomp.ir.function import Function
 
 DEFAULT_OPTIONS = {"optimizer": "adamw", "precision": "bf16-mixed"}
+
+_MISSPELT = 0.88
+"""Keys that are less alike than this, such as `sep_token_id` and `pad_token_id`, are two keys."""
 
 _HEADS = (
     (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, "AutoModelForSeq2SeqLM"),
@@ -52,9 +59,45 @@ def import_model(fields: dict[str, Any], batch: int, seq: int) -> ModuleOp:
     function.set("parcomp.batch", batch)
     function.set("parcomp.seq", seq)
     function.set("parcomp.tokens", batch * seq)
+    function.set(VOCABULARY, _vocabulary(model))
     function.set("parcomp.options", DEFAULT_OPTIONS)
     _warn_of_stored_scores(function, seq)
     return module
+
+
+def warn_of_ignored_keys(fields: dict[str, Any], name: str) -> None:
+    if fields.get("quantization_config"):
+        _warn(
+            f'{name}: "quantization_config" is ignored, so this plans the model with unquantized '
+            "weights in the dtypes of --precision; remove the key to silence this"
+        )
+    if fields["model_type"] in configuration_auto.CONFIG_MAPPING_NAMES:
+        kind = configuration_auto.CONFIG_MAPPING[fields["model_type"]]
+        for key, meant in _misspelt_keys(fields, kind):
+            _warn(
+                f'{name}: "{key}" is no key of this model, and "{meant}" takes its default; '
+                "rename it if you meant that"
+            )
+
+
+def _misspelt_keys(fields: dict[str, Any], kind: Any) -> Iterator[tuple[str, str]]:
+    """Real configs carry many keys that nothing reads, so only a near miss is worth a word."""
+    aliases = getattr(kind, "attribute_map", {})
+    known = {*inspect.signature(kind.__init__).parameters, *aliases} - {"self", "kwargs"}
+    present = {aliases.get(key, key) for key in fields}
+    absent = [key for key in known if aliases.get(key, key) not in present]
+    for key, value in fields.items():
+        if isinstance(value, dict) and (part := getattr(kind, "sub_configs", {}).get(key)):
+            yield from _misspelt_keys(value, part)
+        elif key not in known:
+            for meant in difflib.get_close_matches(key, absent, n=1, cutoff=_MISSPELT):
+                yield key, meant
+
+
+def _vocabulary(model: Any) -> int:
+    """The encoder's and the decoder's may differ, and then this is the larger."""
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    return max((table.weight.shape[0] for table in tables if hasattr(table, "weight")), default=0)
 
 
 def _factory(fields: dict[str, Any]) -> Any:
@@ -109,6 +152,14 @@ def _check_sizes(model: Any, seq: int) -> None:
     layers = getattr(config, "num_hidden_layers", None)
     if isinstance(layers, int) and layers < 1:
         raise ParcompError(f"the model has {layers} layers; give it at least one")
+    heads, shared = (
+        getattr(config, f"num_{key}_heads", None) for key in ("attention", "key_value")
+    )
+    if isinstance(heads, int) and isinstance(shared, int) and shared > 0 and heads % shared:
+        raise ParcompError(
+            f'"num_key_value_heads" is {shared}, which does not divide the {heads} attention '
+            "heads; make it a divisor"
+        )
     rows = getattr(config, "max_position_embeddings", None)
     if not isinstance(rows, int) or rows < 1 or getattr(config, "rope_parameters", None):
         return

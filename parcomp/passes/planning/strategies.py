@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.propagation import edges_of, propagate
 from parcomp.api import plan_file, plan_format
-from parcomp.api.options import AUTO, Options
+from parcomp.api.options import AUTO, FIELDS, Options, given
 from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
@@ -21,6 +21,7 @@ from parcomp.passes.memory.rewrites import replay, split_in_time
 from parcomp.passes.planning.cost_models import CostModel, TimeModel, cost_model_of
 from parcomp.passes.planning.joint_search import JointSearch
 from parcomp.passes.planning.pricing import Pricing, complete, record
+from parcomp.passes.settings import module_options
 from parcomp.search.random_plan import place_randomly
 from parcomp.sharding.rule import RESULT
 from parcomp.support.units import show_bytes
@@ -47,6 +48,15 @@ def _warn_of_unsplittable(graph: Graph) -> None:
             f"devices repeats that work, replicated, "
             f"and must get all {show_bytes(held)} of operands",
         )
+
+
+def _warn_of_classic_options(graph: Graph, options: Options) -> None:
+    """A module may carry such options for when it is planned by the classic model."""
+    own = module_options(graph.function)
+    for name, value in given(options).items():
+        if FIELDS[name].metadata["group"] == "classic cost model" and own.get(name) != value:
+            fix = "give memory_limit" if name == "device_memory_capacity" else "leave it out"
+            graph.warn(f"the time cost model ignores {name}; {fix}, or use the cost model classic")
 
 
 @dataclass(frozen=True)
@@ -79,6 +89,8 @@ class StrategyPass(Pass):
         """Makes a plan the module's. The plan of a clone brings the clone's body along."""
         planned = pricing.graph.function
         _warn_of_unsplittable(pricing.graph)
+        if isinstance(self.model, TimeModel):
+            _warn_of_classic_options(pricing.graph, self.options)
         if planned.module is not function.module:
             function.take_body(planned)
             function.module.attributes.update(planned.module.attributes)

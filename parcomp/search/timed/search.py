@@ -184,7 +184,7 @@ class Planner:
         peak = self._place(plan)
         if peak <= limit:
             return plan
-        refusal = out_of_memory(self.graph, limit, least, tensors, peak)
+        refusal = out_of_memory(self.graph, limit, least, tensors, peak, self.options)
         refusal.leanest = self.graph, self.outcome(plan)
         raise refusal
 
