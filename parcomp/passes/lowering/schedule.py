@@ -16,6 +16,7 @@ from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.lowering.barriers import place_barriers
 from parcomp.passes.lowering.base import LoweringPass
+from parcomp.passes.lowering.prefetch import prefetch
 from parcomp.passes.lowering.verify_lowered import check_waits
 from parcomp.passes.lowering.waits import place_waits
 from parcomp.passes.settings import Lowering
@@ -25,7 +26,8 @@ from parcomp.passes.settings import Lowering
 class SchedulePass(LoweringPass):
     """Lets collectives overlap the work after them, and guards what is repeated to save memory.
 
-    A collective with work between it and its first real use becomes `async`, and gets a
+    The gather of a weight moves before the products that precede it, as far as the program's peak
+    of memory allows. A collective with work between it and its first real use becomes `async`, and gets a
     `dist.wait` before that use; the ops that unpack a bucket move there too. The wait comes sooner
     if another group's collective starts, or if memory would rise above the program's peak or the
     limit in `dist.lowering`. A program that has waits keeps them as they are.
@@ -54,7 +56,8 @@ class SchedulePass(LoweringPass):
 def _schedule(function: Function, memory_limit: int | None = None) -> None:
     collectives = [op for op in function.walk() if is_collective(op)]
     if collectives and not any(map(is_async, collectives)):
-        place_waits(function, memory_limit or Lowering.of(function).memory_limit)
+        prefetch(function)
+        place_waits(Function(function.module), memory_limit or Lowering.of(function).memory_limit)
     place_barriers(Function(function.module))
 
 
