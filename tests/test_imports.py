@@ -15,6 +15,7 @@ LAYERS = [
     "initializers ir",
     "dialects",
     "analysis",
+    "pipeline",
     "cost api.module_names",
     "api.options",
     "search",

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 _WINDOW = 3
 """A point is compared with the gaps between this many products on either side."""
@@ -18,16 +18,20 @@ _MOST_BLOCKS = 4
 """A layer may be this many different blocks, such as attention and an MLP."""
 
 
-def layer_starts(live_bytes: Sequence[float], products: dict[int, Hashable]) -> list[int]:
+def narrowest_points(live_bytes: Sequence[float], products: Sequence[int]) -> list[int]:
+    """Between each two products. Of equals the last is best, as a gradient needs that value."""
+    gaps = (range(product, previous, -1) for previous, product in itertools.pairwise(products))
+    return [min(gap, key=live_bytes.__getitem__) for gap in gaps]
+
+
+def layer_starts(live_bytes: Sequence[float], products: Mapping[int, Hashable]) -> list[int]:
     """The positions of the ops at which a layer other than the first begins.
 
     `live_bytes[i]` is what is live just before op `i`. `products` has the position of each op that
     does arithmetic, in order, and a key that is equal for equal ones.
     """
-    points = list(products)[:1]  # No layer starts there, but the next point is compared with it.
-    for previous, product in itertools.pairwise(products):
-        # Of equally narrow points the last is best: the product's gradient needs that value anyway.
-        points.append(min(range(product, previous, -1), key=live_bytes.__getitem__))
+    # No layer starts at the first product, but the next point is compared with it.
+    points = [*list(products)[:1], *narrowest_points(live_bytes, list(products))]
     widths = [live_bytes[point] for point in points]
     if widths and not widths[0]:
         widths[0] = math.inf  # The first product reads arguments, whose bytes are not counted.
@@ -40,7 +44,7 @@ def layer_starts(live_bytes: Sequence[float], products: dict[int, Hashable]) -> 
     return _join_blocks(starts, products)
 
 
-def _join_blocks(starts: list[int], products: dict[int, Hashable]) -> list[int]:
+def _join_blocks(starts: list[int], products: Mapping[int, Hashable]) -> list[int]:
     """Where a sequence of different blocks repeats, drops the starts inside the sequence."""
     blocks: list[list[Hashable]] = [[]]
     upcoming = list(reversed(starts))

@@ -98,6 +98,14 @@ def held_at_peak(kinds: TensorKinds, lowered: Function) -> list[Held]:
     return list(held.values())
 
 
+def held_values(
+    kinds: TensorKinds, lowered: Function, values: Iterable[tuple[Value, Spec]]
+) -> list[Held]:
+    """Some values of the per-device program, each with the type in which it is held."""
+    sources = _Tracer(kinds, lowered).sources
+    return [Held(*sources[value], spec, spec.nbytes) for value, spec in values]
+
+
 def bytes_by_kind(held: Iterable[Held], peak: int) -> dict[str, int]:
     """The sizes sum to `peak`. If that is an estimate, its error falls on the passing tensors."""
     sizes = dict.fromkeys(TENSOR_KINDS, 0)

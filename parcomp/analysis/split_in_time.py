@@ -141,6 +141,8 @@ class TimeSplit:
         graph, operands = self.graph, self.graph.operands[node]
         if node in self.layouts or not graph.signatures[node].rule.linear:
             return False
+        if len(operands) > 1 and graph.function.stages > 1:
+            return False  # Each stage sums its own terms, and only the sums cross.
         width = ITEMSIZE[graph.spec(node).dtype]
         return all(
             self._is_term(operand)

@@ -20,6 +20,7 @@ from typing import Any
 from parcomp.cost.cluster import Cluster
 from parcomp.dialects.optimizers import OPTIMIZERS, SGD, Optimizer
 from parcomp.errors import ParcompError, suggest_option
+from parcomp.pipeline.record import SCHEDULES
 from parcomp.sharding.layout import MAX_DEVICES
 from parcomp.support.units import parse_bytes
 
@@ -194,6 +195,12 @@ class Options:
         _word(AUTO, "none", "full"),
         "auto, none or full: which activations the backward pass computes again",
     )
+    stages: int | str = _option(
+        1, _count_or_auto, "run the layers as a pipeline of this many stages; auto for a config"
+    )
+    schedule: str = _option(
+        AUTO, _word(AUTO, *SCHEDULES), f"auto, {', '.join(SCHEDULES)}: the order of a pipeline"
+    )
     time_limit: float | None = _option(None, _number(1e-3, 1e7), "the most seconds to search for")
     gap: float = _option(0.0, _number(0, 1), "stop a search this close to its lower bound")
     fully_use_devices: bool = _option(True, _switch, "never repeat a product on several devices")
@@ -307,5 +314,6 @@ def objectives_of(options: Options) -> tuple[Objective, ...]:
 
 
 def asks_for_rewrites(options: Options) -> bool:
-    """Whether they insist on micro-batches or recomputation, which only the time model plans."""
-    return options.micro_batches not in (AUTO, 1) or options.recompute == "full"
+    """Whether they insist on what only the time model plans."""
+    counts = {options.micro_batches, options.stages}
+    return not counts <= {AUTO, 1} or options.recompute == "full"

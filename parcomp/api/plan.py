@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,12 +19,15 @@ from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import MICRO_BATCHES, RECOMPUTE
 from parcomp.ir.op import Signature, place_of
+from parcomp.passes.lowering.pipeline import Pipeline
 from parcomp.passes.planning.pricing import Pricing
 from parcomp.passes.training.decompose import expansion
 from parcomp.passes.training.expansion import step_name
+from parcomp.pipeline.instructions import Send
+from parcomp.pipeline.record import PipelineRecord
 from parcomp.search.classic.collectives import Priced
 from parcomp.search.outcome import Alternative, Baseline
-from parcomp.sharding.layout import Axes
+from parcomp.sharding.layout import Axes, Axis
 from parcomp.sharding.routes import traffic
 from parcomp.sharding.rule import RESULT
 from parcomp.sharding.spec import ITEMSIZE, Dims
@@ -46,6 +50,8 @@ class Collective(NamedTuple):
     place: str | None
     runs: int = 1
     """How often a step runs it, which is more than once in a loop."""
+    stage: int = 0
+    """The stage of a pipeline whose devices run it. For a `send`, the one that sends."""
 
 
 _WHY = {
@@ -77,6 +83,29 @@ def collectives_of(lowered: Function) -> list[Collective]:
     return found
 
 
+def _pipeline_collectives(pipeline: Pipeline) -> list[Collective]:
+    """Those inside the tasks, and a `send` for each tensor that goes to another stage."""
+    found = []
+    for task, module in zip(pipeline.tasks.tasks, pipeline.modules):
+        for each in collectives_of(Function(module)):
+            runs, sent = each.runs * task.trips, each.bytes_sent * task.trips
+            found.append(each._replace(runs=runs, bytes_sent=sent, stage=task.stage))
+    for stage, instructions in enumerate(pipeline.instructions):
+        sends = Counter((x.key[0], x.peer) for x in instructions if isinstance(x, Send))
+        for (bundle, peer), runs in sends.items():
+            # The two ranks differ as if by one digit, which tells the links that they cross.
+            axes = (Axis(2, abs(peer - stage) * pipeline.devices),)
+            for value, spec in zip(pipeline.bundles.values[bundle], pipeline.bundles.specs[bundle]):
+                name, maker = pipeline.tasks.chunks.named_origin(value)
+                phase, place = (
+                    (maker.phase, place_of(maker.location)) if maker else ("forward", None)
+                )
+                reason = f"passes from stage {stage} to stage {peer}: {name}"
+                sizes = spec.nbytes, 2, spec.nbytes * runs
+                found.append(Collective("send", *sizes, axes, phase, reason, place, runs, stage))
+    return found
+
+
 class Plan:
     """What was decided and what it costs. docs/commands.md explains each figure.
 
@@ -91,8 +120,13 @@ class Plan:
         self._options = self._model.options
         self._final, self._composites = final, composites
         self.rows = PlanRows(pricing, final)
+        function = self._graph.function
+        self.stages: int = function.stages
+        self.schedule: str | None = (
+            PipelineRecord.of(function).schedule if self.stages > 1 else None
+        )
         self.seconds = seconds
-        self.devices: int = self._graph.devices
+        self.devices: int = function.ranks
         self.cost_model: str = self._model.name
         self.cluster = self._model.cluster
         self.cost: float = self._outcome.cost
@@ -142,14 +176,27 @@ class Plan:
 
     @cached_property
     def collectives(self) -> list[Collective]:
-        return collectives_of(self._final)
+        pipeline = self.rows.pipeline
+        return _pipeline_collectives(pipeline) if pipeline else collectives_of(self._final)
+
+    @cached_property
+    def argument_stages(self) -> dict[str, int]:
+        """For each argument, the stage whose devices hold it."""
+        pipeline, names = self.rows.pipeline, [a.name for a in self._final.arguments]
+        return dict(zip(names, pipeline.tasks.argument_stages if pipeline else [0] * len(names)))
 
     @property
     def bytes_sent(self) -> int:
-        return round(sum(collective.bytes_sent for collective in self.collectives))
+        """By a device of the stage that sends the most."""
+        sent = [0.0] * self.stages
+        for collective in self.collectives:
+            sent[collective.stage] += collective.bytes_sent
+        return round(max(sent))
 
     @cached_property
     def peak_memory(self) -> int:
+        if self.rows.pipeline:
+            return self.rows.pipeline.fullest.peak
         return self._model.peak_memory(self._outcome, self._final)
 
     @cached_property
@@ -219,6 +266,9 @@ class Plan:
             "cluster": self.cluster and self.cluster.name,
             "micro_batches": self.micro_batches,
             "recompute": self.recompute,
+            "stages": self.stages,
+            "schedule": self.schedule,
+            "argument_stages": self.argument_stages if self.stages > 1 else {},
             "fits": self.fits,
             "summary": self.summary,
             "mfu": self.mfu,

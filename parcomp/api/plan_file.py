@@ -28,6 +28,7 @@ from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import convert
 from parcomp.ir.memory_record import OPENED, Rewrites
 from parcomp.ir.op import Signature, require
+from parcomp.pipeline.record import PipelineRecord
 from parcomp.sharding.layout import Axes, Layout, as_set, canonical, count, grid, nests
 from parcomp.sharding.rule import RESULT, Placement
 
@@ -117,7 +118,7 @@ def to_text(graph: Graph, options: Options) -> str:
         "format": FORMAT,
         "version": 1 if is_version_1(options) else VERSION,
         "model": _fingerprint(graph),
-        "devices": graph.devices,
+        "devices": graph.function.ranks,
         "cost_model": options.cost_model,
         "cluster": options.cluster and options.cluster.to_toml(),
         "training": _training(options),
@@ -129,6 +130,9 @@ def to_text(graph: Graph, options: Options) -> str:
             head[key] = value
     if options.cost_model == "time" and not is_version_1(options):
         head |= Rewrites.of(graph.function)._asdict()
+        if (stages := graph.function.stages) > 1:
+            pipeline = PipelineRecord.of(graph.function)
+            head |= {"stages": stages, "schedule": pipeline.schedule, "cuts": pipeline.cuts}
         if options.memory_limit is not None:
             # Under a limit, lowering merges and overlaps fewer collectives.
             head["memory_limit"] = options.memory_limit
@@ -206,9 +210,12 @@ def training(options: Options, trains: bool) -> dict[str, Any]:
 
 def _rewrite_settings(plan: StoredPlan, options: Options) -> dict[str, Any]:
     """`auto` takes whatever the plan has."""
-    stored = given(Options(micro_batches=plan.micro_batches, recompute=plan.recompute))
+    keys = "micro_batches", "recompute", "stages", "schedule"
+    stored = given(Options(**{key: getattr(plan, key) for key in keys}))
+    if plan.stages == 1 and options.schedule != AUTO:
+        raise ParcompError("this plan has no stages; plan again, or leave out the schedule")
     for key, value in stored.items():
-        asked = getattr(options, key)
+        asked = given(options).get(key, AUTO)
         require(
             asked in (AUTO, value),
             f"this plan was made with {key} {value}, not {asked}; plan again, or leave that out",

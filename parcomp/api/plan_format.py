@@ -67,6 +67,10 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True):
     recompute: Any = "none"
     """The setting under which `recomputed` was chosen."""
     recomputed: Annotated[tuple[str, ...], Meta(description="a list of names of ops")] = ()
+    stages: _Count = 1
+    schedule: Any = None
+    cuts: Annotated[tuple[str, ...], Meta(description="a list of names of ops")] = ()
+    """The op with which each chunk of a pipeline but the first begins."""
     memory_limit: _Size | None = None
     precision: Any = None
     batch: _Size | None = None

@@ -12,7 +12,7 @@ import numpy as np
 
 from parcomp.analysis.arithmetic import model_flops
 from parcomp.analysis.liveness import memory_profile
-from parcomp.analysis.peak_tensors import Held
+from parcomp.analysis.peak_tensors import Held, held_values
 from parcomp.analysis.strategies import Strategy, strategy_of
 from parcomp.analysis.tensor_kinds import TensorKinds
 from parcomp.api import plan_words
@@ -21,6 +21,8 @@ from parcomp.cost.cluster import data_sheet_rate
 from parcomp.cost.prices import Prices
 from parcomp.ir.function import Function
 from parcomp.ir.op import PHASES, Signature, place_of
+from parcomp.passes.lowering.pipeline import Pipeline
+from parcomp.passes.planning.cost_models import lowered_copy
 from parcomp.passes.planning.pricing import Pricing
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.routes import Traffic
@@ -131,6 +133,13 @@ class PlanRows:
             self._prices = Prices(model.cluster)
 
     @cached_property
+    def pipeline(self) -> Pipeline | None:
+        """None without stages."""
+        if self._graph.function.stages == 1:
+            return None
+        return Pipeline((self._final if self._final.is_local else lowered_copy(self._graph)).module)
+
+    @cached_property
     def arguments(self) -> list[ArgumentRow]:
         graph = self._graph
         return [
@@ -205,7 +214,8 @@ class PlanRows:
     @cached_property
     def clauses(self) -> list[str]:
         """The plan in the words of the field."""
-        return plan_words.clauses(self.kinds, self._names)
+        stages = [plan_words.pipeline_clause(self.pipeline)] if self.pipeline else []
+        return stages + plan_words.clauses(self.kinds, self._names)
 
     @property
     def workload(self) -> str | None:
@@ -235,6 +245,8 @@ class PlanRows:
     @cached_property
     def held(self) -> list[Held]:
         """Each tensor at the peak of memory."""
+        if self.pipeline:
+            return held_values(self.kinds, self.pipeline.function, self.pipeline.values_at_peak())
         return self._model.held_at_peak(self.kinds, self._final)
 
     @cached_property
@@ -270,6 +282,8 @@ class PlanRows:
 
     @cached_property
     def memory(self) -> MemoryTimeline:
+        if self.pipeline:
+            return MemoryTimeline(np.array(self.pipeline.fullest.profile, float), {})
         # Counted, as ops that wait for a collective stand in a later phase. Constants have none.
         timed = [(time, op.phase) for time, op in enumerate(self._final.walk(), 1) if op.inputs]
         counts = Counter(phase for _, phase in timed)

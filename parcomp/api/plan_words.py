@@ -12,8 +12,10 @@ from parcomp.analysis.tensor_kinds import GRADIENTS, OPTIMIZER_STATE, WEIGHTS, T
 from parcomp.api.module_names import ModuleNames, folded, pattern_of
 from parcomp.api.options import Options, objectives_of
 from parcomp.ir.memory_record import LOSS_PARTS, MICRO_BATCHES, RECOMPUTE
+from parcomp.passes.lowering.pipeline import Pipeline
 from parcomp.passes.training.set_precision import PRECISION
 from parcomp.sharding.layout import Layout, count
+from parcomp.support.units import counted
 
 _NOTABLE_SHARE = 0.05
 """A smaller share of the arithmetic or of the bytes is not worth a clause."""
@@ -232,9 +234,17 @@ def workload(graph: Graph, options: Options) -> str | None:
     return f"{size:,} parameters, {batch:,} sequences x {seq:,} tokens a step, {training}"
 
 
+def pipeline_clause(pipeline: Pipeline) -> str:
+    devices, schedule = counted(pipeline.devices, "device"), pipeline.tasks.record.schedule
+    stages = f"a pipeline of {pipeline.stages} stages of {devices}"
+    return f"{stages}, {schedule} schedule, {pipeline.bubble:.1%} bubble"
+
+
 def clauses(kinds: TensorKinds, names: ModuleNames) -> list[str]:
     graph = kinds.graph
-    words = [*_splits(kinds), *_state(kinds)] if graph.devices > 1 else ["on one device"]
+    words = [*_splits(kinds), *_state(kinds)] if graph.devices > 1 else []
+    if graph.function.ranks == 1:
+        words.append("on one device")
     words += [*_micro_batches(kinds), *_recomputed(graph, names)]
     if (parts := graph.function.setting(LOSS_PARTS, 1)) > 1:
         words.append(f"the loss in {parts} parts")

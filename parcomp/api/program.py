@@ -43,7 +43,7 @@ class Program:
     ) -> None:
         self.lowered, self._plan = lowered, plan
         self._reference, self._sharded = reference, sharded
-        self.devices: int = Function(lowered).devices
+        self.devices: int = Function(lowered).ranks
 
     @property
     def plan(self) -> Plan:

@@ -136,7 +136,7 @@ def verify(
     ]
     if telling and all((expected != expected).all() for expected in telling):
         return Verdict(False, worst, "every result is NaN, which proves nothing; give other inputs")
-    message = f"{function.devices} devices agree with one; largest error {worst:.3g}"
+    message = f"{function.ranks} devices agree with one; largest error {worst:.3g}"
     return Verdict(True, worst, message + _caveat(as_written, in_f64))
 
 

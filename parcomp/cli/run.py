@@ -34,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
             "devices": program.devices,
             "micro_batches": plan.micro_batches,
             "recompute": plan.recompute,
+            "stages": plan.stages,
+            "schedule": plan.schedule,
             "local_shapes": list(plan.slices.values()),
             "collectives": [collective_json(collective) for collective in plan.collectives],
         }

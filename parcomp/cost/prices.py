@@ -116,6 +116,14 @@ class Prices:
                 below *= fan_out
         return CollectiveTime(latency, transfer)
 
+    def send(self, sender: int, receiver: int, size: int) -> float:
+        """The seconds of a message between two ranks, over the outermost link between them."""
+        for link in self.cluster.links:
+            sender, receiver = sender // link.size, receiver // link.size
+            if sender == receiver:
+                break
+        return self.cluster.launch + link.latency + size / link.bandwidth
+
     def _reshard(self, spec: Spec, source: Layout, target: Layout, bucketed: bool) -> Price:
         """A `bucketed` reduction shares its latency with the other gradients of its bucket."""
         if source == target:

@@ -10,7 +10,7 @@ import numpy as np
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.repeated_layers import group_repeated_nodes
 from parcomp.cost.node_info import NodeInfo, node_infos
-from parcomp.cost.priced_plan import price_plan
+from parcomp.cost.priced_plan import PricedPlan, price_plan
 from parcomp.cost.prices import Prices
 from parcomp.cost.step_memory import Peak, StepMemory
 from parcomp.cost.step_time import StepTime, step_time
@@ -64,10 +64,14 @@ class StepCostModel:
         self.value_groups = group_values(uses, self.group_of.tolist(), self.infos)
         self.memory = StepMemory(graph, uses, self.group_of, self.infos, self.value_groups, prices)
 
-    def estimate(self, placements: Sequence[Placement]) -> Estimate:
+    def priced(self, placements: Sequence[Placement]) -> PricedPlan:
         """`placements` has one entry for each node group. Those of followers are ignored."""
         placements = [placements[leader] for leader in self.leader_of]
-        plan = price_plan(self.infos, self.value_groups, placements, self.prices)
+        return price_plan(self.infos, self.value_groups, placements, self.prices)
+
+    def estimate(self, placements: Sequence[Placement]) -> Estimate:
+        """With stages, the time is the sum of theirs; `PipelineCostModel` schedules them."""
+        plan = self.priced(placements)
         time = step_time(plan, self.runs, self.prices.cluster.overlap)
         return Estimate(time, self.memory.peak(plan))
 

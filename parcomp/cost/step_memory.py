@@ -13,6 +13,8 @@ from parcomp.cost.node_info import NodeInfo, Role
 from parcomp.cost.priced_plan import PricedPlan, Resharding
 from parcomp.cost.prices import Prices
 from parcomp.cost.value_groups import Use, ValueGroup
+from parcomp.pipeline.record import PipelineRecord, chunks_a_stage
+from parcomp.pipeline.scheduler import in_flight_limit
 from parcomp.sharding.layout import held_spec
 
 
@@ -36,7 +38,26 @@ class _Buffers(NamedTuple):
 
     first: np.ndarray
     last: np.ndarray
-    size: int
+    size: float
+
+
+def stage_shares(graph: Graph) -> tuple[np.ndarray, np.ndarray]:
+    """How much of each value, and of its resharded copies, the first stage of a pipeline holds.
+
+    It has its share of the weights and their sums, and that share of the activations of each
+    micro-batch in flight. A copy inside the loop is gone soon, but is there whole.
+    """
+    stages = graph.function.stages
+    values = np.full(len(graph), 1 / stages)
+    copies = values.copy()
+    for loop in graph.loops:
+        if loop.op.attribute("pipelined"):
+            schedule = PipelineRecord.of(graph.function).schedule
+            in_flight = in_flight_limit(schedule, stages, stage=0) / chunks_a_stage(schedule)
+            values[loop.body] = min(in_flight, loop.op.trips) / stages
+            values[[graph.operands[node][0] for node in loop.results]] = 1 / stages
+            copies[loop.inputs.start : loop.body.stop] = 1
+    return values, copies
 
 
 class StepMemory:
@@ -84,6 +105,8 @@ class StepMemory:
         """As `last`, but a port stays for as long as its operand. It is for `live_counts`."""
         last[self._kept_by_caller] = self._last_counted[self._kept_by_caller] = self._end
         self.lifetimes = Lifetimes(first, last)
+        self.shares, self._copy_shares = stage_shares(graph)
+        """For each node, how much of its value counts. Without stages, all of it does."""
 
     def _last_use(self, node: int, uses: Sequence[Use], until: Sequence[int]) -> int:
         """`until` is `_read_until` as a list, which is quicker to index."""
@@ -96,7 +119,7 @@ class StepMemory:
         that the loop reads, so the port is charged for that copy: a slice for all its rows.
         """
         live = Lifetimes(self.lifetimes.first, self._last_counted).live_at(time)
-        return np.bincount(self._group_of[live], self._rows[live], len(self._infos))
+        return np.bincount(self._group_of[live], (self._rows * self.shares)[live], len(self._infos))
 
     def peak(self, plan: PricedPlan) -> Peak:
         """Counts the values, their resharded copies, and the scratch of ops and reshards."""
@@ -109,7 +132,9 @@ class StepMemory:
             nodes = resharding.values.nodes
             last[nodes] = np.where(self._kept_by_caller[nodes], self._end, original.last)
         value_bytes, scratch_bytes = self._bytes_by_node(plan)
-        held = self._profile(self.lifetimes.first, last, value_bytes * self._is_buffer)
+        held = self._profile(
+            self.lifetimes.first, last, value_bytes * self._is_buffer * self.shares
+        )
         held += self._profile(self._times, self._times, scratch_bytes)
         if buffers:
             firsts, lasts, sizes = zip(*buffers)
@@ -123,14 +148,15 @@ class StepMemory:
 
     def least_profile(self, devices: int) -> np.ndarray:
         """The bytes held at each time, if every value is split evenly over all devices."""
-        return self._profile(*self.lifetimes, self._least_sizes(devices))
+        return self._profile(*self.lifetimes, self._least_sizes(devices) * self.shares)
 
     def least_peak(self, devices: int) -> tuple[int, dict[int, float]]:
         """A bound on the peak of any plan, and the bytes of each node that is held then.
 
         It splits every value evenly over all devices.
         """
-        sizes, held = self._least_sizes(devices), self.least_profile(devices)
+        sizes = self._least_sizes(devices)
+        held = self._profile(*self.lifetimes, sizes)
         live = self.lifetimes.live_at(int(held.argmax())).nonzero()[0].tolist()
         return int(held.max()), {node: sizes[node] for node in live}
 
@@ -181,9 +207,15 @@ class StepMemory:
             read(parent, copies[copy].first, copies[copy].first)
         return copies
 
+    def hop_times(self, resharding: Resharding) -> list[np.ndarray]:
+        """For each hop, when it runs for each value. One for a result runs at once."""
+        _, *copies = self._copy_lifetimes(resharding)
+        return [np.where(first == self._end, resharding.values.nodes, first) for first, _ in copies]
+
     def _copy_buffers(self, resharding: Resharding, copies: list[Lifetimes]) -> Iterator[_Buffers]:
         spec, hops = held_spec(resharding.producer.spec, resharding.source), resharding.route.hops
+        share = self._copy_shares[resharding.values.nodes[0]]
         for (first, last), (_, layout), price in zip(copies, hops, resharding.hop_prices):
-            yield _Buffers(first, last, self._prices.shard_bytes(spec, layout))
+            yield _Buffers(first, last, share * self._prices.shard_bytes(spec, layout))
             if price.scratch_bytes:
                 yield _Buffers(first, first, price.scratch_bytes)

@@ -12,11 +12,13 @@ from parcomp.analysis.liveness import memory_profile, shares_memory, values_read
 from parcomp.dialects.control import IndexOp, ScanOp
 from parcomp.dialects.dist import DistOp, MarkerOp, OffsetOp, ReshardOp, WaitOp, is_async
 from parcomp.engines.interpreter import Evaluator, evaluate, with_last_uses
+from parcomp.engines.stages import run_stages
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Function
 from parcomp.ir.op import Body, Op
+from parcomp.passes.lowering.pipeline import Pipeline
 from parcomp.support.units import show_bytes
 
 Shards = list[np.ndarray]
@@ -158,5 +160,19 @@ def _bytes_of(tensors: Iterable[Shards]) -> int:
 
 
 def run(lowered: ModuleOp, shards: Sequence[Sequence[np.ndarray]]) -> list[Shards]:
-    """Each result's shard on each rank, from each argument's."""
-    return Simulator().run(lowered, shards)
+    """Each result's shard on each rank, from each argument's.
+
+    With stages, those are the ranks of the stage that has the tensor.
+    """
+    if Function(lowered).stages == 1:
+        return Simulator().run(lowered, shards)
+    pipeline = Pipeline(lowered)
+
+    def run_task(task: int, trip: int, tensors: list[Shards]) -> list[Shards]:
+        trips = [np.array(trip, np.int32)] * pipeline.devices
+        return Simulator().run(pipeline.modules[task], [trips, *tensors])
+
+    def move(tensors: list[Shards], stage: int) -> list[Shards]:
+        return [[shard.copy() for shard in tensor] for tensor in tensors]
+
+    return run_stages(pipeline, list(map(list, shards)), run_task, move)

@@ -252,8 +252,18 @@ class Function(Body):
         self.module.attributes[key] = to_attribute(value)
 
     @property
-    def devices(self) -> int:
+    def ranks(self) -> int:
+        """The devices of all stages."""
         return self.setting("dist.devices", DEFAULT_DEVICES)
+
+    @property
+    def stages(self) -> int:
+        return self.setting("dist.stages", 1)
+
+    @property
+    def devices(self) -> int:
+        """Those that share each op: all of them, or those of one stage of a pipeline."""
+        return self.ranks // self.stages
 
 
 def _functions(module: ModuleOp) -> dict[str, FuncOp]:

@@ -47,6 +47,8 @@ ATTRIBUTES = {
     "scope": "str",
     "origin": "str",
     "async": "bool",
+    "chunk": "int",
+    "pipelined": "bool",
 }
 """What users and passes may write on any op, beside its own attributes."""
 

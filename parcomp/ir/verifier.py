@@ -23,6 +23,12 @@ def check_devices(devices: object) -> None:
     require(valid, f"devices must be a whole number from 1 to {MAX_DEVICES:,}, not {devices}")
 
 
+def check_stages(stages: object, devices: int) -> None:
+    valid = type(stages) is int and stages >= 1 and devices % stages == 0
+    fix = f"use a number of stages that divides {devices}"
+    require(valid, f"{devices} devices cannot form {stages} equal stages; {fix}")
+
+
 def verify(module: ModuleOp) -> None:
     """Like `module.verify()`, with short located errors, and with parcomp's own conditions."""
     function = Function(module)
@@ -87,7 +93,8 @@ def _check_calls(function: Function) -> None:
 
 def _check_signature(function: Function) -> None:
     func = function.func
-    check_devices(function.devices)
+    check_devices(function.ranks)
+    check_stages(function.stages, function.ranks)
     for declared, values, entries, what in (
         (func.function_type.inputs, function.inputs, func.arg_attrs, "arguments"),
         (func.function_type.outputs, function.outputs, func.res_attrs, "results"),

@@ -112,9 +112,10 @@ class Step:
         self, name: str, layout: Layout | None, given: dict[str, np.ndarray]
     ) -> list[np.ndarray]:
         assert layout is not None
+        devices = self._runnable.devices
         if name in self.state:
-            return self.state[name].pieces(layout, self.program.devices)
-        return [cut(given[name], layout, rank) for rank in range(self.program.devices)]
+            return self.state[name].pieces(layout, devices)
+        return [cut(given[name], layout, rank) for rank in range(devices)]
 
 
 def _checked(name: str, given: Any, spec: Spec) -> np.ndarray:

@@ -196,7 +196,7 @@ def run_in_place(
         if after_pass:
             after_pass(step.name, module)
     run.finish()
-    seconds, devices = time.perf_counter() - start, Function(module).devices
+    seconds, devices = time.perf_counter() - start, Function(module).ranks
     return Program(
         module,
         cache(lambda: run.plan(composites, seconds)),

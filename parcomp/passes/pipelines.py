@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xdsl.passes import ModulePass
 
-from parcomp.api.options import FIELDS, Options, objectives_of
+from parcomp.api.options import AUTO, FIELDS, Options, objectives_of
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.function import Function
 from parcomp.passes import external
@@ -70,6 +70,8 @@ class Stage(NamedTuple):
         """The pass under the settled options, whose device count is written into the module."""
         options = resolve(function, self.options)
         function.set("dist.devices", options.devices)
+        if options.stages not in (AUTO, 1):
+            function.set("dist.stages", options.stages)  # Pins count the devices of a stage.
         step = self._instance(options)
         if isinstance(step, LoweringPass):
             record_lowering(function, cost_model_of(options).lowering())

@@ -7,6 +7,7 @@ from typing import Any
 
 from parcomp.api import plan_file
 from parcomp.api.options import (
+    AUTO,
     DEFAULT_PRESET,
     IMPLY_TRAINING,
     Options,
@@ -18,6 +19,8 @@ from parcomp.cost.cluster import Cluster
 from parcomp.dialects.dist import ReshardOp
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.function import DEFAULT_DEVICES, Function
+from parcomp.ir.verifier import check_stages
+from parcomp.pipeline.record import PIPELINE, PipelineRecord
 
 LOWERING = "dist.lowering"
 
@@ -70,8 +73,8 @@ def resolve(function: Function, options: Options) -> Options:
         )
     devices = cluster.devices if cluster else devices or function.setting("dist.devices")
     devices = devices or DEFAULT_DEVICES
-    if function.is_local and devices != function.devices:
-        message = f"this program was lowered for {function.devices} devices, not {devices}"
+    if function.is_local and devices != function.ranks:
+        message = f"this program was lowered for {function.ranks} devices, not {devices}"
         raise ParcompError(f"{message}; start from the single-device one", function.place)
     imported = function.setting("parcomp.source") is not None
     model = merged.cost_model or (
@@ -79,12 +82,34 @@ def resolve(function: Function, options: Options) -> Options:
     )
     if model == "classic" and asks_for_rewrites(merged):
         raise ParcompError(
-            "the classic cost model plans neither micro_batches nor recompute; "
+            "the classic cost model plans neither micro_batches nor recompute nor stages; "
             "leave those out, or use the cost model time"
         )
     if model == "time" and not cluster:
         cluster = Cluster.preset(DEFAULT_PRESET, devices)
-    return merged.replace(devices=devices, cost_model=model, cluster=cluster)
+    stages = _stages(function, merged, devices)
+    return merged.replace(devices=devices, cost_model=model, cluster=cluster, **stages)
+
+
+def _stages(function: Function, options: Options, devices: int) -> dict[str, Any]:
+    """A module that has stages keeps them, and its schedule."""
+    settled: dict[str, Any] = {}
+    if function.stages > 1:
+        settled["stages"] = function.stages
+    if PIPELINE in function.module.attributes:
+        settled["schedule"] = PipelineRecord.of(function).schedule
+    if function.is_local:
+        settled.setdefault("stages", 1)
+    for key, value in settled.items():
+        if (asked := given(options).get(key, AUTO)) not in (AUTO, value):
+            message = f"this module was planned with {key} {value}, not {asked}"
+            raise ParcompError(f"{message}; start from the model itself", function.place)
+    stages = settled.get("stages", options.stages)
+    if stages != AUTO:
+        check_stages(stages, devices)
+    if stages == 1 and options.schedule != AUTO and not (options.plan or function.is_local):
+        raise ParcompError(f"the schedule {options.schedule} needs stages; give stages too")
+    return settled
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from parcomp.api.plan import Collective, Plan
 from parcomp.api.plan_rows import Unit
 from parcomp.sharding.spec import Dims
-from parcomp.support.units import show_bytes, show_seconds
+from parcomp.support.units import counted, show_bytes, show_seconds
 
 _TINY_SHARE = 0.002
 """A row that costs less than this share of all is left out of a folded table."""
@@ -29,10 +29,6 @@ WORDING = {
     Unit.SCORE: Wording("cost", "{:,.2f}".format, "{:,.2f}".format),
 }
 """For the units that a plan's cost can have."""
-
-
-def counted(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def repeated(name: str, times: int) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,6 +38,15 @@ class Baseline(NamedTuple):
     peak_memory: int
     fits: bool
     mesh: str
+
+
+def best_baselines(tables: Sequence[dict[str, Baseline]]) -> dict[str, Baseline]:
+    """Each recipe as it does best in several searches."""
+
+    def sort_key(baseline: Baseline) -> tuple[int, float]:
+        return 0 if baseline.fits else baseline.peak_memory, baseline.step_seconds
+
+    return {name: min((table[name] for table in tables), key=sort_key) for name in tables[0]}
 
 
 @dataclass(frozen=True)

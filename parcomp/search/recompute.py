@@ -44,7 +44,8 @@ class RecomputeSearch:
     def __init__(self, model: StepCostModel, activations: Sequence[Activation]) -> None:
         graph = model.graph
         self._activations = [each for each in activations if each.idle[0] < each.idle[1]]
-        self._bytes = np.array([each.kept_bytes for each in self._activations]) / graph.devices
+        shares = model.memory.shares / graph.devices
+        self._bytes = np.array([each.kept_bytes * shares[each.node] for each in self._activations])
         self._seconds = np.array([_replay_seconds(model, each.node) for each in self._activations])
         self._needed = np.array([each.is_needed for each in self._activations], bool)
         number = {each.node: i for i, each in enumerate(self._activations)}

@@ -143,7 +143,8 @@ class FuseCollectivesPass(LoweringPass):
 
     Buckets are the groups that `assign-buckets` gave, or else runs of `fusion_bytes`. Gradients
     that differ in devices or dtype travel apart. Buckets by size shrink to fit the memory limit.
-    Both sizes default to those in the module's `dist.lowering`.
+    Both sizes default to those in the module's `dist.lowering`. A program with stages is left
+    alone, as each of its tasks is fused and scheduled by itself when an engine takes it.
     """
 
     name = "fuse-collectives"
@@ -155,6 +156,8 @@ class FuseCollectivesPass(LoweringPass):
         return (InlinePass(),)
 
     def transform(self, function: Function) -> None:
+        if function.stages > 1:
+            return
         lowering = Lowering.of(function)
         size = self.fusion_bytes or lowering.bucket_bytes
         limit = self.memory_limit or lowering.memory_limit

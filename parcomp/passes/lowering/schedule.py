@@ -27,7 +27,9 @@ class SchedulePass(LoweringPass):
     """Lets collectives overlap the work after them, and guards what is repeated to save memory.
 
     The gather of a weight moves before the products that precede it, as far as the program's peak
-    of memory allows. A collective with work between it and its first real use becomes `async`, and gets a
+    of memory allows.
+
+    A collective with work between it and its first real use becomes `async`, and gets a
     `dist.wait` before that use; the ops that unpack a bucket move there too. The wait comes sooner
     if another group's collective starts, or if memory would rise above the program's peak or the
     limit in `dist.lowering`. A program that has waits keeps them as they are.
@@ -50,7 +52,8 @@ class SchedulePass(LoweringPass):
         for op in function.walk():
             if isinstance(op, ReshardOp):
                 raise op.error("has not been carried out; run insert-collectives")
-        _schedule(function, self.memory_limit)
+        if function.stages == 1:
+            _schedule(function, self.memory_limit)
 
 
 def _schedule(function: Function, memory_limit: int | None = None) -> None:
@@ -64,6 +67,9 @@ def _schedule(function: Function, memory_limit: int | None = None) -> None:
 def with_schedule(lowered: ModuleOp) -> Function:
     """The function that an engine follows. One without waits or barriers is scheduled in a copy."""
     function = without_calls(lowered)
+    if function.stages > 1:
+        message = "this program has stages, so it is not one function for all devices"
+        raise ParcompError(f"{message}; use Program.run or --emit torch, or plan without stages")
     check_waits(function)
     if any(isinstance(op, MarkerOp | ReshardOp) for op in function.walk()):
         return function

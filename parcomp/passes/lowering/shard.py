@@ -31,7 +31,7 @@ from parcomp.sharding.layout import Layout, held_spec, is_plain
 from parcomp.sharding.rule import RESULT, Placement
 from parcomp.sharding.spec import Spec
 
-_KEPT_ATTRIBUTES = ("name", "phase")
+_KEPT_ATTRIBUTES = ("name", "phase", "chunk")
 
 
 def _kept(op: Op) -> dict[str, Attribute]:
@@ -195,6 +195,7 @@ class _Sharder:
             self.b, yielded[:carries], yielded[carries:], trips=op.trips, reverse=op.reverse
         )
         local.set_attribute("name", op.label)
+        local.set_attribute("pipelined", op.attribute("pipelined"))
         self.shards.update(zip(results, local.results))
         return results
 

@@ -287,6 +287,7 @@ def run_in_loops(split: TimeSplit, name: str, cuts_batch: bool) -> None:
             loop, cut_dims = outside.add_loop(number, inside, own_name)
             if cuts_batch:
                 loop.set_attribute("batch_dims", cut_dims)
+                loop.set_attribute("pipelined", graph.function.stages > 1 or None)
             if number + 1 < split.loop_count:
                 awaited = graph.name(split.reasons[number + 1])
                 loop.set_attribute("reason", f"later ops need all of {awaited}")

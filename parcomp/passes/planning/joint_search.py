@@ -31,7 +31,7 @@ from parcomp.passes.memory.split_batch import batch_size, batch_split
 from parcomp.passes.memory.split_loss import find_head
 from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.pricing import Pricing, lowered_peak
-from parcomp.search.outcome import Baseline, OutOfMemory
+from parcomp.search.outcome import Baseline, OutOfMemory, best_baselines
 from parcomp.search.recompute import RecomputeSearch, Replays
 from parcomp.search.timed.descent import CandidatePlan
 from parcomp.search.timed.search import Planner
@@ -383,8 +383,9 @@ class JointSearch:
         planner = trial.planner
         outcome = planner.outcome(planner.place_within_limit(trial.plan))
         planner.graph.store()
-        if len(self.trials) > 1 or self.least_seconds < outcome.lower_bound:
-            bound = min(self.least_seconds, outcome.lower_bound)
+        least_seconds = self.least_seconds / self.function.stages
+        if len(self.trials) > 1 or least_seconds < outcome.lower_bound:
+            bound = min(least_seconds, outcome.lower_bound)
             optimal = outcome.optimal and bound == outcome.lower_bound
             outcome = replace(
                 outcome, lower_bound=bound, optimal=optimal, baselines=self._baselines
@@ -393,9 +394,4 @@ class JointSearch:
 
     def _baselines(self) -> dict[str, Baseline]:
         """Each recipe in the trial that suits it best."""
-
-        def sort_key(baseline: Baseline) -> tuple[int, float]:
-            return 0 if baseline.fits else baseline.peak_memory, baseline.step_seconds
-
-        tables = [trial.planner.baselines() for trial in self.trials]
-        return {name: min((table[name] for table in tables), key=sort_key) for name in tables[0]}
+        return best_baselines([trial.planner.baselines() for trial in self.trials])

@@ -13,6 +13,7 @@ from parcomp.api.options import Options
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.passes.base import run_passes
+from parcomp.passes.lowering.pipeline import Pipeline
 from parcomp.passes.planning.cost_models import CostModel, cost_model_of, lowered_copy
 from parcomp.passes.settings import resolve
 from parcomp.search.outcome import Outcome
@@ -32,7 +33,10 @@ class Pricing(NamedTuple):
 
 
 def lowered_peak(graph: Graph) -> int:
-    return int(memory_profile(lowered_copy(graph)).max())
+    lowered = lowered_copy(graph)
+    if lowered.stages > 1:
+        return Pipeline(lowered.module, finished=False).fullest.peak
+    return int(memory_profile(lowered).max())
 
 
 def complete(graph: Graph, model: CostModel, search: bool) -> Pricing:

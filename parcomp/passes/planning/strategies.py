@@ -12,6 +12,7 @@ from parcomp.analysis.graph import Graph
 from parcomp.analysis.propagation import edges_of, propagate
 from parcomp.api import plan_file, plan_format
 from parcomp.api.options import AUTO, FIELDS, Options, given
+from parcomp.cost.prices import Prices
 from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
@@ -19,9 +20,11 @@ from parcomp.ir.memory_record import RECOMPUTE, Rewrites
 from parcomp.passes.base import Pass
 from parcomp.passes.memory.rewrites import replay, split_in_time
 from parcomp.passes.planning.cost_models import CostModel, TimeModel, cost_model_of
-from parcomp.passes.planning.joint_search import JointSearch
 from parcomp.passes.planning.pricing import Pricing, complete, record
+from parcomp.passes.planning.stage_search import StageSearch
+from parcomp.passes.planning.stages import cut_into_stages
 from parcomp.passes.settings import module_options
+from parcomp.pipeline.record import ONE_F_ONE_B
 from parcomp.search.random_plan import place_randomly
 from parcomp.sharding.rule import RESULT
 from parcomp.support.units import show_bytes
@@ -97,11 +100,18 @@ class StrategyPass(Pass):
             planned.module = function.module
         record(function, pricing)
 
+    def with_stages(self, function: Function, cuts: Sequence[str] = ()) -> Function:
+        stages, schedule, cluster = self.options.stages, self.options.schedule, self.model.cluster
+        if not isinstance(stages, int) or stages == 1 or cluster is None:
+            return function
+        schedule = ONE_F_ONE_B if schedule == AUTO else schedule
+        return cut_into_stages(function, stages, schedule, Prices(cluster), cuts)
+
     def rewritten(self, function: Function) -> Function:
-        """The function with the micro-batches and the recomputation that were asked for."""
+        """The function with the stages, micro-batches and recomputation that were asked for."""
         if not self.model.plans_whole_step:
             return function
-        count = self.options.micro_batches
+        function, count = self.with_stages(function), self.options.micro_batches
         function = split_in_time(function, count if isinstance(count, int) else 1, loss_parts=1)
         return replay(function, setting=self.options.recompute)
 
@@ -114,7 +124,8 @@ class StrategyPass(Pass):
 class SearchStrategiesPass(StrategyPass):
     """Finds the cheapest plan that keeps the pins and fits in memory (mode `auto`).
 
-    Under the time model it also chooses `micro_batches` and `recompute` where those are `auto`.
+    Under the time model it also chooses `stages`, `schedule`, `micro_batches` and `recompute`
+    where those are `auto`.
     """
 
     name = "search-strategies"
@@ -123,7 +134,7 @@ class SearchStrategiesPass(StrategyPass):
     def transform(self, function: Function) -> None:
         if isinstance(self.model, TimeModel):
             self.model.lowering().store(function)
-            self.keep(function, JointSearch(function, self.model).run())
+            self.keep(function, StageSearch(function, self.model).run())
         else:
             super().transform(function)
 
@@ -202,6 +213,7 @@ class LoadPlanPass(StrategyPass):
         if Rewrites.of(function).recomputed:
             return function
         try:
+            function = self.with_stages(function, stored.cuts)
             function = split_in_time(function, stored.micro_batches, stored.loss_parts)
             function = replay(function, stored.recomputed)
         except ParcompError as error:

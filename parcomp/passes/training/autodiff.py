@@ -90,7 +90,7 @@ class AutodiffPass(Pass):
                 _check_loss(graph, objective.loss)
         outputs, results = list(function.outputs), list(function.results)
         arguments, b = list(function.arguments), function.reopen()
-        scale = 1 / graph.devices if self.gradients_mean else 1.0
+        scale = 1 / graph.function.ranks if self.gradients_mean else 1.0
         for position, (objective, wrt) in enumerate(zip(objectives, wrts)):
             backward = Backward(graph, b, active_nodes(graph, wrt), f"$grad{position or ''}")
             if objective.loss is None:

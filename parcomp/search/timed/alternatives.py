@@ -7,6 +7,7 @@ import itertools
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.strategies import divisors, strategy_of
 from parcomp.cost.node_info import NodeInfo
+from parcomp.cost.pipeline_time import PipelineCostModel
 from parcomp.cost.prices import Prices
 from parcomp.cost.step import StepCostModel
 from parcomp.search.outcome import Alternative
@@ -30,12 +31,15 @@ def alternatives(graph: Graph, prices: Prices, node: int, plan_mesh: Mesh) -> li
     model = StepCostModel(graph, prices, graph.placements, alone=node)
     placements = [info.fixed or info.signature.rule.replicated for info in model.infos]
     group = int(model.group_of[node])
+    pipeline = PipelineCostModel(model) if graph.function.stages > 1 else None
     info, chosen = model.infos[group], placements[group]
 
     def priced(placement: Placement) -> Alternative:
         placements[group] = placement
         layouts = info.layouts(placement)
-        seconds = model.estimate(placements).time.seconds
+        seconds = (
+            pipeline.time(placements) if pipeline else model.estimate(placements).time
+        ).seconds
         strategy = strategy_of(info.signature, layouts)
         return Alternative(strategy, layouts, seconds, chosen=placement == chosen)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from parcomp.analysis.strategies import divisors
 from parcomp.analysis.sub_factors import IndexKind
 from parcomp.cost.node_info import Role
+from parcomp.cost.pipeline_time import PipelineCostModel
 from parcomp.cost.step import StepCostModel
 from parcomp.search.outcome import Baseline
 from parcomp.search.timed import recipes
@@ -50,15 +51,18 @@ def expert_plans(descent: CoordinateDescent) -> Iterator[ExpertPlan]:
 def best_of_each_recipe(
     descent: CoordinateDescent, experts: Sequence[ExpertPlan]
 ) -> dict[str, Baseline]:
-    baselines = {}
+    baselines, model = {}, descent.model
+    stages = model.graph.function.stages
+    pipeline = PipelineCostModel(model) if stages > 1 else None
     for name in _NAMES:
         plan = min((expert.plan for expert in experts if expert.name == name), key=descent.sort_key)
+        mesh = "x".join(str(axis.size) for axis in plan.mesh) or "1"
         baselines[name] = Baseline(
-            step_seconds=plan.seconds,
-            bytes_sent=plan.estimate.time.bytes_sent,
+            step_seconds=pipeline.time(plan.placements).seconds if pipeline else plan.seconds,
+            bytes_sent=plan.estimate.time.bytes_sent // stages,
             peak_memory=plan.peak_bytes,
             fits=descent.fits(plan),
-            mesh="x".join(str(axis.size) for axis in plan.mesh) or "1",
+            mesh=f"{stages} stages of {mesh}" if pipeline else mesh,
         )
     return baselines
 
@@ -72,7 +76,7 @@ def _batch_size(model: StepCostModel) -> int:
 def _tensor_parallel_degrees(model: StepCostModel) -> list[int]:
     """The degrees that an expert would try: within a host, or as needed to occupy all devices."""
     cluster, batch_size = model.prices.cluster, _batch_size(model)
-    devices = cluster.devices
+    devices = model.graph.devices
     if devices == 1:
         return [1]
     # Each data-parallel replica needs at least one example.

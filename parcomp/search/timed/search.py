@@ -8,12 +8,15 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.phases import infer_phases
 from parcomp.api.options import Options
+from parcomp.cost.pipeline_time import PipelineCostModel
 from parcomp.cost.prices import Prices
 from parcomp.cost.step import StepCostModel
+from parcomp.pipeline.record import PipelineRecord
 from parcomp.search.outcome import Baseline, Outcome, OutOfMemory, out_of_memory
 from parcomp.search.timed import recipes
 from parcomp.search.timed.alternatives import alternatives
@@ -101,6 +104,10 @@ class Planner:
         self.baseline_plans: list[ExpertPlan] = []
         """The starts of the search, if they can serve as baselines: all of them, without pins."""
 
+    @cached_property
+    def pipeline(self) -> PipelineCostModel | None:
+        return PipelineCostModel(self.model) if self.graph.function.stages > 1 else None
+
     def _new_descent(self, fixed: Sequence[Placement | None], deadline: float) -> CoordinateDescent:
         model = StepCostModel(self.graph, self.prices, fixed)
         cost_graph = CostGraph(model, self.options.plain_boundaries)
@@ -145,6 +152,12 @@ class Planner:
         for node, group in enumerate(self.model.group_of.tolist()):
             if self.graph.leaders[node] == node and not self.graph.is_source(node):
                 self.graph.placements[node] = plan.placements[group]
+        if self.pipeline:
+            # The order of the tasks decides the peak, and their times decide the order.
+            record = PipelineRecord.of(self.graph.function)
+            durations = self.pipeline.time(plan.placements).durations
+            PipelineRecord(record.schedule, record.cuts, durations).store(self.graph.function)
+            return self.measure()
         near = _NEAR_GIVEN_LIMIT if self.options.memory_limit else _NEAR_CLUSTER_MEMORY
         if near * self.memory_limit < plan.peak_bytes < self.memory_limit / near:
             return self.measure()
@@ -179,7 +192,7 @@ class Planner:
             leaner = improve(descent, [plan], self.recipe)
             experts = [expert.plan for expert in self.baseline_plans]
             plan = min([leaner, *experts], key=descent.sort_key)
-        least, held = self.model.memory.least_peak(self.graph.devices)
+        least, held = self.model.memory.least_peak(self.graph.function.ranks)
         tensors = [(node, math.ceil(size)) for node, size in held.items()]
         peak = self._place(plan)
         if peak <= limit:
@@ -190,11 +203,12 @@ class Planner:
 
     def outcome(self, plan: CandidatePlan) -> Outcome:
         """What there is to say of a plan that has been placed."""
-        bound = self.model.least_seconds()
-        optimal = plan.seconds <= bound * (1 + _ROUNDING)
+        seconds = self.pipeline.time(plan.placements).seconds if self.pipeline else plan.seconds
+        bound = self.model.least_seconds() / self.graph.function.stages
+        optimal = seconds <= bound * (1 + _ROUNDING)
         return Outcome(
-            cost=plan.seconds,
-            lower_bound=plan.seconds if optimal else bound,
+            cost=seconds,
+            lower_bound=seconds if optimal else bound,
             optimal=optimal,
             space="all placements of this program",
             problem=lambda: self.innermost_problem(plan),

@@ -1,0 +1,114 @@
+"""The time of a step with stages: each task is priced, and the scheduler runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from parcomp.cost.priced_plan import PricedPlan
+from parcomp.cost.step import StepCostModel
+from parcomp.pipeline.record import Duration
+from parcomp.pipeline.scheduler import makespan, order_of
+from parcomp.pipeline.tasks import Task, Tasks
+from parcomp.sharding.rule import Placement
+
+NANOSECONDS = 1e9
+
+
+class PipelineTime(NamedTuple):
+    seconds: float
+    durations: dict[str, Duration]
+
+
+class PipelineCostModel:
+    """Prices the plans of a `StepCostModel` whose graph has stages."""
+
+    def __init__(self, model: StepCostModel) -> None:
+        self.model, self.graph = model, model.graph
+        self.tasks = Tasks(self.graph.function)
+        self._task_of_node = np.array(self._tasks_of_nodes())
+        self._stage_of_task = np.array([task.stage for task in self.tasks.tasks])
+
+    def _tasks_of_nodes(self) -> list[int]:
+        """An argument, or a port of a pipelined loop, counts with the nearest task of its stage."""
+        graph, tasks = self.graph, self.tasks
+        numbers = {task: number for number, task in enumerate(tasks.tasks)}
+        of_op = {op: numbers[task] for op, task in tasks.task_of.items()}
+        for op, number in list(of_op.items()):
+            of_op.update(dict.fromkeys(op.body.walk() if op.has_body else (), number))
+        first_tasks: dict[tuple[int, int], int] = {}
+        for task, number in numbers.items():
+            first_tasks.setdefault((task.stage, task.section), number)
+
+        def nearest(chunk: int, section: int) -> int:
+            sections = sorted(range(len(tasks.sections)), key=lambda other: abs(other - section))
+            keys = ((chunk % tasks.stages, other) for other in sections)
+            return next((first_tasks[key] for key in keys if key in first_tasks), 0)
+
+        found = [nearest(chunk, 0) for chunk in tasks.chunks.of_argument]
+        found += [of_op.get(graph.op(node), 0) for node in range(graph.first_op, len(graph))]
+        for section, (_, op) in enumerate(tasks.sections):
+            if op is not None:
+                loop = graph.loop_of(op)
+                for node in loop.inputs:
+                    found[node] = nearest(
+                        tasks.chunks.first_reader(graph.values[node]), section - 1
+                    )
+                for node in loop.results:
+                    maker = tasks.tasks[found[graph.operands[node][0]]]
+                    found[node] = nearest(maker.chunk, section + 1)
+        return found
+
+    def time(self, placements: Sequence[Placement]) -> PipelineTime:
+        plan = self.model.priced(placements)
+        seconds = self._task_seconds(plan)
+        sends = self._send_seconds(plan)
+        durations = {
+            task.name: Duration(
+                round(total / task.trips * NANOSECONDS), round(sends.get(task, 0) * NANOSECONDS)
+            )
+            for task, total in zip(self.tasks.tasks, seconds.tolist())
+        }
+        return PipelineTime(makespan(order_of(self.tasks, durations)) / NANOSECONDS, durations)
+
+    def _task_seconds(self, plan: PricedPlan) -> np.ndarray:
+        """Over all trips. A stage hides its weights' traffic as a step without stages does."""
+        model, count = self.model, len(self.tasks.tasks)
+        runs = (model.runs / np.bincount(model.group_of))[model.group_of]
+        per_op = np.array([(price.compute, price.communication) for price in plan.op_prices])
+        compute, blocking = (
+            np.bincount(self._task_of_node, runs * column[model.group_of], count)
+            for column in per_op.T
+        )
+        overlappable = np.zeros(count)
+        for resharding in plan.reshardings:
+            each = resharding.values.runs / len(resharding.values.nodes)
+            traffic = overlappable if resharding.producer.overlappable else blocking
+            for times, hop in zip(model.memory.hop_times(resharding), resharding.hop_prices):
+                np.add.at(compute, self._task_of_node[times], each * hop.compute)
+                np.add.at(traffic, self._task_of_node[times], each * hop.communication)
+        stages = self._stage_of_task
+        cover, to_hide = np.bincount(stages, compute), np.bincount(stages, overlappable)
+        hidden = np.minimum(model.prices.cluster.overlap, cover / np.maximum(to_hide, 1e-30))
+        return compute + blocking + overlappable * (1 - hidden[stages])
+
+    def _send_seconds(self, plan: PricedPlan) -> dict[Task, float]:
+        """For each task, the time of its slowest message to another stage."""
+        model, graph = self.model, self.graph
+        sent: dict[tuple[Task, int], dict[int, int]] = {}
+        for reader in self.tasks.tasks:
+            for read in reader.reads:
+                for writer in self.tasks.writers.get(read.value, ()):
+                    if writer.stage != reader.stage:
+                        node = graph.node_of(read.value)
+                        layout = plan.layouts[model.group_of[node]][graph.slots[node]]
+                        size = model.prices.shard_bytes(graph.spec(node), layout)
+                        sent.setdefault((writer, reader.stage), {})[node] = size
+        seconds: dict[Task, float] = {}
+        for (writer, stage), sizes in sent.items():
+            ranks = writer.stage * graph.devices, stage * graph.devices
+            message = model.prices.send(*ranks, sum(sizes.values()))
+            seconds[writer] = max(seconds.get(writer, 0), message)
+        return seconds

@@ -1,0 +1,212 @@
+"""The outermost search: the number of stages, the schedule, and the micro-batches that fill it.
+
+Each *shape* of a pipeline gets a joint search of its own. Those take seconds, so a shape is tried
+only if its work and its bubble alone leave room for a gain.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from parcomp.analysis.factor_groups import factor_groups
+from parcomp.analysis.graph import Graph
+from parcomp.analysis.strategies import divisors
+from parcomp.api.options import AUTO
+from parcomp.cost.prices import Prices
+from parcomp.errors import ParcompError
+from parcomp.ir.function import Function
+from parcomp.ir.rewriting import cloned
+from parcomp.passes.memory.split_batch import batch_size
+from parcomp.passes.planning.cost_models import TimeModel
+from parcomp.passes.planning.joint_search import JointSearch
+from parcomp.passes.planning.pricing import Pricing
+from parcomp.passes.planning.stages import cut_into_stages
+from parcomp.pipeline import cuts
+from parcomp.pipeline.record import INTERLEAVED, ONE_F_ONE_B, ZERO_BUBBLE, chunks_a_stage
+from parcomp.search.outcome import Baseline, OutOfMemory, best_baselines
+from parcomp.support import progress
+
+_IDLE_MICRO_BATCHES = {ZERO_BUBBLE: 1 / 3, INTERLEAVED: 1 / 2, ONE_F_ONE_B: 1.0}
+"""For each further stage, a stage waits as long as it works on this many micro-batches."""
+_NOTABLE_GAIN = 0.1
+"""Stages that were not asked for are searched only if the bound leaves this share to gain."""
+_FURTHER_GAIN = 0.02
+"""The same for one more shape, and what stages must gain to be chosen."""
+_SMALL_BUBBLE = 0.03
+_MOST_SHAPES = 3
+_HELD_FOR_A_STEP = 0.5
+"""A stage's weights and gradients, split over one host, should take at most this share of the
+memory. Then they cross between hosts once a step, which is what stages are for."""
+_WEIGHT_AND_GRADIENT = 1.5
+"""A 16-bit copy and a 32-bit sum, over the bytes of a 32-bit weight."""
+
+
+class _Shape(NamedTuple):
+    stages: int
+    schedule: str
+    micro_batches: int
+
+    @property
+    def bubble(self) -> float:
+        """The least that a stage waits, over what it works."""
+        return (self.stages - 1) * _IDLE_MICRO_BATCHES[self.schedule] / self.micro_batches
+
+
+class StageSearch:
+    def __init__(self, function: Function, model: TimeModel) -> None:
+        self.function, self.model, self.options = function, model, model.options
+        self.limit = self.options.memory_limit or model.cluster.memory
+        self.deadline = time.monotonic() + (self.options.time_limit or math.inf)
+        self.plans: list[Pricing] = []
+        self.refusals: list[OutOfMemory] = []
+        self.least_seconds = 0.0
+        """The step's work, split evenly over all devices."""
+        self._tried: dict[_Shape, Pricing | None] = {}
+
+    def run(self) -> Pricing:
+        asked = self.options.stages
+        if asked == 1 or (asked == AUTO and not self._may_choose_stages()):
+            return JointSearch(self.function, self.model).run()
+        if isinstance(asked, int):
+            self._explore(asked)
+        else:
+            self._search(Function(cloned(self.function.module)), self.model)
+            self._choose_stages()
+        if not self.plans:
+            raise min(self.refusals, key=lambda refusal: refusal.needed)
+        return self._finish()
+
+    def _may_choose_stages(self) -> bool:
+        """A pin counts all devices, so it would not fit a stage."""
+        function = self.function
+        pinned = any(argument.pin for argument in function.arguments) or any(
+            op.placement or op.attribute("strategy") for op in function.walk()
+        )
+        return function.ranks > 1 and not pinned and self.options.rank is None
+
+    def _search(self, function: Function, model: TimeModel) -> Pricing | None:
+        search = JointSearch(function, model)
+        try:
+            self.plans.append(search.run())
+        except OutOfMemory as refusal:
+            self.refusals.append(refusal)
+            return None
+        finally:
+            if search.least_seconds < math.inf:
+                self.least_seconds = search.least_seconds / function.stages
+        return self.plans[-1]
+
+    @property
+    def _best(self) -> Pricing | None:
+        def seconds(plan: Pricing) -> float:
+            has_stages = plan.graph.function.stages > 1
+            return plan.outcome.cost * (1 + _FURTHER_GAIN * has_stages)
+
+        return min(self.plans, key=seconds, default=None)
+
+    def _could_gain(self, bubble: float, gain: float) -> bool:
+        best = self._best
+        return best is None or self.least_seconds * (1 + bubble) < best.outcome.cost * (1 - gain)
+
+    @cached_property
+    def _rows(self) -> int:
+        graph = Graph(self.function)
+        return batch_size(graph, factor_groups(graph))
+
+    def _bytes_of(self, *roles: str) -> int:
+        pairs = zip(self.function.arguments, self.function.input_specs)
+        return sum(spec.nbytes for argument, spec in pairs if argument.role in roles)
+
+    def _choose_stages(self) -> None:
+        """Starts where an expert would, and doubles the stages while that helps."""
+        function, host = self.function, self.model.cluster.links[0].size
+        state = self._bytes_of("parameter", "state") / function.ranks
+        if state > self.limit or not self._could_gain(0, _NOTABLE_GAIN):
+            return
+        layers = len(cuts.candidate_starts(cuts.markable_ops(function, 2), 2)) + 1
+        counts = [
+            count
+            for count in divisors(function.ranks)[1:]
+            if count <= layers and function.ranks // count % host == 0
+        ]
+        held = _WEIGHT_AND_GRADIENT * self._bytes_of("parameter") / host
+        roomy = [count for count in counts if held / count <= _HELD_FOR_A_STEP * self.limit]
+        for count in roomy or counts[-1:]:
+            best = self._best
+            with contextlib.suppress(ParcompError):  # Such as too few ops for its chunks.
+                self._explore(count)
+            if best is not None and self._best is best:
+                return
+
+    def _counts(self, stages: int) -> list[int]:
+        """The numbers of micro-batches that leave each host of a stage an example, rising."""
+        if isinstance(self.options.micro_batches, int):
+            return [self.options.micro_batches]
+        hosts = self.function.ranks // stages // self.model.cluster.links[0].size
+        return [count for count in divisors(self._rows) if self._rows // count >= hosts] or [1]
+
+    def _schedules(self, stages: int) -> list[str]:
+        """From the least bubble. Without a backward pass, they differ only in their cuts."""
+        if self.options.schedule != AUTO:
+            return [self.options.schedule]
+        chunks = stages * chunks_a_stage(INTERLEAVED)
+        can_interleave = len(cuts.markable_ops(self.function, chunks)) >= chunks
+        if not any(op.phase == "backward" for op in self.function.walk()):
+            return [ONE_F_ONE_B]
+        return [name for name in _IDLE_MICRO_BATCHES if can_interleave or name != INTERLEAVED]
+
+    def _shapes(self, stages: int) -> Iterator[_Shape]:
+        """The fewest micro-batches with a small bubble come first. If they fit, fewer follow for
+        as long as that helps; if not, the most. Then come the other schedules."""
+        schedule, *others = self._schedules(stages)
+        shapes = [_Shape(stages, schedule, count) for count in self._counts(stages)]
+        first = next((shape for shape in shapes if shape.bubble <= _SMALL_BUBBLE), shapes[-1])
+        yield (chosen := first)
+        if self._tried.get(first) is None:
+            yield (chosen := shapes[-1])
+            others.reverse()  # 1F1B holds the least.
+        for shape in reversed(shapes[: shapes.index(first)]):
+            if self._best is None or self._tried.get(chosen) is not self._best:
+                break
+            if 2 * shape.micro_batches <= chosen.micro_batches:
+                yield shape
+                if self._tried.get(shape) is not self._best:
+                    break
+                chosen = shape
+        for other in others:
+            yield chosen._replace(schedule=other)
+
+    def _explore(self, stages: int) -> None:
+        for shape in self._shapes(stages):
+            is_spent = len(self._tried) >= _MOST_SHAPES or time.monotonic() > self.deadline
+            if is_spent and (self.plans or self.options.stages == AUTO):
+                return
+            if shape not in self._tried and self._could_gain(shape.bubble, _FURTHER_GAIN):
+                self._tried[shape] = self._try(shape)
+
+    def _try(self, shape: _Shape) -> Pricing | None:
+        progress.doing(f"{shape.stages} stages, {shape.schedule}")
+        options = self.options.replace(micro_batches=shape.micro_batches)
+        if options.time_limit:
+            options = options.replace(time_limit=max(self.deadline - time.monotonic(), 1e-3))
+        prices = Prices(self.model.cluster, options.fusion_bytes)
+        function = Function(cloned(self.function.module))
+        function = cut_into_stages(function, shape.stages, shape.schedule, prices)
+        return self._search(function, TimeModel(options))
+
+    def _finish(self) -> Pricing:
+        best = self._best
+        assert best is not None
+
+        def baselines() -> dict[str, Baseline]:
+            return best_baselines([plan.outcome.baselines() for plan in self.plans])
+
+        bound = min(plan.outcome.lower_bound for plan in self.plans)
+        outcome = replace(best.outcome, lower_bound=bound, baselines=baselines)
+        return Pricing(best.graph, outcome, self.model)

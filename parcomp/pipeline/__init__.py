@@ -1,0 +1,1 @@
+"""Pipeline parallelism: stages, their tasks, and the order in which those run."""

@@ -1,0 +1,51 @@
+"""What a module records of its pipeline, beside `dist.stages` and the `chunk` of its ops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from parcomp.errors import ParcompError
+from parcomp.ir.function import Function
+
+PIPELINE = "dist.pipeline"
+ONE_F_ONE_B, INTERLEAVED, ZERO_BUBBLE = SCHEDULES = ("1f1b", "interleaved", "zero-bubble")
+_INTERLEAVED_CHUNKS = 2
+
+
+def chunks_a_stage(schedule: str) -> int:
+    return _INTERLEAVED_CHUNKS if schedule == INTERLEAVED else 1
+
+
+class Duration(NamedTuple):
+    """In nanoseconds, so that a printed module is scheduled exactly as it was priced."""
+
+    work: int = 0
+    send: int = 0
+    """Until what the task makes has reached other stages."""
+
+
+class PipelineRecord(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    schedule: str = ONE_F_ONE_B
+    cuts: tuple[str, ...] = ()
+    """The name of the op with which each chunk but the first begins."""
+    durations: Mapping[str, Duration] = {}
+    """Of one run of each task, by its name."""
+
+    @staticmethod
+    def of(function: Function) -> PipelineRecord:
+        try:
+            record = msgspec.convert(function.setting(PIPELINE, {}), PipelineRecord)
+        except msgspec.ValidationError as error:
+            message = f"{PIPELINE} is damaged ({error}); plan again"
+            raise ParcompError(message, function.place) from None
+        if record.schedule not in SCHEDULES:
+            message = f"the schedule of {PIPELINE} must be one of {', '.join(SCHEDULES)}"
+            raise ParcompError(message, function.place)
+        return record
+
+    def store(self, function: Function) -> None:
+        durations = {name: tuple(duration) for name, duration in self.durations.items()}
+        function.set(PIPELINE, msgspec.structs.asdict(self) | {"durations": durations})
