@@ -22,6 +22,7 @@ PASSED = ("equal", "equal but for amplified rounding", "refused", "read")
 _FAIR_REFUSALS = (
     "micro-batches, as it",
     "has no gradient",
+    "forward ops, and this model has",
 )
 
 

@@ -19,10 +19,12 @@ from parcomp.ir.function import Argument, Function, Result, erase_unused
 from parcomp.ir.parser import parse
 from parcomp.ir.printer import to_text
 from parcomp.ir.verifier import name_ops
+from parcomp.pipeline.record import SCHEDULES
 from parcomp.sharding.spec import BOOL, FLOATS, numpy_dtype
 
 DEVICES = (*range(1, 17), 2, 2, 3, 4, 4, 4, 6, 6, 8, 8, 12)
 SEARCHED = 0.06
+STAGED = 0.3
 _HEADER = "// fuzz: "
 
 
@@ -125,6 +127,20 @@ def _trade_time_for_memory(rng, b, arguments, options):
         options["micro_batches"] = rng.randint(2, min(size, 5))
 
 
+def _cut_into_stages(rng, b, options):
+    """The devices drawn so far become those of one stage. Half of the cuts are drawn too, as any
+    op may be in any chunk."""
+    if options.get("cost_model") == "classic" or options["devices"] > 6 or rng.random() > STAGED:
+        return
+    stages = rng.choice([2, 2, 3])
+    options |= {"stages": stages, "schedule": rng.choice(SCHEDULES)}
+    options["devices"] *= stages
+    if rng.random() < 0.5:
+        for op in b.block.ops:
+            if op.inputs and rng.random() < 0.7:
+                op.set_attribute("chunk", rng.randrange(2 * stages))
+
+
 def random_case(seed, searched=SEARCHED):
     """`searched` is the share of cases whose plan is searched for, not drawn."""
     rng = Random(seed)
@@ -149,6 +165,7 @@ def random_case(seed, searched=SEARCHED):
         del options["train"], options["optimizer"]
     results = [Result(pin=pin(x)) for x in outputs]
     _trade_time_for_memory(Random(f"memory {seed}"), draft.b, arguments, options)
+    _cut_into_stages(Random(f"stages {seed}"), draft.b, options)
     module = Function.build(draft.b, arguments, outputs, results)
     name_ops(Function(module))
     return Case(module, options, seed)

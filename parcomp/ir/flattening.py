@@ -27,6 +27,8 @@ class _Flattener:
         self.callees = {name: Body(func.body.block) for name, func in function.callees.items()}
         self.unrolls = unrolls
         self.taken = {op.label for op in function.walk()}
+        self._rows: dict[Value, Sequence[Value]] = {}
+        """For each stack that an unrolled loop gave, its elements, which a later one may read."""
         self._callee_size = cache(lambda name: self.size(self.callees[name]))
 
     def size(self, body: Body) -> int:
@@ -71,19 +73,22 @@ class _Flattener:
         rows: dict[int, Sequence[Value]] = {}
         for trip in loop.indices:
             rewriter.stand_in_for(loop)
-            inputs = [*carried, *(_element(b, stack, trip) for stack in sliced), *invariant]
+            inputs = [*carried, *(self._element(b, stack, trip) for stack in sliced), *invariant]
             index = b.scalar(trip, "i32") if reads_index else None
             yielded = self.run(Rewriter(body, b, inputs), f"{prefix}{trip}.", index).outputs
             carried, rows[trip] = yielded[: loop.carries], yielded[loop.carries :]
         rewriter.stand_in_for(loop)
         columns = zip(*(rows[trip] for trip in range(loop.trips)))
-        return [*carried, *(_stack(b, column) for column in columns)]
+        stacks = {_stack(b, column): column for column in columns}
+        self._rows.update(stacks)
+        return [*carried, *stacks]
 
-
-def _element(b: Builder, stack: Value, index: int) -> Value:
-    _, *shape = spec_of(stack).shape
-    row = b.slice(stack, start=(index, *[0] * len(shape)), stop=(index + 1, *shape))
-    return b.reshape(row, shape=tuple(shape))
+    def _element(self, b: Builder, stack: Value, index: int) -> Value:
+        if stack in self._rows:
+            return self._rows[stack][index]
+        _, *shape = spec_of(stack).shape
+        row = b.slice(stack, start=(index, *[0] * len(shape)), stop=(index + 1, *shape))
+        return b.reshape(row, shape=tuple(shape))
 
 
 def _stack(b: Builder, elements: Sequence[Value]) -> Value:

@@ -4,6 +4,7 @@ from parcomp.support.extras import require
 
 require("jax")
 
-from parcomp.engines.xla.replicas import Executable, emit, run  # noqa: E402
+from parcomp.engines.xla.replicas import Executable, emit  # noqa: E402
+from parcomp.engines.xla.running import run  # noqa: E402
 
 __all__ = ["Executable", "emit", "run"]

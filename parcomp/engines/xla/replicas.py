@@ -116,9 +116,17 @@ class Executable:
     With `donate`, a call consumes the arguments that its results update, as a plan's peak assumes.
     """
 
-    def __init__(self, lowered: ModuleOp, once: bool = False, donate: bool = False) -> None:
+    def __init__(
+        self,
+        lowered: ModuleOp,
+        once: bool = False,
+        donate: bool = False,
+        devices: Sequence[Any] = (),
+    ) -> None:
         self.function = Function(lowered)
-        self.devices = local_devices(self.function.devices)
+        self.devices = list(devices) or local_devices(self.function.devices)
+        # Nothing checks that the parts of a replicated array are equal.
+        self._everywhere = NamedSharding(Mesh(np.array(self.devices), (_AXIS,)), PartitionSpec())
         sizes = [op.signature.spec.size * len(self.devices) for op in self.function.walk()]
         hasty = once and sum(sizes) <= _HASTY_ELEMENTS_AN_OP * len(sizes)
         on_cpu = self.devices[0].platform == "cpu"
@@ -139,25 +147,26 @@ class Executable:
 
     def place(self, shards: Sequence[Sequence[np.ndarray]]) -> list[jax.Array]:
         """Puts `shards[argument][rank]` on the devices."""
-        _check(self.function, shards)
-        # Nothing checks that the parts of a replicated array are equal.
-        everywhere = NamedSharding(Mesh(np.array(self.devices), (_AXIS,)), PartitionSpec())
+        check_shards(self.function, shards)
         with jax.enable_x64(True):
-            return [
-                jax.make_array_from_single_device_arrays(
-                    parts[0].shape, everywhere, jax.device_put(list(parts), self.devices)
-                )
-                for parts in shards
-            ]
+            return [self.joined(jax.device_put(list(parts), self.devices)) for parts in shards]
+
+    def joined(self, parts: Sequence[jax.Array]) -> jax.Array:
+        """One argument, from its shards on the devices."""
+        with jax.enable_x64(True):
+            return jax.make_array_from_single_device_arrays(parts[0].shape, self._everywhere, parts)
+
+    def start(self, arguments: Sequence[jax.Array]) -> list[list[jax.Array]]:
+        """The results as `[result][rank]`, which may not be computed yet."""
+        with jax.enable_x64(True):
+            return self._loaded.execute_sharded(arguments).disassemble_into_single_device_arrays()
 
     def __call__(self, arguments: Sequence[jax.Array]) -> list[list[jax.Array]]:
-        """The finished results, as `[result][rank]`."""
-        with jax.enable_x64(True):
-            results = self._loaded.execute_sharded(arguments)
-            return jax.block_until_ready(results.disassemble_into_single_device_arrays())
+        """The finished results."""
+        return jax.block_until_ready(self.start(arguments))
 
 
-def _check(function: Function, shards: Sequence[Sequence[np.ndarray]]) -> None:
+def check_shards(function: Function, shards: Sequence[Sequence[np.ndarray]]) -> None:
     if len(shards) != len(function.inputs):
         raise ParcompError(f"the program takes {len(function.inputs)} arguments, not {len(shards)}")
     for argument, value, parts in zip(function.arguments, function.inputs, shards):
@@ -166,14 +175,3 @@ def _check(function: Function, shards: Sequence[Sequence[np.ndarray]]) -> None:
         if [(part.shape, part.dtype) for part in parts] != wanted:
             message = f"give one {spec} for each of the {function.devices} devices"
             raise ParcompError(f"the pieces of {argument.name} do not fit; {message}")
-
-
-def run(lowered: ModuleOp, shards: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
-    """Runs what `emit` writes. Both `shards` and the answer are indexed by tensor, then rank."""
-    try:
-        executable = Executable(lowered, once=True)
-        results = executable(executable.place(shards))
-        return [[np.array(shard) for shard in result] for result in results]
-    except jax.errors.JaxRuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        raise ParcompError(f"XLA failed: {cause}; try the numpy engine") from error

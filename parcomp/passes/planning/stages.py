@@ -14,7 +14,7 @@ from parcomp.ir.flattening import flatten
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import MICRO_BATCHES
 from parcomp.ir.op import Op
-from parcomp.passes.simplifying.canonicalize import CanonicalizePass
+from parcomp.passes.simplifying.dce import eliminate_dead_code
 from parcomp.pipeline import cuts
 from parcomp.pipeline.record import PipelineRecord, chunks_a_stage
 
@@ -32,8 +32,7 @@ def _without_heavy_loops(function: Function) -> Function:
     least = _HEAVY_LOOP * sum(map(_flops, function.ops))
     if heavy := {op for op in function.ops if op.has_body and _flops(op) > least}:
         flatten(function, unrolls=heavy.__contains__)
-        # The backward pass then reads each trip's activations, and not a stack of them all.
-        CanonicalizePass().transform(Function(function.module))
+    eliminate_dead_code(Function(function.module))  # Such as the stacks of activations.
     return Function(function.module)
 
 
