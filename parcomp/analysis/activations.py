@@ -86,11 +86,19 @@ class _Block:
         for first, end in itertools.pairwise([0, *starts]):
             yield from self._in_layer(self.forward[first:end], end)
 
+    def _is_sent(self, op: Op) -> bool:
+        """Whether it passes to another chunk of a pipeline, which could not replay it."""
+        if (chunk := op.attribute("chunk")) is None:
+            return False
+        readers = (self.graph.op(user) for node in self._results(op) for user in self._users(node))
+        return any(reader.attribute("chunk", chunk) != chunk for reader in readers)
+
     def _in_layer(self, ops: Sequence[Op], end: int) -> Iterator[Activation]:
         inner = []
         for op in ops:
             results = self._results(op)
             leaves = any(n in self.outputs or self._last_forward_use(n) >= end for n in results)
+            leaves = leaves or self._is_sent(op)
             if not op.has_body and not leaves and self.needed[results[0]]:
                 inner.append(results)
         reads = [user for results in inner for n in results for user in self._backward_users(n)]

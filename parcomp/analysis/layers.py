@@ -30,8 +30,13 @@ def layer_starts(live_bytes: Sequence[float], products: Mapping[int, Hashable]) 
     `live_bytes[i]` is what is live just before op `i`. `products` has the position of each op that
     does arithmetic, in order, and a key that is equal for equal ones.
     """
-    # No layer starts at the first product, but the next point is compared with it.
-    points = [*list(products)[:1], *narrowest_points(live_bytes, list(products))]
+    return _join_blocks(block_starts(live_bytes, list(products)), products)
+
+
+def block_starts(live_bytes: Sequence[float], products: Sequence[int]) -> list[int]:
+    """The narrow points, which also lie between the blocks of a layer."""
+    # No block starts at the first product, but the next point is compared with it.
+    points = [*products[:1], *narrowest_points(live_bytes, products)]
     widths = [live_bytes[point] for point in points]
     if widths and not widths[0]:
         widths[0] = math.inf  # The first product reads arguments, whose bytes are not counted.
@@ -41,7 +46,7 @@ def layer_starts(live_bytes: Sequence[float], products: Mapping[int, Hashable]) 
         nearby = widths[max(i - _WINDOW, 0) : i + _WINDOW + 1]
         if widths[i] <= min(neighbours) and widths[i] <= _WIDEST_NARROW * min(nearby):
             starts.append(point)
-    return _join_blocks(starts, products)
+    return starts
 
 
 def _join_blocks(starts: list[int], products: Mapping[int, Hashable]) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from parcomp.cost.priced_plan import PricedPlan
 from parcomp.cost.step import StepCostModel
-from parcomp.pipeline.record import Duration
+from parcomp.pipeline.record import Duration, PipelineRecord
 from parcomp.pipeline.scheduler import makespan, order_of
 from parcomp.pipeline.tasks import Task, Tasks
 from parcomp.sharding.rule import Placement
@@ -19,7 +19,8 @@ NANOSECONDS = 1e9
 
 class PipelineTime(NamedTuple):
     seconds: float
-    durations: dict[str, Duration]
+    record: PipelineRecord
+    """From which the scheduler gives that time."""
 
 
 class PipelineCostModel:
@@ -71,7 +72,9 @@ class PipelineCostModel:
             )
             for task, total in zip(self.tasks.tasks, seconds.tolist())
         }
-        return PipelineTime(makespan(order_of(self.tasks, durations)) / NANOSECONDS, durations)
+        old = PipelineRecord.of(self.graph.function)
+        record = PipelineRecord(old.schedule, old.cuts, old.deferred, durations)
+        return PipelineTime(makespan(order_of(self.tasks, record)) / NANOSECONDS, record)
 
     def _task_seconds(self, plan: PricedPlan) -> np.ndarray:
         """Over all trips. A stage hides its weights' traffic as a step without stages does."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from parcomp.analysis.layers import layer_starts, narrowest_points
+from parcomp.analysis.layers import block_starts, narrowest_points
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
@@ -56,7 +56,7 @@ def starts_named(ops: Sequence[Op], names: Sequence[str]) -> list[int]:
 
 
 def candidate_starts(ops: Sequence[Op], chunks: int) -> list[int]:
-    """Between layers if there are enough, or else between products, or else anywhere."""
+    """Between blocks if there are enough, or else between products, or else anywhere."""
     positions = {op: position for position, op in enumerate(ops)}
     changes = [0] * (len(ops) + 1)
     for position, op in enumerate(ops):
@@ -66,8 +66,8 @@ def candidate_starts(ops: Sequence[Op], chunks: int) -> list[int]:
                 changes[position + 1] += spec_of(result).nbytes
                 changes[last + 1] -= spec_of(result).nbytes
     live = list(itertools.accumulate(changes))
-    products = {position: op.signature for position, op in enumerate(ops) if has_products(op)}
-    for starts in (layer_starts(live, products), narrowest_points(live, list(products))):
+    products = [position for position, op in enumerate(ops) if has_products(op)]
+    for starts in (block_starts(live, products), narrowest_points(live, products)):
         if len(starts) + 1 >= chunks:
             break
     else:

@@ -31,6 +31,8 @@ class PipelineRecord(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     schedule: str = ONE_F_ONE_B
     cuts: tuple[str, ...] = ()
     """The name of the op with which each chunk but the first begins."""
+    deferred: int = 0
+    """Under `zero-bubble`, how many micro-batches' weight gradients a stage may put off."""
     durations: Mapping[str, Duration] = {}
     """Of one run of each task, by its name."""
 

@@ -7,10 +7,16 @@ schedule is only a limit on the micro-batches in flight. Each task takes its tri
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from parcomp.pipeline.record import INTERLEAVED, ZERO_BUBBLE, Duration, chunks_a_stage
+from parcomp.pipeline.record import (
+    INTERLEAVED,
+    ZERO_BUBBLE,
+    Duration,
+    PipelineRecord,
+    chunks_a_stage,
+)
 from parcomp.pipeline.tasks import BACKWARD, FORWARD, WEIGHT_GRADIENTS, Tasks
 
 
@@ -45,18 +51,18 @@ class _Rule(NamedTuple):
     """Whether forward and backward passes alternate as in 1F1B, though the memory admits more."""
 
 
-def in_flight_limit(schedule: str, stages: int, stage: int) -> int:
+def in_flight_limit(schedule: str, stages: int, stage: int, deferred: int = 0) -> int:
     """How many forward passes of a chunk a stage may hold the activations of."""
     later_stages = stages - stage - 1
     if schedule == INTERLEAVED:
         return 2 * later_stages + (chunks_a_stage(schedule) - 1) * stages + 1
-    return stages if schedule == ZERO_BUBBLE else later_stages + 1
+    return min(later_stages + 1 + deferred, stages)
 
 
 class _Scheduler:
-    def __init__(self, work: Sequence[Work], stages: int, schedule: str, rule: _Rule) -> None:
-        self.work, self.stages, self.rule = work, stages, rule
-        self.limits = [in_flight_limit(schedule, stages, stage) for stage in range(stages)]
+    def __init__(self, work: Sequence[Work], limits: Sequence[int], rule: _Rule) -> None:
+        self.work, self.limits, self.rule = work, limits, rule
+        self.stages = stages = len(limits)
         self.ends: list[list[int]] = [[] for _ in work]
         self.free_at = [0] * stages
         self.groups = [self._groups_of(stage) for stage in range(stages)]
@@ -165,7 +171,7 @@ def makespan(jobs: Sequence[Job]) -> int:
     return max((job.end for job in jobs), default=0)
 
 
-def best_order(work: Sequence[Work], stages: int, schedule: str) -> list[Job]:
+def best_order(work: Sequence[Work], stages: int, schedule: str, deferred: int = 0) -> list[Job]:
     """`work` must be in an order in which it can run. Without strict rounds no rule deadlocks."""
     rules = [
         _Rule(
@@ -174,11 +180,12 @@ def best_order(work: Sequence[Work], stages: int, schedule: str) -> list[Job]:
         for forward_first, variant in itertools.product((False, True), repeat=2)
     ]
     rules = list(dict.fromkeys(rules))
-    orders = (_Scheduler(work, stages, schedule, rule).run() for rule in rules)
+    limits = [in_flight_limit(schedule, stages, stage, deferred) for stage in range(stages)]
+    orders = (_Scheduler(work, limits, rule).run() for rule in rules)
     return min((jobs for jobs in orders if jobs is not None), key=makespan)
 
 
-def order_of(tasks: Tasks, durations: Mapping[str, Duration]) -> list[Job]:
+def order_of(tasks: Tasks, record: PipelineRecord) -> list[Job]:
     numbers = {task: number for number, task in enumerate(tasks.tasks)}
     work = [
         Work(
@@ -187,9 +194,9 @@ def order_of(tasks: Tasks, durations: Mapping[str, Duration]) -> list[Job]:
             task.phase,
             task.trips,
             task.section if task.in_loop else None,
-            durations.get(task.name, Duration()),
+            record.durations.get(task.name, Duration()),
             [(numbers[other], lag) for other, lag in tasks.needs(task)],
         )
         for task in tasks.tasks
     ]
-    return best_order(work, tasks.stages, tasks.record.schedule)
+    return best_order(work, tasks.stages, record.schedule, record.deferred)

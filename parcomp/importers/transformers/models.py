@@ -29,7 +29,7 @@ from parcomp.importers.transformers.masks import without_plain_masks
 from parcomp.importers.transformers.starting_values import starting_values
 from parcomp.ir.function import Function
 
-DEFAULT_OPTIONS = {"optimizer": "adamw", "precision": "bf16-mixed"}
+DEFAULT_OPTIONS = {"optimizer": "adamw", "precision": "bf16-mixed", "stages": "auto"}
 
 _MISSPELT = 0.88
 """Keys that are less alike than this, such as `sep_token_id` and `pad_token_id`, are two keys."""

@@ -37,7 +37,7 @@ class Pipeline:
             raise ParcompError("the module is not lowered; parallelize it first", function.place)
         self.stages, self.devices = function.stages, function.devices
         self.tasks = Tasks(function)
-        self.jobs = order_of(self.tasks, self.tasks.record.durations)
+        self.jobs = order_of(self.tasks, self.tasks.record)
         self.bundles = Bundles(self.tasks)
         self.flow = self.bundles.dataflow(self.jobs)
         self.instructions = stage_instructions(self.flow)

@@ -162,25 +162,25 @@ class StageSearch:
         return [name for name in _IDLE_MICRO_BATCHES if can_interleave or name != INTERLEAVED]
 
     def _shapes(self, stages: int) -> Iterator[_Shape]:
-        """The fewest micro-batches with a small bubble come first. If they fit, fewer follow for
-        as long as that helps; if not, the most. Then come the other schedules."""
-        schedule, *others = self._schedules(stages)
-        shapes = [_Shape(stages, schedule, count) for count in self._counts(stages)]
-        first = next((shape for shape in shapes if shape.bubble <= _SMALL_BUBBLE), shapes[-1])
-        yield (chosen := first)
-        if self._tried.get(first) is None:
-            yield (chosen := shapes[-1])
-            others.reverse()  # 1F1B holds the least.
-        for shape in reversed(shapes[: shapes.index(first)]):
-            if self._best is None or self._tried.get(chosen) is not self._best:
-                break
-            if 2 * shape.micro_batches <= chosen.micro_batches:
-                yield shape
-                if self._tried.get(shape) is not self._best:
-                    break
-                chosen = shape
-        for other in others:
-            yield chosen._replace(schedule=other)
+        """First the fewest micro-batches that leave a small bubble, under two schedules. Then
+        fewer of them for as long as that helps, or the leanest shape if nothing has fitted."""
+        schedules, counts = self._schedules(stages), self._counts(stages)
+        shapes = (_Shape(stages, schedules[0], count) for count in counts)
+        count = next((x.micro_batches for x in shapes if x.bubble <= _SMALL_BUBBLE), counts[-1])
+        for schedule in schedules[:2]:
+            yield _Shape(stages, schedule, count)
+        if not any(plan for shape, plan in self._tried.items() if shape.stages == stages):
+            yield _Shape(stages, schedules[-1], counts[-1])
+            return
+        while (best := self._best_shape) and (best.stages, best.micro_batches) == (stages, count):
+            if not (count := max((n for n in counts if 2 * n <= count), default=0)):
+                return
+            yield best._replace(micro_batches=count)
+
+    @property
+    def _best_shape(self) -> _Shape | None:
+        best = self._best
+        return next((shape for shape, plan in self._tried.items() if plan and plan is best), None)
 
     def _explore(self, stages: int) -> None:
         for shape in self._shapes(stages):

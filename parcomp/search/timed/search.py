@@ -16,7 +16,7 @@ from parcomp.api.options import Options
 from parcomp.cost.pipeline_time import PipelineCostModel
 from parcomp.cost.prices import Prices
 from parcomp.cost.step import StepCostModel
-from parcomp.pipeline.record import PipelineRecord
+from parcomp.pipeline.record import ZERO_BUBBLE, PipelineRecord
 from parcomp.search.outcome import Baseline, Outcome, OutOfMemory, out_of_memory
 from parcomp.search.timed import recipes
 from parcomp.search.timed.alternatives import alternatives
@@ -40,6 +40,8 @@ _FIT_ATTEMPTS = 4
 """How often a plan that measures too large is searched again under a tighter limit."""
 _MARGIN_DIVISOR = 200
 """Each tighter limit takes off a further 0.5%, so that the next plan does not miss by a hair."""
+_FEWER_DEFERRED = 3
+"""Each number of weight gradients that may wait takes a lowering to measure, so few are tried."""
 _ROUNDING = 1e-12
 """The relative error of a sum of seconds."""
 
@@ -153,15 +155,25 @@ class Planner:
             if self.graph.leaders[node] == node and not self.graph.is_source(node):
                 self.graph.placements[node] = plan.placements[group]
         if self.pipeline:
-            # The order of the tasks decides the peak, and their times decide the order.
-            record = PipelineRecord.of(self.graph.function)
-            durations = self.pipeline.time(plan.placements).durations
-            PipelineRecord(record.schedule, record.cuts, durations).store(self.graph.function)
-            return self.measure()
+            return self._schedule(self.pipeline.time(plan.placements).record)
         near = _NEAR_GIVEN_LIMIT if self.options.memory_limit else _NEAR_CLUSTER_MEMORY
         if near * self.memory_limit < plan.peak_bytes < self.memory_limit / near:
             return self.measure()
         return plan.peak_bytes
+
+    def _schedule(self, record: PipelineRecord) -> int:
+        """Stores the tasks' times, which decide their order, and measures the peak of that.
+
+        Weight gradients that wait hold memory, so as many are put off as fit.
+        """
+        function = self.graph.function
+        deferred = function.stages - 1 if record.schedule == ZERO_BUBBLE else 0
+        while True:
+            PipelineRecord(record.schedule, record.cuts, deferred, record.durations).store(function)
+            peak = self.measure()
+            if peak <= self.memory_limit or not deferred:
+                return peak
+            deferred //= _FEWER_DEFERRED
 
     def place_and_check(self, plan: CandidatePlan) -> None:
         """Without a search, a plan may outgrow the cluster, but not a limit that the user gave."""
