@@ -50,9 +50,9 @@ class PipelineCostModel:
 
         found = [nearest(chunk, 0) for chunk in tasks.chunks.of_argument]
         found += [of_op.get(graph.op(node), 0) for node in range(graph.first_op, len(graph))]
-        for section, (_, op) in enumerate(tasks.sections):
-            if op is not None:
-                loop = graph.loop_of(op)
+        for section, (_, scan) in enumerate(tasks.sections):
+            if scan is not None:
+                loop = graph.loop_of(scan)
                 for node in loop.inputs:
                     found[node] = nearest(
                         tasks.chunks.first_reader(graph.values[node]), section - 1

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.function import Function
@@ -48,7 +49,8 @@ class Chunks:
                 self._readers[operand].append(op)
         marks = ((op, _marked_chunk(op)) for op in self._ops)
         self._marked = {op: chunk for op, chunk in marks if chunk is not None}
-        self.of_op = dict(self._marked)
+        self.of_op: dict[Any, int] = dict(self._marked)
+        """It may be asked for the owner of any value, which for an input is a block."""
         self._place_anchored()
         self._place_the_rest()
         self.of_argument = self._argument_chunks()
@@ -118,7 +120,7 @@ class Chunks:
         lacking = [
             x
             for x in self._operands[op]
-            if chunk not in map(self.of_op.get, (x.owner, *self._readers[x]))  # type: ignore[arg-type]
+            if chunk not in map(self.of_op.get, (x.owner, *self._readers[x]))
         ]
         return _bytes(lacking) < _bytes(op.results)
 

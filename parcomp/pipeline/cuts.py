@@ -57,11 +57,11 @@ def starts_named(ops: Sequence[Op], names: Sequence[str]) -> list[int]:
 
 def candidate_starts(ops: Sequence[Op], chunks: int) -> list[int]:
     """Between blocks if there are enough, or else between products, or else anywhere."""
-    positions = {op: position for position, op in enumerate(ops)}
+    positions: dict[object, int] = {op: position for position, op in enumerate(ops)}
     changes = [0] * (len(ops) + 1)
     for position, op in enumerate(ops):
         for result in op.results:
-            last = max((positions.get(use.operation, 0) for use in result.uses), default=0)  # type: ignore[call-overload]
+            last = max((positions.get(use.operation, 0) for use in result.uses), default=0)
             if last > position:
                 changes[position + 1] += spec_of(result).nbytes
                 changes[last + 1] -= spec_of(result).nbytes

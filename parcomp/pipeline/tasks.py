@@ -10,7 +10,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from parcomp.dialects.control import ScanOp
 from parcomp.ir.attributes import Value
@@ -60,7 +60,7 @@ class _Grouping:
 
     def __init__(self, section: int) -> None:
         self.section = section
-        self.task_of: dict[Op, Task] = {}
+        self.task_of: dict[Any, Task] = {}
         self.ancestors: dict[Task, set[Task]] = {}
         self._latest: dict[tuple[int, str], Task] = {}
 
@@ -78,11 +78,11 @@ class _Grouping:
         self.task_of[op] = task
 
 
-def _split_off_weight_gradients(task: Task, task_of: dict[Op, Task]) -> Task:
-    awaited: set[Op] = set()
+def _split_off_weight_gradients(task: Task, task_of: dict[Any, Task]) -> Task:
+    awaited: set[object] = set()
     for op in reversed(task.ops):
         readers = (use.operation for result in op.results for use in result.uses)
-        if any(x in awaited or task_of.get(x, task) is not task for x in readers):  # type: ignore[call-overload]
+        if any(x in awaited or task_of.get(x, task) is not task for x in readers):
             awaited.add(op)
     rest = [op for op in task.ops if op not in awaited]
     task.ops = [op for op in task.ops if op in awaited]
@@ -99,7 +99,7 @@ class Tasks:
         self.argument_stages = [chunk % self.stages for chunk in self.chunks.of_argument]
         self._loops = {loop: n for n, (_, loop) in enumerate(self.sections) if loop}
         self.tasks = [t for n, each in enumerate(self.sections) for t in self._grouped(n, each)]
-        self.task_of = {op: task for task in self.tasks for op in task.ops}
+        self.task_of: dict[Any, Task] = {op: task for task in self.tasks for op in task.ops}
         for loop, section in self._loops.items():
             self._write_yields(loop, section)
         self.results = [self._result(k) for k in range(len(function.outputs))]
@@ -144,7 +144,7 @@ class Tasks:
 
     def _writer_of(self, value: Value, section: int, chunk: int) -> Task:
         """The task of `section` that makes the value, or else any one of the chunk."""
-        task = self.task_of.get(value.owner)  # type: ignore[arg-type]
+        task = self.task_of.get(value.owner)
         if task and task.section == section:
             return task
         part = section, *self._part(section, chunk, FORWARD)
@@ -171,7 +171,7 @@ class Tasks:
         elif origin.owner is self.function.block:
             chunk = self.chunks.of_argument[position_of(origin)]
         else:
-            chunk = self.chunks.of_op.get(origin.owner, 0)  # type: ignore[arg-type]
+            chunk = self.chunks.of_op.get(origin.owner, 0)
         last = len(self.sections) - 1
         instances = self.instances(value, last)
         is_stack = value.owner in self._loops and len(instances) > 1
@@ -187,11 +187,11 @@ class Tasks:
         for task in self.tasks:
             operands = [x for op in task.ops for x in op.inputs]
             for value in dict.fromkeys((*operands, *task.writes.values())):
-                if self.task_of.get(value.owner) is not task:  # type: ignore[arg-type]
+                if self.task_of.get(value.owner) is not task:
                     task.reads.update(dict.fromkeys(self.instances(value, task.section)))
         wanted = [read for task in self.tasks for read in task.reads]
         for value, trip, _ in (*wanted, *(instance for _, instance in self.results)):
-            if maker := self.task_of.get(value.owner):  # type: ignore[arg-type]
+            if maker := self.task_of.get(value.owner):
                 maker.writes[Instance(value, trip)] = value
         for task in self.tasks:
             for value in dict.fromkeys(instance.value for instance in task.writes):

@@ -14,7 +14,7 @@ from parcomp.ir.op import PHASES
 from parcomp.report import facts
 from parcomp.report.facts import WORDING, counted, kind_text, repeated, shape_text
 from parcomp.report.folding import runs
-from parcomp.report.pictures import layout_picture, memory_chart
+from parcomp.report.pictures import Span, layout_picture, memory_chart, stage_chart
 from parcomp.sharding.layout import count
 from parcomp.sharding.routes import Traffic
 from parcomp.support.units import show_bytes, show_seconds
@@ -31,6 +31,13 @@ _COLLECTIVE_COLUMN = {
     Unit.BYTES: ("sent", show_bytes),
 }
 """For each unit that collectives are ranked in, the title of their column and how to write it."""
+_TASK_WORDS = {
+    "forward": "forward",
+    "backward": "backward",
+    "weight_gradients": "weight gradients",
+    "update": "update",
+    "once": "once a step",
+}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -115,10 +122,29 @@ def _baselines(plan: Plan) -> str:
     return f'<section id="baselines"><h2>Beside the expert recipes</h2>{table}</section>'
 
 
+def _timeline(plan: Plan) -> str:
+    if (pipeline := plan.rows.pipeline) is None:
+        return ""
+    tasks = pipeline.tasks.tasks
+    spans = [Span(tasks[n].stage, tasks[n].phase, start, end) for n, _, start, end in pipeline.jobs]
+    phases = dict.fromkeys(task.phase for task in tasks)
+    legend = "".join(
+        f'<span><i class="task-{phase}"></i>{words}</span>'
+        for phase, words in _TASK_WORDS.items()
+        if phase in phases
+    )
+    note = f"What each stage does over the step. The gaps are the bubble, {pipeline.bubble:.1%}."
+    head = f'<h2>The pipeline</h2><p class="faint">{note}</p>'
+    chart = stage_chart(spans, plan.stages, plan.cost)
+    return f'<section id="timeline">{head}{chart}<div class="legend">{legend}</div></section>'
+
+
 def _memory(plan: Plan) -> str:
     held_bytes, phase_starts = plan.rows.memory
     chart = memory_chart(held_bytes, phase_starts, plan.rows.memory_limit)
     note = "What one device holds while each op of its program runs. A dashed line is the limit."
+    if plan.stages > 1:
+        note = "What a device of the fullest stage holds, task by task. A dashed line is the limit."
     head = f'<h2>Memory over the step</h2><p class="faint">{note}</p>'
     rows = [
         (
@@ -173,7 +199,7 @@ def _modules(plan: Plan) -> str:
     rows = []
     for name, times, main, cost in (modules[n] for n in shown):
         op = main._replace(name=repeated(name, times))
-        rows.append((*_op_cells(op, plan.devices), show(cost)))
+        rows.append((*_op_cells(op, plan.devices // plan.stages), show(cost)))
     return _table(("module", "its main op", "a step"), ("name", "", "number"), rows)
 
 
@@ -228,8 +254,8 @@ def _model(plan: Plan) -> str:
     for phase in PHASES:
         in_phase = [op for op in ops if op.phase == phase]
         if in_phase:
-            parts.append(f"<h3>{phase}</h3>{_layers(in_phase, plan.devices)}")
-    parts.append(_arguments(plan.rows.arguments, plan.devices))
+            parts.append(f"<h3>{phase}</h3>{_layers(in_phase, plan.devices // plan.stages)}")
+    parts.append(_arguments(plan.rows.arguments, plan.devices // plan.stages))
     return f'<section id="model">{"".join(parts)}</section>'
 
 
@@ -266,7 +292,8 @@ def _collectives(plan: Plan) -> str:
 def plan_page(plan: Plan, model: str, remedies: Sequence[str] = ()) -> str:
     """`remedies` say what would fit, if the plan does not."""
     style = files("parcomp.report").joinpath("page.css").read_text(encoding="utf-8")
-    sections = _verdict(plan, model, remedies), _baselines(plan), _memory(plan), _model(plan)
+    sections = [_verdict(plan, model, remedies), _baselines(plan), _timeline(plan)]
+    sections += [_memory(plan), _model(plan)]
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8">',

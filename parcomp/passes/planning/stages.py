@@ -44,7 +44,7 @@ def _seconds_by_op(function: Function, prices: Prices) -> Counter[Op]:
     seconds: Counter[Op] = Counter()
     for node in graph.computed:
         op, whole = graph.op(node), graph.signatures[node].rule.replicated
-        seconds[outermost.get(op, op)] += model.op_seconds(node, whole)  # type: ignore[assignment]
+        seconds[outermost.get(op, op)] += model.op_seconds(node, whole)
     return seconds
 
 
