@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import parcomp
+from benchmarks.networks import Transformer
 from parcomp.analysis.liveness import memory_profile
-from parcomp.dialects.dist import BarrierOp, WaitOp, is_async, is_collective
+from parcomp.dialects.dist import AllGatherOp, BarrierOp, DistOp, WaitOp, is_async, is_collective
 from parcomp.ir.function import Function
 from parcomp.sharding.layout import group as group_of
 from tests.control.programs import layers
@@ -66,3 +67,21 @@ def test_scheduled_gradients_cannot_be_fused_again():
     _, after = before_and_after("llama", 0)
     with pytest.raises(parcomp.ParcompError, match="run fuse-collectives before schedule"):
         parcomp.PassManager("fuse-collectives").run(after.lowered)
+
+
+def test_nine_gathers_of_weights_in_ten_travel_beside_a_product():
+    network = Transformer(4, 1024, 8, 2816, 8000, 1024, gated=True)
+    options = {"cluster": "h100:1x8", "optimizer": "adam", "micro_batches": 1, "recompute": "none"}
+    ample = parcomp.parallelize(network.build(8), **options).plan
+    program = parcomp.parallelize(
+        network.build(8), memory_limit=ample.baselines["fsdp"].peak_memory, **options
+    )
+    started, hidden, products = {}, 0, 0
+    for op in Function(program.lowered).walk():
+        if isinstance(op, AllGatherOp):
+            started[op.result] = products
+        elif isinstance(op, WaitOp):
+            hidden += products > started.get(op.inputs[0], products)
+        elif not isinstance(op, DistOp):
+            products += op.signature.rule.flops > 0
+    assert len(started) > 40 and hidden >= 0.9 * len(started)

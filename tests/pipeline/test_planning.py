@@ -1,0 +1,128 @@
+"""Cuts, times, memory, plan files and refusals of pipelines."""
+
+import itertools
+from functools import cache
+
+import numpy as np
+import pytest
+
+import parcomp
+from benchmarks.networks import Transformer
+from parcomp.pipeline.cuts import _even_borders
+from parcomp.pipeline.scheduler import makespan
+from parcomp.report.page import plan_page
+from tests.commands import MLP, SMALL, call, chain
+from tests.search.test_timed import slow
+
+DEEP = Transformer(4, 32, 4, 64, 48, 8, gated=True, dtype="f32")
+OPTIONS = {"cluster": slow(2, 2), "optimizer": "adam", "stages": 2}
+
+
+@cache
+def planned(**options):
+    return parcomp.parallelize(DEEP.build(16), **OPTIONS | options)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_slowest_chunk_is_nearly_as_fast_as_any_cuts_make_it(seed):
+    seconds = np.random.default_rng(seed).random(9) + 0.1
+
+    def slowest(borders):
+        return max(part.sum() for part in np.split(seconds, borders))
+
+    best = min(map(slowest, itertools.combinations(range(1, 9), 3)))
+    assert slowest(_even_borders(seconds, 4)) <= 1.05 * best
+
+
+def test_cuts_are_unequal_where_layers_are():
+    b = parcomp.Builder()
+    x, arguments = b.input(parcomp.Spec((64, 64), "f32")), [parcomp.Argument("x", "batch")]
+    for n, (rows, columns) in enumerate(itertools.pairwise([64, 64, 64, 64, 64, 320])):
+        arguments.append(parcomp.Argument(f"w{n}", "parameter"))
+        x = b.matmul(x, b.input(parcomp.Spec((rows, columns), "f32")))
+    plan = parcomp.parallelize(parcomp.build(b, arguments, [x]), cluster=slow(2), stages=2).plan
+    assert [plan.argument_stages[f"w{n}"] for n in range(5)] == [0, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero-bubble"])
+def test_the_order_that_runs_takes_the_predicted_time(schedule):
+    plan = planned(schedule=schedule, micro_batches=4, mode="data-parallel").plan
+    assert makespan(plan.rows.pipeline.jobs) / 1e9 == pytest.approx(plan.step_seconds)
+    assert plan.lower_bound < plan.step_seconds < 2 * plan.lower_bound
+    assert sum(plan.memory_by_kind.values()) == plan.peak_memory
+    assert plan.summary.startswith(f"a pipeline of 2 stages of 2 devices, {schedule} schedule")
+    assert "stage 1</text>" in plan_page(plan, "model")
+
+
+def test_more_micro_batches_shrink_the_bubble_and_1f1b_bounds_their_memory():
+    few, many = (planned(schedule="1f1b", micro_batches=n, mode="data-parallel") for n in (2, 8))
+    assert many.plan.rows.pipeline.bubble < 0.6 * few.plan.rows.pipeline.bubble
+    activations = [x.plan.memory_by_kind["activations"] for x in (few, many)]
+    assert activations[1] < activations[0] / 3
+
+
+def test_weight_gradients_wait_only_as_far_as_memory_allows():
+    options = {"schedule": "zero-bubble", "micro_batches": 4, "recompute": "full"}
+    free = planned(mode="data-parallel", **options).plan
+    tight = planned(mode="data-parallel", memory_limit=free.peak_memory - 1, **options).plan
+    assert tight.peak_memory < free.peak_memory and tight.step_seconds >= free.step_seconds
+
+
+def test_stages_are_chosen_where_the_links_between_hosts_are_slow():
+    network = Transformer(4, 64, 4, 256, 16, 8, gated=True, dtype="f32")
+    options = {"cluster": slow(1, 2, bandwidth=1e7), "train": True}
+    plain, chosen = (
+        parcomp.parallelize(network.build(8), stages=stages, **options).plan
+        for stages in (1, "auto")
+    )
+    assert chosen.stages == 2 and chosen.step_seconds < 0.7 * plain.step_seconds
+
+
+def test_stages_are_not_chosen_where_there_is_little_to_gain():
+    options = {"cluster": slow(1, 2, bandwidth=1e12), "train": True, "stages": "auto"}
+    plan = parcomp.parallelize(DEEP.build(2), **options).plan
+    assert (plan.stages, plan.schedule) == (1, None)
+
+
+def test_a_plan_file_and_printed_ir_keep_the_pipeline(tmp_path):
+    program = planned(schedule="interleaved", micro_batches=4, mode="data-parallel")
+    program.plan.save(path := tmp_path / "plan.json")
+    again = parcomp.parallelize(DEEP.build(16), plan=path)
+    assert again.plan.collectives == program.plan.collectives
+    assert again.plan.step_seconds == program.plan.step_seconds
+    read = parcomp.PassManager("verify-lowered").run(parcomp.parse(parcomp.to_text(again.lowered)))
+    assert read.devices == 4 and parcomp.to_text(read.lowered) == parcomp.to_text(again.lowered)
+    for option in ({"stages": 1}, {"schedule": "1f1b"}):
+        with pytest.raises(parcomp.ParcompError, match="this plan was made with s"):
+            parcomp.parallelize(DEEP.build(16), plan=path, **option)
+
+
+def test_the_json_of_both_commands_names_stages_schedule_and_sends():
+    flags = f"{MLP} --devices 4 --train --stages 2 --schedule 1f1b --micro-batches 2 --json"
+    report = call(f"parcomp plan {flags}").json
+    assert (report["devices"], report["stages"], report["schedule"]) == (4, 2, "1f1b")
+    assert "send" in {collective["kind"] for collective in report["collectives"]}
+    plain = call(f"parcomp plan {MLP} --devices 4 --json").json
+    assert (plain["stages"], plain["schedule"]) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stages": 3}, "4 devices cannot form 3 equal stages"),
+        ({"stages": 4, "schedule": "interleaved"}, "need 8 forward ops, and this model has 4"),
+        ({"schedule": "1f1b"}, "the schedule 1f1b needs stages"),
+        ({"stages": 2, "schedule": "gpipe"}, "use one of auto, 1f1b"),
+        ({"stages": 2, "cost_model": "classic"}, "nor stages"),
+        ({"stages": 2, "rank": 1}, "no view of one rank"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(options, message):
+    with pytest.raises(parcomp.ParcompError, match=message):
+        parcomp.parallelize(parcomp.parse(SMALL), devices=4, **options)
+
+
+def test_one_stablehlo_program_cannot_hold_stages():
+    program = parcomp.parallelize(chain(["a", "b"]), devices=2, stages=2)
+    with pytest.raises(parcomp.ParcompError, match="this program has stages"):
+        program.emit("stablehlo")
