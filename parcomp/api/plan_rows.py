@@ -17,6 +17,7 @@ from parcomp.analysis.strategies import Strategy, strategy_of
 from parcomp.analysis.tensor_kinds import TensorKinds
 from parcomp.api import plan_words
 from parcomp.api.module_names import ModuleNames, folded, pattern_of
+from parcomp.api.options import given
 from parcomp.cost.cluster import data_sheet_rate
 from parcomp.cost.prices import Prices
 from parcomp.ir.function import Function
@@ -138,6 +139,10 @@ class PlanRows:
         if self._graph.function.stages == 1:
             return None
         return Pipeline((self._final if self._final.is_local else lowered_copy(self._graph)).module)
+
+    @property
+    def has_considered_stages(self) -> bool:
+        return "stages" in given(self._model.options)
 
     @cached_property
     def arguments(self) -> list[ArgumentRow]:

@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 from parcomp.api.plan import Collective, Plan
 from parcomp.api.plan_rows import Unit
+from parcomp.sharding.routes import Traffic
 from parcomp.sharding.spec import Dims
 from parcomp.support.units import counted, show_bytes, show_seconds
 
+_WORTH_STAGES = 0.25
+_STAGES_HINT = "much of the step waits for other hosts, so --stages auto may be faster"
 _TINY_SHARE = 0.002
 """A row that costs less than this share of all is left out of a folded table."""
 
@@ -101,6 +104,19 @@ def _speed(plan: Plan) -> dict[str, str]:
     return facts
 
 
+def _could_use_stages(plan: Plan) -> bool:
+    """Whether much of the step waits for other hosts, and nobody has considered a pipeline."""
+    if plan.cluster is None or plan.rows.has_considered_stages:
+        return False
+    host, seconds = plan.cluster.links[0].size, 0.0
+    for family in collective_families(plan):
+        kind, size, group_size, _, axes, *_ = family[0]
+        if any(axis.size * axis.stride > host for axis in axes):
+            runs = sum(collective.runs for collective in family)
+            seconds += runs * plan.rows.collective_cost(Traffic(kind, axes, size, group_size))
+    return min(seconds, plan.cost - plan.lower_bound) > _WORTH_STAGES * plan.cost
+
+
 def figures(plan: Plan) -> dict[str, str]:
     """By name, in the order in which a reader wants them."""
     memory, limit = f"{show_bytes(plan.peak_memory)} a device at the peak", plan.rows.memory_limit
@@ -116,4 +132,5 @@ def figures(plan: Plan) -> dict[str, str]:
         **_speed(plan),
         "memory": memory,
         "traffic": f"{show_bytes(plan.bytes_sent)} sent by a device, in {collectives}",
+        **({"stages": _STAGES_HINT} if _could_use_stages(plan) else {}),
     }

@@ -11,6 +11,7 @@ from benchmarks.networks import Transformer
 from parcomp.pipeline.cuts import _even_borders
 from parcomp.pipeline.scheduler import makespan
 from parcomp.report.page import plan_page
+from parcomp.report.text import plan_text
 from tests.commands import MLP, SMALL, call, chain
 from tests.search.test_timed import slow
 
@@ -73,8 +74,10 @@ def test_stages_are_chosen_where_the_links_between_hosts_are_slow():
     options = {"cluster": slow(1, 2, bandwidth=1e7), "train": True}
     plain, chosen = (
         parcomp.parallelize(network.build(8), stages=stages, **options).plan
-        for stages in (1, "auto")
+        for stages in (None, "auto")
     )
+    assert "--stages auto may be faster" in plan_text(plain)
+    assert "--stages" not in plan_text(chosen)
     assert chosen.stages == 2 and chosen.step_seconds < 0.7 * plain.step_seconds
 
 
