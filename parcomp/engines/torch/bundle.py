@@ -20,6 +20,14 @@ _FILES = (
     "loops",
     "script",
 )
+_UNSTAGED = tuple(f"engines/torch/runtime/{file}.py" for file in _FILES)
+_STAGED = (
+    *_UNSTAGED,
+    "pipeline/instructions.py",
+    "engines/torch/runtime/messages.py",
+    "engines/torch/runtime/stages.py",
+    "engines/torch/runtime/staged_script.py",
+)
 
 
 class _Definition(NamedTuple):
@@ -38,17 +46,20 @@ def _global_names(source: str) -> frozenset[str]:
 
 
 @cache
-def definitions() -> dict[str, _Definition]:
+def definitions(staged: bool = False) -> dict[str, _Definition]:
     """Every global name of the runtime. The files are read, as importing them needs torch."""
     found = {}
-    for file in _FILES:
-        text = (resources.files(__package__) / "runtime" / f"{file}.py").read_text("utf-8")
+    for file in _STAGED if staged else _UNSTAGED:
+        text = resources.files("parcomp").joinpath(file).read_text("utf-8")
         lines = text.splitlines()
         for node in ast.parse(text).body:
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 first = min(part.lineno for part in (node, *node.decorator_list))
                 source = "\n".join(lines[first - 1 : node.end_lineno])
                 found[node.name] = _Definition(source, _global_names(source))
+            elif isinstance(node, ast.Assign):
+                source = ast.unparse(node)
+                found[ast.unparse(node.targets[0])] = _Definition(source, _global_names(source))
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 origin = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
                 for alias in [] if origin.startswith("from parcomp") else node.names:
@@ -62,9 +73,9 @@ def names_in(code: str) -> set[str]:
     return set(re.findall(r"(?<![\w.])\w+(?=[(.,)])", code)) & definitions().keys()
 
 
-def bundled(names: Iterable[str]) -> tuple[str, str]:
+def bundled(names: Iterable[str], staged: bool = False) -> tuple[str, str]:
     """The imports and the definitions that `names` need."""
-    known, needed, pending = definitions(), set(), list(names)
+    known, needed, pending = definitions(staged), set(), list(names)
     while pending:
         if (name := pending.pop()) in known and name not in needed:
             needed.add(name)

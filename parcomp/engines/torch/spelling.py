@@ -17,6 +17,7 @@ from parcomp.sharding.spec import FLOATS, ITEMSIZE, NUMPY_NAMES, DType, numpy_dt
 
 WIDE_UNSIGNED = ("ui16", "ui32", "ui64")
 """Torch has few kernels for these, so a program holds them as signed integers."""
+_WIDTH = 100
 
 
 def carrier(dtype: DType) -> DType:
@@ -62,6 +63,18 @@ def call(function: str, *operands: str, **options: Any) -> str:
     """A call that leaves out the options that are None."""
     named = (f"{key}={python(value)}" for key, value in options.items() if value is not None)
     return f"{function}({', '.join([*operands, *named])})"
+
+
+def listed(opening: str, items: Iterable[str], closing: str, each_a_line: bool = False) -> str:
+    items = list(items)
+    if len(line := opening + ", ".join(items) + closing) <= _WIDTH - 4:
+        return line
+    rows = [""]
+    for item in items:
+        if rows[-1] and (each_a_line or len(rows[-1] + item) > _WIDTH - 10):
+            rows.append("")
+        rows[-1] += f" {item},"
+    return "\n".join([opening, *(f"   {row}" for row in rows), closing])
 
 
 class Names:

@@ -6,21 +6,19 @@ import linecache
 import re
 import textwrap
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from hashlib import blake2b
 
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.engines.torch import bundle, schedule
-from parcomp.engines.torch.spelling import WIDE_UNSIGNED, Names, axes_text, python, torch_dtype
+from parcomp.engines.torch.signature import layout_tables, script_tables
+from parcomp.engines.torch.spelling import WIDE_UNSIGNED, Names, listed, torch_dtype
 from parcomp.engines.torch.statements import WAIT, Listing, Variable, loop_name
 from parcomp.errors import ParcompError
-from parcomp.ir.function import Argument, Result
+from parcomp.ir.function import Function
 from parcomp.passes.lowering.schedule import with_schedule
-from parcomp.sharding.layout import Layout
-from parcomp.sharding.spec import Spec
 
-_WIDTH = 100
 _RESERVED = (
     "mesh",
     "saved",
@@ -33,6 +31,7 @@ _RESERVED = (
     "trip",
     "carried",
 )
+_MAIN = "main(donating_step, DEVICES, GROUPS, ARGUMENTS, RESULTS, UPDATES, ZEROS)"
 _STRING = re.compile(r'"[^"]*"')
 _DOCSTRING = '''"""One rank's share of a program that parcomp planned for {devices} devices.
 
@@ -54,51 +53,44 @@ An axis "4:2" puts a rank at `rank // 2 % 4`. A `Split` names the axes that cut 
 """'''
 
 
-def _listed(opening: str, items: Iterable[str], closing: str, each_a_line: bool = False) -> str:
-    items = list(items)
-    if len(line := opening + ", ".join(items) + closing) <= _WIDTH - 4:
-        return line
-    rows = [""]
-    for item in items:
-        if rows[-1] and (each_a_line or len(rows[-1] + item) > _WIDTH - 10):
-            rows.append("")
-        rows[-1] += f" {item},"
-    return "\n".join([opening, *(f"   {row}" for row in rows), closing])
-
-
-def _split(record: Argument | Result, spec: Spec) -> str:
-    axes = tuple(map(axes_text, (record.layout or Layout.whole(spec.ndim)).dims))
-    return f"Split({spec.shape}, {torch_dtype(spec.dtype)}, {python(axes)})"
-
-
 def _is_unsigned(variable: Variable) -> bool:
     return variable.spec is not None and variable.spec.dtype in WIDE_UNSIGNED
+
+
+def check_lowered(function: Function) -> None:
+    if not function.is_local:
+        raise ParcompError("the module is not lowered; parallelize it first", function.place)
+    if function.setting("dist.rank") is not None:
+        raise ParcompError("this is one rank's program; leave out the rank", function.place)
+
+
+def runtime_names(code: str) -> set[str]:
+    return bundle.names_in(_STRING.sub("", code))
 
 
 class Writer:
     """Collects functions over the variables of one body, and then makes a module of them."""
 
-    def __init__(self, lowered: ModuleOp) -> None:
+    def __init__(self, lowered: ModuleOp, loops: list[Listing] | None = None) -> None:
+        """Writers for the same module share `loops`, which numbers the bodies of their loops."""
         self.function = function = with_schedule(lowered)
-        if not function.is_local:
-            raise ParcompError("the module is not lowered; parallelize it first", function.place)
-        if function.setting("dist.rank") is not None:
-            raise ParcompError("this is one rank's program; leave out the rank", function.place)
-        loops: list[Listing] = []
+        check_lowered(function)
+        loops = [] if loops is None else loops
+        earlier = len(loops)
         self.body = Listing(function, [argument.name for argument in function.arguments], loops)
         reserved = (*bundle.definitions(), *_RESERVED, *map(loop_name, range(len(loops))))
         fresh = Names(reserved).fresh
         self._names: dict[Variable, str] = {}
-        for listing in (self.body, *loops):
+        for listing in (self.body, *loops[earlier:]):
             self._names.update({x: fresh(x.hint) for x in listing.inputs})
             for statement in listing.statements:
                 if statement.kind == WAIT:
                     self._names[statement.results[0]] = self._names[statement.operands[0]]
                 else:
                     self._names.update({x: fresh(x.hint) for x in statement.results})
-        self._functions: list[str] = []
-        self._groups: dict[str, None] = {}
-        for number, listing in enumerate(loops):
+        self.functions: list[str] = []
+        self.groups: dict[str, None] = {}
+        for number, listing in enumerate(loops[earlier:], earlier):
             self._define_loop(loop_name(number), listing)
 
     def _lines(
@@ -110,21 +102,21 @@ class Writer:
     ) -> list[str]:
         """The code that computes `outputs`. It frees what it `owned` at its last use."""
         order = schedule.in_order(listing.statements, [*borrowed, *owned], outputs)
-        self._groups.update({s.code.over: None for s in order if s.code.over is not None})
+        self.groups.update({s.code.over: None for s in order if s.code.over is not None})
         return list(schedule.lines(order, outputs, self._names, borrowed))
 
     def _define_loop(self, name: str, listing: Listing) -> None:
         names = self._names
         carried, others = listing.inputs[: listing.carries], listing.inputs[listing.carries :]
         code = [
-            _listed("[", (names[x] for x in carried), "] = carried"),
+            listed("[", (names[x] for x in carried), "] = carried"),
             "carried.clear()",
             *self._lines(listing, others, carried, listing.outputs),
-            _listed("return [", (names[x] for x in listing.outputs), "]"),
+            listed("return [", (names[x] for x in listing.outputs), "]"),
         ]
         parameters = ["mesh", "trip", "carried", *(names[x] for x in others)]
-        head = _listed(f"def {name}(", parameters, "):")
-        self._functions.append(head + "\n" + textwrap.indent("\n".join(code), "    "))
+        head = listed(f"def {name}(", parameters, "):")
+        self.functions.append(head + "\n" + textwrap.indent("\n".join(code), "    "))
 
     def define(
         self,
@@ -144,11 +136,11 @@ class Writer:
         parameters = [names[x] for x in inputs]
         code = []
         if takes is not None:
-            code += [_listed("[", (names[x] for x in takes), "] = saved"), "saved.clear()"]
+            code += [listed("[", (names[x] for x in takes), "] = saved"), "saved.clear()"]
             parameters.insert(0, "saved")
         code += self._signed(inputs)
         code += self._lines(self.body, inputs, taken, [*outputs, *kept])
-        also = "" if keeps is None else _listed(", [", (names[x] for x in keeps), "]")
+        also = "" if keeps is None else listed(", [", (names[x] for x in keeps), "]")
         code.append(self._return(outputs) + also)
         self._add_function(name, parameters, code)
 
@@ -160,14 +152,14 @@ class Writer:
         code = [
             '"""Empties `pieces`, so that an argument that nothing else holds is freed early."""',
             "check_pieces(ARGUMENTS, *pieces)",
-            _listed("[", parameters, "] = pieces"),
+            listed("[", parameters, "] = pieces"),
             "pieces.clear()",
             *self._signed(inputs),
             *self._lines(self.body, [], inputs, outputs),
             self._return(outputs),
         ]
         self._add_function("donating_step", ["pieces"], code)
-        call = _listed("return donating_step(mesh, [", parameters, "])")
+        call = listed("return donating_step(mesh, [", parameters, "])")
         self._add_function("step", parameters, [call])
 
     def _signed(self, inputs: Sequence[Variable]) -> list[str]:
@@ -180,56 +172,23 @@ class Writer:
             else self._names[x]
             for x in outputs
         )
-        return _listed("return [", returned, "]")
+        return listed("return [", returned, "]")
 
     def _add_function(self, name: str, parameters: Sequence[str], code: Sequence[str]) -> None:
-        head = _listed(f"def {name}(", ["mesh", *parameters], "):")
+        head = listed(f"def {name}(", ["mesh", *parameters], "):")
         body = textwrap.indent("\n".join(code).lstrip("\n"), "    ")
-        self._functions.append(f"@torch.no_grad()\n{head}\n{body}")
-
-    def _tables(self) -> str:
-        function = self.function
-        arguments = (
-            f"{python(argument.name)}: {_split(argument, spec)}"
-            for argument, spec in zip(function.arguments, function.input_specs)
-        )
-        results = map(_split, function.results, function.output_specs)
-        return "\n".join(
-            [
-                f"DEVICES = {function.devices}",
-                _listed("GROUPS = [", map(python, self._groups), "]"),
-                _listed("ARGUMENTS = {", arguments, "}", each_a_line=True),
-                _listed("RESULTS = [", results, "]", each_a_line=True),
-            ]
-        )
-
-    def _script(self) -> str:
-        arguments = self.function.arguments
-        updates = (
-            f"{i}: {python(arguments[result.updates].name)}"
-            for i, result in enumerate(self.function.results)
-            if result.updates is not None
-        )
-        zeros = (python(argument.name) for argument in arguments if argument.init == "zeros")
-        return "\n".join(
-            [
-                "# The results that are an argument's next value, and what starts as zeros.",
-                _listed("UPDATES = {", updates, "}", each_a_line=True),
-                _listed("ZEROS = [", zeros, "]"),
-                "",
-                'if __name__ == "__main__":',
-                "    main(donating_step, DEVICES, GROUPS, ARGUMENTS, RESULTS, UPDATES, ZEROS)",
-            ]
-        )
+        self.functions.append(f"@torch.no_grad()\n{head}\n{body}")
 
     def source(self, script: bool = False) -> str:
         """The program comes first, and then the helpers and the tables that need them."""
-        code = "\n\n\n".join(self._functions)
-        used = bundle.names_in(_STRING.sub("", code)) | {"Mesh", "Split"}
+        code = "\n\n\n".join(self.functions)
+        used = runtime_names(code) | {"Mesh", "Split"}
         imports, helpers = bundle.bundled(used | {"main"} if script else used)
         head = f"{_DOCSTRING.format(devices=self.function.devices)}\n\n{imports}"
-        tail = f"{self._tables()}\n{self._script()}" if script else self._tables()
-        return "\n\n\n".join([head, code, helpers, tail]) + "\n"
+        tables = layout_tables(self.function, self.groups)
+        if script:
+            tables += script_tables(self.function, _MAIN)
+        return "\n\n\n".join([head, code, helpers, "\n".join(tables)]) + "\n"
 
 
 def step_source(lowered: ModuleOp, script: bool) -> str:
