@@ -11,6 +11,7 @@ from pathlib import Path
 
 import parcomp
 from parcomp.api.options import FIELDS
+from parcomp.checkpoint import Sharded
 from parcomp.cli.main import COMMANDS
 from parcomp.ir.builder import KINDS
 from parcomp.passes.builtin import PASSES
@@ -25,7 +26,11 @@ INTERNAL = re.compile(
 
 LATER_FLAGS = {"--batch", "--load-pass-plugin", "--seq"}
 """Flags that came after release 1. Each gets its own line, so that the command's line stays."""
-LATER_PARAMETERS = {parcomp.Argument: ["batch_dim"], parcomp.load: ["batch", "seq"]}
+LATER_PARAMETERS = {
+    parcomp.Argument: ["batch_dim"],
+    parcomp.load: ["batch", "seq"],
+    Sharded: ["first_rank"],
+}
 """The same for optional parameters that were added at the end of a signature."""
 
 

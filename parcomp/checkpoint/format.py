@@ -29,6 +29,8 @@ class StoredTensor(msgspec.Struct):
     dtype: str
     dims: tuple[tuple[tuple[_FromOne, _FromZero], ...], ...] = msgspec.field(name="layout")
     """For each dim, the size and the stride of each of its axes."""
+    first_rank: _FromZero = 0
+    """Where the ranks of the stage that held it begin. The layout counts from there."""
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:

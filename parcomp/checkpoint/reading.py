@@ -57,6 +57,7 @@ class Checkpoint:
         self.specs: dict[str, Spec] = {}
         self.metadata: dict[str, Any] = {}
         self._layouts: dict[str, tuple[Axes, ...]] = {}
+        self._first_ranks: dict[str, int] = {}
         self._homes: dict[str, Path] = {}
         self._files: dict[Path, Any] = {}
         self._number = 0
@@ -71,6 +72,7 @@ class Checkpoint:
         self._number, self.metadata = manifest.save, manifest.metadata
         for name, tensor in manifest.tensors.items():
             self.specs[name], self._layouts[name] = tensor.spec, tensor.layout.dims
+            self._first_ranks[name] = tensor.first_rank
 
     def _ordinary_files(self) -> list[Path]:
         paths = [self.path]
@@ -104,6 +106,11 @@ class Checkpoint:
             self._files[path] = safetensors().safe_open(path, framework="numpy")
         return self._files[path]
 
+    def _file_of(self, name: str, owner: int) -> Path:
+        if name in self._homes:
+            return self._homes[name]
+        return rank_file(self.path, self._number, self._first_ranks[name] + owner)
+
     def check(self, name: str, spec: Spec | None = None) -> Spec:
         """Refuses a tensor that is missing or cannot become `spec`. Floats may change width."""
         place = str(self.path)
@@ -129,7 +136,7 @@ class Checkpoint:
         shard = np.zeros(layout.local_shape(shape), numpy_dtype(dtype))
         for box in itertools.product(*map(_runs, shape, stored, layout.indices(shape, rank))):
             owner = sum(with_coordinate(0, axes, run[0]) for axes, run in zip(stored, box))
-            path = self._homes.get(name) or rank_file(self.path, self._number, owner)
+            path = self._file_of(name, owner)
             take, put = tuple(run[1] for run in box), tuple(run[2] for run in box)
             with reading(path):
                 file = self._open(path)

@@ -42,22 +42,30 @@ _GIVE_ALL_RANKS = "give the shards of all ranks, and save to a folder that all h
 
 
 class Sharded(NamedTuple):
-    """A tensor as one process sees it: the shards of its own ranks, padded or not."""
+    """A tensor as one process sees it: the shards of its own ranks, padded or not.
+
+    In a pipeline only one stage holds it, whose ranks begin at `first_rank`. The processes of
+    other stages describe it alike, with no pieces.
+    """
 
     spec: Spec
     layout: Layout
     pieces: Mapping[int, Any]
+    first_rank: int = 0
 
 
 def _check_storable(name: str, tensor: Sharded) -> None:
     """Refuses what `Checkpoint` could not read back, before it replaces something readable."""
-    spec, layout, _ = tensor
+    spec, layout, pieces, first_rank = tensor
     if not isinstance(name, str) or name == "__metadata__":
         raise ParcompError(f"safetensors cannot name a tensor {name!r}; use another string")
     try:
         msgspec.convert(_manifest_entry(tensor), StoredTensor)
     except msgspec.ValidationError as error:
         raise ParcompError(f"{name}: {error}; fix its spec or its layout") from None
+    if (lowest := min(pieces, default=first_rank)) < first_rank:
+        cause = f"{name} has a piece of rank {lowest}, but its stage begins at rank {first_rank}"
+        raise ParcompError(f"{cause}; number its pieces by the ranks of the whole job")
     if layout.partial:
         raise ParcompError(f"{name} is {layout}; reduce its partial shards before saving")
     axes = as_set(layout.axes)
@@ -66,8 +74,9 @@ def _check_storable(name: str, tensor: Sharded) -> None:
 
 
 def _manifest_entry(tensor: Sharded) -> dict[str, Any]:
-    spec, layout, _ = tensor
-    return {"shape": spec.shape, "dtype": spec.dtype, "layout": layout.dims}
+    spec, layout, _, first_rank = tensor
+    entry = {"shape": spec.shape, "dtype": spec.dtype, "layout": layout.dims}
+    return entry | {"first_rank": first_rank} if first_rank else entry
 
 
 def _stored_shapes(shape: Dims, layout: Layout) -> dict[int, Dims]:
@@ -89,7 +98,8 @@ class PendingSave:
     """One process's part in a save.
 
     All processes must finish each stage before any starts the next: creating this, `write`,
-    `publish`, and after a failure `discard`. The process that has rank 0 leads.
+    `publish`, and after a failure `discard`. The process that has rank 0 leads, or, if a pipeline's
+    first stage holds no tensor, the one that has the lowest `first_rank`.
     """
 
     def __init__(self, folder: StrPath) -> None:
@@ -127,7 +137,7 @@ class PendingSave:
     def write(self, tensors: Mapping[str, Sharded], metadata: Mapping[str, Any] | None) -> None:
         """Writes this process's shards into the new subfolder."""
         ranks = {rank for tensor in tensors.values() for rank in tensor.pieces}
-        self._leads = 0 in ranks
+        self._leads = min((tensor.first_rank for tensor in tensors.values()), default=0) in ranks
         with _writing(self.folder):
             save_folders.create(self._subfolder)
             if self._leads:
@@ -136,10 +146,10 @@ class PendingSave:
                 save_folders.remove_others(self.folder, kept, _OUR_FILES)
         self._manifest = self._manifest_text(tensors, metadata)
         stored_shapes = cache(_stored_shapes)
-        for name, (spec, layout, _) in tensors.items():
-            description = f"{spec} as {layout}"
+        for name, (spec, layout, _, first) in tensors.items():
+            description = f"{spec} as {layout}" + (f" from rank {first}" if first else "")
             for rank in stored_shapes(spec.shape, layout):
-                self._contents.setdefault(rank, {})[name] = description
+                self._contents.setdefault(first + rank, {})[name] = description
         for rank in sorted(ranks & self._contents.keys()):
             held = {
                 n: text for n, text in self._contents[rank].items() if rank in tensors[n].pieces
@@ -218,11 +228,11 @@ class PendingSave:
 
 
 def _unpadded_shard(name: str, tensor: Sharded, rank: int) -> np.ndarray:
-    spec, layout, pieces = tensor
+    spec, layout, pieces, first_rank = tensor
     shard = np.asarray(pieces[rank])
     if shard.ndim == spec.ndim:
-        shard = trimmed(shard, layout, spec.shape, rank)
-    shape = tuple(map(len, layout.indices(spec.shape, rank)))
+        shard = trimmed(shard, layout, spec.shape, rank - first_rank)
+    shape = tuple(map(len, layout.indices(spec.shape, rank - first_rank)))
     if (shard.shape, shard.dtype) != (shape, numpy_dtype(spec.dtype)):
         given = f"{list(shard.shape)} of {shard.dtype}"
         raise ParcompError(f"{name}: {given} is not rank {rank}'s shard of {spec} as {layout}")
