@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from parcomp.api.options import Options, given, objectives_of
+from parcomp.api.unstaged import without_stages
 from parcomp.errors import ParcompError
 from parcomp.importers.stablehlo import from_stablehlo
 from parcomp.jax.hardware import cluster_of
@@ -27,6 +28,10 @@ _JIT_OPTIONS = (
     "donate_argnames",
     "in_shardings",
     "out_shardings",
+)
+_FOR_STAGES = (
+    "plan with parcomp.parallelize(parcomp.from_jax(step, *arguments), stages=N), "
+    'and call its .run(arrays, "xla")'
 )
 
 
@@ -72,7 +77,8 @@ class Parallelized:
         self._devices = _listed_devices(devices, self._jit_options)
         if devices is not None or self._devices:
             options["devices"] = devices if self._devices is None else len(self._devices)
-        self._options = (options.pop("options", None) or Options()).replace(**options)
+        asked = (options.pop("options", None) or Options()).replace(**options)
+        self._options = without_stages(asked, "parcomp.jax.parallelize", _FOR_STAGES)
         if objectives_of(self._options):
             raise ParcompError("a JAX function is the whole step; use jax.grad in it, not train")
         if self._options.precision:

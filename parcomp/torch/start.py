@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from parcomp.api.options import AUTO, Options, given
+from parcomp.api.unstaged import without_stages
 from parcomp.cost.cluster import PRESETS, Cluster
 from parcomp.engines.torch.runtime.collectives import raw
 from parcomp.engines.torch.runtime.mesh import join_job, shard
@@ -27,6 +28,10 @@ from parcomp.torch.together import on_all, require_same
 
 _OF_THE_LOOP = ("train", "optimizer", "objectives", "learning_rate", "clip_norm", "rank")
 _NOT_ELEMENTWISE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
+_FOR_STAGES = (
+    "plan the whole step with parcomp.parallelize(parcomp.from_torch(model, inputs), stages=N, "
+    'optimizer=...), and start its .emit("torch") with torchrun'
+)
 
 
 def parallelize(
@@ -73,6 +78,7 @@ def parallelize(
 
 
 def _checked(module: nn.Module, options: Options, device: torch.device) -> Options:
+    options = without_stages(options, "parcomp.torch.parallelize", _FOR_STAGES)
     if options.micro_batches not in (AUTO, 1):
         raise ParcompError(
             "micro_batches needs the whole step, and here your own code computes the loss; "
