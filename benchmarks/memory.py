@@ -91,6 +91,11 @@ CASES = {
     "wide Llama, micro-batches": built(WIDE, 64, micro_batches=4, memory_limit="70MB"),
     "JAX, micro-batches": imported(4, 64, {"micro_batches": 4}),
     "JAX, scan, tight": imported(32, 32, {"memory_limit": "45MB"}, scan=True, checkpoint=True),
+    "Llama, 2 stages": built(LLAMA, 64, stages=2, schedule="1f1b", micro_batches=4),
+    "GPT, 2 stages, interleaved": built(GPT, 64, stages=2, schedule="interleaved", micro_batches=4),
+    "config, 4 stages, zero-bubble": from_config(
+        LLAMA_CONFIG, 64, 128, stages=4, schedule="zero-bubble", micro_batches=8
+    ),
 }
 SCANNED_LAYERS, SCANNED_BATCH = 32, 32
 MOST_COMPILE_RATIO, MOST_MEMORY_RATIO = 2.0, 1.25
@@ -112,14 +117,18 @@ def print_head(*titles: str) -> None:
 def peaks() -> bool:
     """Each plan's peak beside each engine's."""
     print_head("Step", "Plan MB", *(f"{name} over plan" for name in ENGINES))
-    ratios = []
+    ratios: dict[str, list[float]] = {engine: [] for engine in ENGINES}
     for name, case in CASES.items():
         program = case.program()
         planned = program.plan.peak_memory
-        ratios.append([measure(program) / planned for measure in ENGINES.values()])
-        print_row(name, f"{planned / MB:.1f}", *(f"{ratio:.2f}" for ratio in ratios[-1]))
-    print_row("Mean", "", *(f"{statistics.mean(column):.2f}" for column in zip(*ratios)))
-    return all(abs(ratio - 1) <= TOLERANCE for row in ratios for ratio in row)
+        cells = dict.fromkeys(ENGINES, "")
+        for engine, measure in ENGINES.items():
+            if (peak := measure(program)) is not None:
+                ratios[engine].append(peak / planned)
+                cells[engine] = f"{peak / planned:.2f}"
+        print_row(name, f"{planned / MB:.1f}", *cells.values())
+    print_row("Mean", "", *(f"{statistics.mean(column):.2f}" for column in ratios.values()))
+    return all(abs(ratio - 1) <= TOLERANCE for column in ratios.values() for ratio in column)
 
 
 def scan() -> bool:

@@ -12,7 +12,14 @@ from unittest import mock
 import parcomp
 
 RANK = 1
-_COLLECTIVES = ("all_reduce", "all_gather_single", "all_to_all_single", "reduce_scatter_single")
+"""Of each stage."""
+_DELIVERING = (
+    "all_reduce",
+    "all_gather_single",
+    "all_to_all_single",
+    "reduce_scatter_single",
+    "irecv",
+)
 
 
 def compiled_bytes(analysis: Any) -> int:
@@ -21,9 +28,12 @@ def compiled_bytes(analysis: Any) -> int:
     return held - analysis.alias_size_in_bytes + analysis.temp_size_in_bytes
 
 
-def xla_peak(program: parcomp.Program) -> int:
+def xla_peak(program: parcomp.Program) -> int | None:
+    """None for a pipeline, which is no single executable that XLA could analyse."""
     from parcomp.engines.xla import Executable
 
+    if program.plan.stages > 1:
+        return None
     return compiled_bytes(Executable(program.lowered, donate=True).memory_analysis())
 
 
@@ -37,8 +47,8 @@ class _Work(NamedTuple):
 
 
 @contextlib.contextmanager
-def one_rank_of(devices: int) -> Iterator[None]:
-    """Makes this process a rank of a job whose collectives move nothing, and deliver zeros."""
+def one_rank_of(devices: int, rank: int = RANK) -> Iterator[None]:
+    """Makes this process a rank of a job whose messages move nothing, and deliver zeros."""
     import torch.distributed as dist
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -46,11 +56,14 @@ def one_rank_of(devices: int) -> Iterator[None]:
         output.zero_()
         return _Work((output, *others))
 
+    def send(*buffers: Any) -> _Work:
+        return _Work(buffers)
+
     dist.init_process_group(
-        "fake", store=FakeStore(), rank=min(RANK, devices - 1), world_size=devices
+        "fake", store=FakeStore(), rank=min(rank, devices - 1), world_size=devices
     )
     try:
-        with mock.patch.multiple(dist, **dict.fromkeys(_COLLECTIVES, collective)):
+        with mock.patch.multiple(dist, isend=send, **dict.fromkeys(_DELIVERING, collective)):
             yield
     finally:
         dist.destroy_process_group()
@@ -65,10 +78,11 @@ def torch_step(program: parcomp.Program) -> Callable[[], None]:
 
     code = loaded(program.emit("torch"))
     mesh = Mesh(code.DEVICES, code.GROUPS, torch.device("cpu"))
+    own = code.PIPELINE.arguments_of(mesh.rank) if program.plan.stages > 1 else code.ARGUMENTS
 
     def step() -> None:
         shards = {
-            name: torch.zeros(piece_shape(split), dtype=split.dtype)
+            name: torch.zeros(piece_shape(split), dtype=split.dtype) if name in own else None
             for name, split in code.ARGUMENTS.items()
         }
         donated = list(shards.values())
@@ -80,11 +94,18 @@ def torch_step(program: parcomp.Program) -> Callable[[], None]:
 
 
 def torch_peak(program: parcomp.Program) -> int:
-    """The most that torch's allocator has handed out at once, inside kernels too."""
+    """The most that torch's allocator has handed out at once, in the fullest stage."""
+    each = program.devices // program.plan.stages
+    firsts = range(0, program.devices, each)
+    return max(_peak_of_rank(program, first + min(RANK, each - 1)) for first in firsts)
+
+
+def _peak_of_rank(program: parcomp.Program, rank: int) -> int:
+    """Inside kernels too."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would log each start and stop.
     from torch.profiler import ProfilerActivity, profile
 
-    with one_rank_of(program.devices):
+    with one_rank_of(program.devices, rank):
         step = torch_step(program)
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
             step()
