@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from parcomp.analysis.graph import Graph
@@ -36,12 +36,12 @@ def _without_heavy_loops(function: Function) -> Function:
     return Function(function.module)
 
 
-def _seconds_by_op(function: Function, prices: Prices) -> Counter[Op]:
+def _seconds_by_op(function: Function, prices: Prices) -> dict[Op, float]:
     """Unsplit, since only their ratios matter. A loop has those of its body."""
     graph = Graph(function)
     model = StepCostModel(graph, prices, graph.placements)
     outermost = {inner: op for op in function.ops if op.has_body for inner in op.body.walk()}
-    seconds: Counter[Op] = Counter()
+    seconds: dict[Op, float] = defaultdict(float)
     for node in graph.computed:
         op, whole = graph.op(node), graph.signatures[node].rule.replicated
         seconds[outermost.get(op, op)] += model.op_seconds(node, whole)
