@@ -65,13 +65,16 @@ def call(function: str, *operands: str, **options: Any) -> str:
     return f"{function}({', '.join([*operands, *named])})"
 
 
-def listed(opening: str, items: Iterable[str], closing: str, each_a_line: bool = False) -> str:
-    items = list(items)
-    if len(line := opening + ", ".join(items) + closing) <= _WIDTH - 4:
+def listed(
+    opening: str, items: Iterable[str], closing: str, each_a_line: bool = False, depth: int = 1
+) -> str:
+    """Lines that still fit once they are indented `depth` times."""
+    items, width = list(items), _WIDTH - 4 * depth
+    if len(line := opening + ", ".join(items) + closing) <= width:
         return line
     rows = [""]
     for item in items:
-        if rows[-1] and (each_a_line or len(rows[-1] + item) > _WIDTH - 10):
+        if rows[-1] and (each_a_line or len(rows[-1] + item) > width - 6):
             rows.append("")
         rows[-1] += f" {item},"
     return "\n".join([opening, *(f"   {row}" for row in rows), closing])

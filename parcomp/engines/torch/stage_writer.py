@@ -74,10 +74,8 @@ class _TaskWriter(Writer):
         self, accesses: Sequence[Access], variables: Sequence[Variable], closing: str
     ) -> list[str]:
         names = (self._names[x] for x in variables)
-        return [
-            listed("[", itertools.islice(names, len(self._specs[n])), f"{closing}  # Bundle {n}.")
-            for n, _, _ in accesses
-        ]
+        bundles = ((n, itertools.islice(names, len(self._specs[n]))) for n, _, _ in accesses)
+        return [listed("[", own, f"{closing}  # Bundle {n}.", depth=2) for n, own in bundles]
 
 
 def _block(opening: str, rows: Iterable[str], closing: str) -> str:
@@ -103,11 +101,13 @@ def _flow(pipeline: Pipeline) -> str:
     flow, tasks = pipeline.flow, []
     for task, (stage, reads, writes) in zip(pipeline.tasks.tasks, flow.tasks):
         fields = [
-            listed("reads=[", map(_access, reads), "],"),
-            listed("writes=[", map(_access, writes), "],"),
+            listed("reads=[", map(_access, reads), "],", depth=3),
+            listed("writes=[", map(_access, writes), "],", depth=3),
         ]
         tasks.append(_block(f"TaskFlow(  # {task.name}", [f"stage={stage},", *fields], "),"))
-    arguments = (listed(f"({s}, {n}, [", map(str, own), "]),") for s, n, own in flow.arguments)
+    arguments = (
+        listed(f"({s}, {n}, [", map(str, own), "]),", depth=2) for s, n, own in flow.arguments
+    )
     fields = [
         f"stages={flow.stages},",
         _block("tasks=[", tasks, "],"),
