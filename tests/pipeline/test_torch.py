@@ -103,6 +103,25 @@ def test_unsigned_and_boolean_values_pass_through_stages(ranks):
     assert_agrees(program, ranks, {"counts": counts})
 
 
+def test_the_loops_of_different_tasks_stay_apart(ranks):
+    rows, square = "tensor<4x8xf32>", "tensor<8x8xf32>"
+    layers = "".join(
+        f"""
+        %y{n} = nn.matmul %x{n}, %w : ({rows}, {square}) -> {rows}
+        %x{n + 1} = control.scan %y{n} trips 3 carries 1 slices 0 : ({rows}) -> {rows} {{
+        ^body(%h: {rows}):
+          %z{n} = nn.{op} %h : ({rows}) -> {rows}
+          control.yield %z{n} : {rows}
+        }}"""
+        for n, op in enumerate(["sin", "tanh"])
+    )
+    head = f'func.func @main(%x0: {rows} {{nn.role = "batch"}}, %w: {square}) -> {rows}'
+    module = parcomp.parse(f"{head} {{{layers}\n func.return %x2 : {rows} }}")
+    program = parcomp.parallelize(module, devices=2, stages=2, micro_batches=2)
+    assert "def loop_body_1" in program.emit("torch")
+    assert_agrees(program, ranks)
+
+
 def exchange_odd_tensors():
     from parcomp.engines.torch.runtime.messages import Incoming, Outgoing, link_groups
 
