@@ -16,6 +16,7 @@ from parcomp.cost.prices import Prices
 from parcomp.cost.step import StepCostModel
 from parcomp.engines.simulator import Simulator
 from parcomp.ir.function import Function
+from parcomp.search.outcome import OutOfMemory
 from parcomp.sharding.layout import Axis, is_strided
 from parcomp.sharding.shards import cut
 from tests.commands import SMALL
@@ -113,6 +114,19 @@ def test_memory_limit_is_kept_and_weights_are_gathered_again():
     gathers = {c.phase for c in program.plan.collectives if c.kind == "all_gather"}
     assert {"forward", "backward"} <= gathers
     assert program.verify().ok
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_size_that_a_refusal_names_is_accepted_as_a_limit(seed):
+    rng = np.random.default_rng(seed)
+    width, hidden, vocabulary = (int(n) for n in 8 * rng.integers(1, 9, 3))
+    module = Transformer(1, width, 2, hidden, vocabulary, 4, dtype="f32").build(4)
+    options = {"cluster": slow(2), "train": True}
+    options |= {"micro_batches": 1, "recompute": "none"} if seed else {}
+    with pytest.raises(OutOfMemory) as refusal:
+        parcomp.parallelize(module, memory_limit=100, **options)
+    limit = refusal.value.needed
+    assert parcomp.parallelize(module, memory_limit=limit, **options).plan.peak_memory <= limit
 
 
 def test_nothing_fits():

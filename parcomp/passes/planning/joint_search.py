@@ -8,6 +8,7 @@ shows how much memory real plans take beyond an even split, and the next one all
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from dataclasses import replace
@@ -31,7 +32,7 @@ from parcomp.passes.memory.split_batch import batch_size, batch_split
 from parcomp.passes.memory.split_loss import find_head
 from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.pricing import Pricing, lowered_peak
-from parcomp.search.outcome import Baseline, OutOfMemory, best_baselines
+from parcomp.search.outcome import Baseline, best_baselines
 from parcomp.search.recompute import RecomputeSearch, Replays
 from parcomp.search.timed.descent import CandidatePlan
 from parcomp.search.timed.search import Planner
@@ -130,11 +131,10 @@ class JointSearch:
         if plain and (not self._has_choices or (plain.fits and not plain.is_held_back)):
             if plain.plan.peak_bytes > _SURELY_FITS * self.limit and self._has_choices:
                 self.function = Function(cloned(self.function.module))
-            try:
-                return self._finish(plain)
-            except OutOfMemory:
-                if not self._has_choices:
-                    raise
+            if placed := plain.planner.place_within_limit(plain.plan):
+                return self._finish(plain.planner, placed)
+            if not self._has_choices:
+                return self._finish(plain.planner, plain.planner.place_leanest())
         self.function = Function(cloned(self.function.module))
         infer_phases(Graph(self.function), assume_step=True)
         self._walk()
@@ -214,13 +214,16 @@ class JointSearch:
             return 0, 1
         return _LOGITS_HELD * head.logits_bytes / self.function.devices, head.token_count
 
+    @cached_property
+    def _loss_parts(self) -> list[int]:
+        """The numbers of parts to choose among, rising. They divide the tokens, if any do."""
+        _, tokens = self._head_size
+        dividing = [parts for parts in divisors(tokens) if parts <= _MOST_LOSS_PARTS]
+        return dividing if len(dividing) > 1 else list(range(1, min(tokens, _MOST_LOSS_PARTS) + 1))
+
     def _forms(self, count: int) -> list[_Form]:
         """The forms with this many micro-batches, the more promising first."""
-        held, tokens = self._head_size
-        share = held / count / self.limit
-        options = [parts for parts in divisors(tokens) if parts <= _MOST_LOSS_PARTS]
-        if len(options) == 1:
-            options = list(range(1, min(tokens, _MOST_LOSS_PARTS) + 1))
+        share, options = self._head_size[0] / count / self.limit, self._loss_parts
         parts = next((n for n in options if share / n <= _LOGITS_SHARE), options[-1])
         order = (parts, 1) if share > _LARGE_LOGITS_SHARE else (1, parts)
         return [_Form(count, parts) for parts in dict.fromkeys(order)]
@@ -263,8 +266,8 @@ class JointSearch:
     def _extreme_forms(self) -> list[_Form]:
         """One of these holds the least: the most loops keep the fewest activations, and without a
         loop no sum of gradients is kept."""
-        most, fewest = self._forms(self._counts[-1]), self._forms(self._counts[0])
-        return sorted({*most, *fewest}, reverse=True)
+        counts, parts = ((each[0], each[-1]) for each in (self._counts, self._loss_parts))
+        return sorted(set(itertools.starmap(_Form, itertools.product(counts, parts))), reverse=True)
 
     def _may_fit(self, form: _Form) -> bool:
         prepared = self._prepare(form)
@@ -339,10 +342,12 @@ class JointSearch:
     def _trial_with(self, form: _Form, prepared: _Prepared, replays: Replays) -> _Trial:
         if self._plain and self._plain.form == form and not replays.nodes:
             return self._plain
+        return self._try(form, self._planner_with(prepared, replays), replays.seconds)
+
+    def _planner_with(self, prepared: _Prepared, replays: Replays) -> Planner:
         names = [prepared.graph.name(node) for node in replays.nodes]
         function = Function(cloned(prepared.function.module))
-        planner = self._planner(replay(function, names, self.options.recompute))
-        return self._try(form, planner, replays.seconds)
+        return self._planner(replay(function, names, self.options.recompute))
 
     def _better_replays(self, prepared: _Prepared, trial: _Trial, now: Replays) -> Replays | None:
         """The replays that promise the fastest step, if each of the trial's plans kept its time
@@ -360,38 +365,33 @@ class JointSearch:
             return leanest
         return best if self._could_gain(promised) else None
 
-    def _leanest_trial(self) -> _Trial:
-        """Of the form and the replays that hold the least, whatever their time."""
-        forms = self._extreme_forms()
-        usable = [(form, prepared) for form in sorted(forms) if (prepared := self._prepare(form))]
-        form, prepared = min(usable, key=lambda pair: pair[1].replays.everything().peak)
-        return self._trial_with(form, prepared, prepared.replays.everything())
+    def _leanest_planner(self) -> Planner:
+        """Of the form and the replays that hold the least, whatever their time and the limit."""
+        usable = filter(None, map(self._prepare, sorted(self._extreme_forms())))
+        prepared = min(usable, key=lambda each: each.replays.everything().peak)
+        return self._planner_with(prepared, prepared.replays.everything())
 
     def _finish_best(self) -> Pricing:
-        """The best trial that fits once lowered. If none does, it raises for the leanest."""
-        fitting = [trial for trial in self.trials if trial.fits]
-        for trial in sorted(fitting, key=lambda trial: trial.plan.seconds):
-            try:
-                return self._finish(trial)
-            except OutOfMemory:
-                continue
-        leanest = self._leanest_trial()
-        others = [trial for trial in self.trials if not trial.fits]
-        return self._finish(min([leanest, *others], key=lambda trial: trial.sort_key))
+        """The best trial that fits once lowered. If none does, it raises for the leanest plan."""
+        ranked = sorted(self.trials, key=lambda trial: trial.sort_key)
+        # The estimate of the nearest miss may be too high.
+        for trial in ranked[: sum(trial.fits for trial in ranked) + 1]:
+            if placed := trial.planner.place_within_limit(trial.plan):
+                return self._finish(trial.planner, placed)
+        planner = self._leanest_planner()
+        return self._finish(planner, planner.place_leanest())
 
-    def _finish(self, trial: _Trial) -> Pricing:
-        planner = trial.planner
-        outcome = planner.outcome(planner.place_within_limit(trial.plan))
+    def _finish(self, planner: Planner, plan: CandidatePlan) -> Pricing:
+        outcome = planner.outcome(plan)
         planner.graph.store()
         least_seconds = self.least_seconds / self.function.stages
-        if len(self.trials) > 1 or least_seconds < outcome.lower_bound:
+        planners = list(dict.fromkeys([*(trial.planner for trial in self.trials), planner]))
+        if len(planners) > 1 or least_seconds < outcome.lower_bound:
             bound = min(least_seconds, outcome.lower_bound)
             optimal = outcome.optimal and bound == outcome.lower_bound
-            outcome = replace(
-                outcome, lower_bound=bound, optimal=optimal, baselines=self._baselines
-            )
-        return Pricing(planner.graph, outcome, self.model)
 
-    def _baselines(self) -> dict[str, Baseline]:
-        """Each recipe in the trial that suits it best."""
-        return best_baselines([trial.planner.baselines() for trial in self.trials])
+            def baselines() -> dict[str, Baseline]:
+                return best_baselines([each.baselines() for each in planners])
+
+            outcome = replace(outcome, lower_bound=bound, optimal=optimal, baselines=baselines)
+        return Pricing(planner.graph, outcome, self.model)

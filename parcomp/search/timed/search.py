@@ -57,7 +57,8 @@ def search(graph: Graph, options: Options, searched: bool, measure: MeasurePeak)
         _place_arguments_as_used(graph, options.plain_boundaries)
     planner = Planner(graph, options, measure)
     if searched:
-        return planner.outcome(planner.place_within_limit(planner.fastest_plan()))
+        plan = planner.place_within_limit(planner.fastest_plan()) or planner.place_leanest()
+        return planner.outcome(plan)
     plan = planner.default_plan()
     planner.place_and_check(plan)
     return planner.outcome(plan)
@@ -137,10 +138,13 @@ class Planner:
         within_gap = best.seconds * (1 - self.options.gap) <= self.model.least_seconds()
         if descent.fits(best) and within_gap:
             return best
+        return improve(descent, self._with_pins_start(starts), self.recipe)
+
+    def _with_pins_start(self, starts: list[CandidatePlan]) -> list[CandidatePlan]:
         mesh = self._mesh_of_pins()
-        if len(mesh) > 1:
-            starts.append(descent.follow_recipes(mesh, [recipes.anything] * len(mesh)))
-        return improve(descent, starts, self.recipe)
+        if len(mesh) < 2:
+            return starts
+        return [*starts, self.descent.follow_recipes(mesh, [recipes.anything] * len(mesh))]
 
     def default_plan(self) -> CandidatePlan:
         """The plan of the modes that do not search: what no pin decides is split by batch."""
@@ -149,7 +153,7 @@ class Planner:
             return plan
         return self.descent.descend(plan.on_mesh(self._mesh_of_pins()), recipes.split_batch)
 
-    def _place(self, plan: CandidatePlan) -> int:
+    def _place(self, plan: CandidatePlan, always_measure: bool = False) -> int:
         """Writes the plan into the graph, and returns its peak memory: measured, near the limit."""
         for node, group in enumerate(self.model.group_of.tolist()):
             if self.graph.leaders[node] == node and not self.graph.is_source(node):
@@ -157,7 +161,7 @@ class Planner:
         if self.pipeline:
             return self._schedule(self.pipeline.time(plan.placements).record)
         near = _NEAR_GIVEN_LIMIT if self.options.memory_limit else _NEAR_CLUSTER_MEMORY
-        if near * self.memory_limit < plan.peak_bytes < self.memory_limit / near:
+        if always_measure or near * self.memory_limit < plan.peak_bytes < self.memory_limit / near:
             return self.measure()
         return plan.peak_bytes
 
@@ -189,14 +193,14 @@ class Planner:
             raise refusal
         self.graph.warn(cause)
 
-    def place_within_limit(self, plan: CandidatePlan) -> CandidatePlan:
-        """Places `plan`, or a leaner one if it measures too large. Raises if none is found."""
+    def place_within_limit(self, plan: CandidatePlan) -> CandidatePlan | None:
+        """Places `plan`, or a leaner one if it measures too large. None if none is found."""
         descent, limit = self.descent, self.memory_limit
-        for _ in range(_FIT_ATTEMPTS):
+        for attempts_left in reversed(range(_FIT_ATTEMPTS + 1)):
             peak = self._place(plan)
             if peak <= limit:
                 return plan
-            if not descent.fits(plan):
+            if not attempts_left or not descent.fits(plan):
                 break
             # The estimate was too low, so the search aims lower by as much, however long it takes.
             descent.memory_limit = plan.peak_bytes - (peak - limit) - limit // _MARGIN_DIVISOR
@@ -204,14 +208,31 @@ class Planner:
             leaner = improve(descent, [plan], self.recipe)
             experts = [expert.plan for expert in self.baseline_plans]
             plan = min([leaner, *experts], key=descent.sort_key)
-        least, held = self.model.memory.least_peak(self.graph.function.ranks)
-        tensors = [(node, math.ceil(size)) for node, size in held.items()]
-        peak = self._place(plan)
-        if peak <= limit:
-            return plan
-        refusal = out_of_memory(self.graph, limit, least, tensors, peak, self.options)
-        refusal.leanest = self.graph, self.outcome(plan)
-        raise refusal
+        return None
+
+    def place_leanest(self) -> CandidatePlan:
+        """The last resort, which raises if even the plan that holds the least is too large.
+
+        That plan does not depend on the limit, so the size that a refusal names is accepted.
+        """
+        descent, limit = self.descent, self.memory_limit
+        frugal = CoordinateDescent(descent.cost_graph, memory_limit=0)
+        experts = self.baseline_plans or list(expert_plans(frugal))
+        self.baseline_plans = [] if self.has_pins else experts
+        leanest = improve(frugal, self._with_pins_start([x.plan for x in experts]), self.recipe)
+        peak = self._place(leanest, always_measure=True)
+        if peak > limit:
+            least, held = self.model.memory.least_peak(self.graph.function.ranks)
+            tensors = [(node, math.ceil(size)) for node, size in held.items()]
+            refusal = out_of_memory(self.graph, limit, least, tensors, peak, self.options)
+            refusal.leanest = self.graph, self.outcome(leanest)
+            raise refusal
+        descent.memory_limit = leanest.peak_bytes + limit - peak
+        faster = improve(descent, [leanest], self.recipe)
+        if self._place(faster, always_measure=True) <= limit:
+            return faster
+        self._place(leanest)
+        return leanest
 
     def outcome(self, plan: CandidatePlan) -> Outcome:
         """What there is to say of a plan that has been placed."""
