@@ -140,6 +140,10 @@ class PlanRows:
             return None
         return Pipeline((self._final if self._final.is_local else lowered_copy(self._graph)).module)
 
+    @cached_property
+    def faster_on_fewer(self) -> tuple[int, float] | None:
+        return self._outcome.faster_on_fewer()
+
     @property
     def has_considered_stages(self) -> bool:
         return "stages" in given(self._model.options)

@@ -117,6 +117,16 @@ def _could_use_stages(plan: Plan) -> bool:
     return min(seconds, plan.cost - plan.lower_bound) > _WORTH_STAGES * plan.cost
 
 
+def _hints(plan: Plan) -> dict[str, str]:
+    if not plan.fits:
+        return {}
+    if fewer := plan.rows.faster_on_fewer:
+        devices, seconds = counted(fewer[0], "device"), show_seconds(fewer[1])
+        fix = "--no-fully-use-devices lets the others idle"
+        return {"hint": f"{devices} would be faster, at {seconds} or less; {fix}"}
+    return {"hint": _STAGES_HINT} if _could_use_stages(plan) else {}
+
+
 def figures(plan: Plan) -> dict[str, str]:
     """By name, in the order in which a reader wants them."""
     memory, limit = f"{show_bytes(plan.peak_memory)} a device at the peak", plan.rows.memory_limit
@@ -132,5 +142,5 @@ def figures(plan: Plan) -> dict[str, str]:
         **_speed(plan),
         "memory": memory,
         "traffic": f"{show_bytes(plan.bytes_sent)} sent by a device, in {collectives}",
-        **({"stages": _STAGES_HINT} if _could_use_stages(plan) else {}),
+        **_hints(plan),
     }

@@ -66,6 +66,8 @@ class Outcome:
     alternatives: Callable[[int], list[Alternative]]
     """From a node to its own placement, and then the others from the cheapest."""
     baselines: Callable[[], dict[str, Baseline]] = dict
+    faster_on_fewer: Callable[[], tuple[int, float] | None] = lambda: None
+    """A smaller number of devices that would be faster, and the seconds on those."""
 
 
 class OutOfMemory(ParcompError):

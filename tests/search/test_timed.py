@@ -16,6 +16,7 @@ from parcomp.cost.prices import Prices
 from parcomp.cost.step import StepCostModel
 from parcomp.engines.simulator import Simulator
 from parcomp.ir.function import Function
+from parcomp.report.text import plan_text
 from parcomp.search.outcome import OutOfMemory
 from parcomp.sharding.layout import Axis, is_strided
 from parcomp.sharding.shards import cut
@@ -127,6 +128,24 @@ def test_the_size_that_a_refusal_names_is_accepted_as_a_limit(seed):
         parcomp.parallelize(module, memory_limit=100, **options)
     limit = refusal.value.needed
     assert parcomp.parallelize(module, memory_limit=limit, **options).plan.peak_memory <= limit
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_spare_devices_never_make_a_plan_slower_than_a_smaller_cluster(seed):
+    width, hidden = (int(n) for n in 16 * np.random.default_rng(seed).integers(1, 5, 2))
+    module = Transformer(1, width, 2, hidden, 32, 4, dtype="f32").build(4)
+    options = {"train": True, "fully_use_devices": False}
+    large, small = (
+        parcomp.parallelize(module, cluster=slow(2, hosts, bandwidth=3e7), **options)
+        for hosts in (4, 1)
+    )
+    assert large.plan.step_seconds <= small.plan.step_seconds
+    assert large.verify().ok
+
+
+def test_a_plan_says_when_fewer_devices_would_be_faster():
+    assert "1 device would be faster" in plan_text(step(GPT, 4, slow(4, bandwidth=1e3)).plan)
+    assert "faster" not in plan_text(step(GPT, 4, slow(4)).plan)
 
 
 def test_nothing_fits():

@@ -30,12 +30,12 @@ class ExpertPlan(NamedTuple):
 
 def expert_plans(descent: CoordinateDescent) -> Iterator[ExpertPlan]:
     """Each recipe at each degree worth trying. The leanest come first, in case time runs out."""
-    devices = descent.model.graph.devices
+    devices = descent.devices
     flat = mesh_of(devices)
     yield ExpertPlan("fsdp", descent.follow_recipes(flat, [recipes.fsdp]))
     yield ExpertPlan("zero1", descent.follow_recipes(flat, [recipes.zero1]))
     yield ExpertPlan("data-parallel", descent.follow_recipes(flat, [recipes.data_parallel]))
-    for degree in reversed(_tensor_parallel_degrees(descent.model)):
+    for degree in reversed(_tensor_parallel_degrees(descent.model, devices)):
         mesh = mesh_of(devices // degree, degree)
         if len(mesh) < 2:
             # No axis is left over for FSDP, so the two recipes are one plan.
@@ -73,10 +73,9 @@ def _batch_size(model: StepCostModel) -> int:
     return next((sub.size for sub in sub_factors if sub.kind == IndexKind.BATCH), 1)
 
 
-def _tensor_parallel_degrees(model: StepCostModel) -> list[int]:
+def _tensor_parallel_degrees(model: StepCostModel, devices: int) -> list[int]:
     """The degrees that an expert would try: within a host, or as needed to occupy all devices."""
     cluster, batch_size = model.prices.cluster, _batch_size(model)
-    devices = model.graph.devices
     if devices == 1:
         return [1]
     # Each data-parallel replica needs at least one example.

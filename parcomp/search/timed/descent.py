@@ -64,10 +64,16 @@ class CoordinateDescent:
     """The coordinates are the mesh axes: the solver replans one while the others are held."""
 
     def __init__(
-        self, cost_graph: CostGraph, memory_limit: int, deadline: float = math.inf
+        self,
+        cost_graph: CostGraph,
+        memory_limit: int,
+        deadline: float = math.inf,
+        devices: int | None = None,
     ) -> None:
-        """`deadline` is a time on the clock of `time.monotonic`."""
+        """`deadline` is a time on the clock of `time.monotonic`. Meshes cover `devices`, which
+        are all of them unless told."""
         self.cost_graph, self.model = cost_graph, cost_graph.model
+        self.devices = devices or self.model.graph.devices
         self.memory_limit, self.deadline = memory_limit, deadline
         self._overlap = self.model.prices.cluster.overlap
         self._live_at_peaks: dict[int, np.ndarray] = {}

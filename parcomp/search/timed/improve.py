@@ -88,7 +88,7 @@ def _refine(
     borders = pinned_borders(descent.model)
     borders += itertools.accumulate((link.size for link in cluster.links), operator.mul)
     if effort.every_border:
-        borders += divisors(descent.model.graph.devices)
+        borders += divisors(descent.devices)
     finer = subdivided(plan.mesh, borders, effort.max_axes)
     if finer != plan.mesh:
         plan = descent.descend(plan.on_mesh(finer), recipe, sweeps=effort.finer_sweeps)

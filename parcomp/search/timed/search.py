@@ -23,9 +23,10 @@ from parcomp.search.timed.alternatives import alternatives
 from parcomp.search.timed.baselines import ExpertPlan, best_of_each_recipe, expert_plans
 from parcomp.search.timed.cost_graph import CostGraph
 from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
+from parcomp.search.timed.fewer_devices import best_on_fewer_devices
 from parcomp.search.timed.improve import improve, pinned_borders
 from parcomp.search.timed.mesh import Mesh, mesh_of, mesh_with_borders
-from parcomp.sharding.layout import Layout, is_plain
+from parcomp.sharding.layout import Layout, count, is_plain
 from parcomp.sharding.rule import Placement
 from parcomp.solver import Problem
 from parcomp.support.units import show_bytes
@@ -40,6 +41,11 @@ _FIT_ATTEMPTS = 4
 """How often a plan that measures too large is searched again under a tighter limit."""
 _MARGIN_DIVISOR = 200
 """Each tighter limit takes off a further 0.5%, so that the next plan does not miss by a hair."""
+_MOSTLY_WAITING, _NOTABLY_FASTER = 4, 0.95
+"""Fewer devices are suggested only for a plan that takes this many times its work, and only if
+they need less than this share of its time."""
+_HINT_RATIO = 4
+"""The counts that are tried for that lie this far apart, since nobody asked for the search."""
 _FEWER_DEFERRED = 3
 """Each number of weight gradients that may wait takes a lowering to measure, so few are tried."""
 _ROUNDING = 1e-12
@@ -138,7 +144,35 @@ class Planner:
         within_gap = best.seconds * (1 - self.options.gap) <= self.model.least_seconds()
         if descent.fits(best) and within_gap:
             return best
-        return improve(descent, self._with_pins_start(starts), self.recipe)
+        best = improve(descent, self._with_pins_start(starts), self.recipe)
+        if self.options.fully_use_devices or not self._may_spare_devices:
+            return best
+
+        def search(fewer: CoordinateDescent) -> CandidatePlan:
+            return improve(fewer, [expert.plan for expert in expert_plans(fewer)], self.recipe)
+
+        return best_on_fewer_devices(descent, best, search, ratio=2)
+
+    @property
+    def _may_spare_devices(self) -> bool:
+        """A pin, or an argument that arrives split by its batch, names all devices."""
+        return not pinned_borders(self.model) and not self.pipeline
+
+    def faster_on_fewer(self, plan: CandidatePlan) -> tuple[int, float] | None:
+        """A number of devices on which a mere recipe is notably faster, and its seconds."""
+        if (
+            plan.seconds < _MOSTLY_WAITING * self.model.least_seconds()
+            or not self._may_spare_devices
+        ):
+            return None
+
+        def search(fewer: CoordinateDescent) -> CandidatePlan:
+            return min((expert.plan for expert in expert_plans(fewer)), key=fewer.sort_key)
+
+        descent = CoordinateDescent(self.descent.cost_graph, self.memory_limit)
+        found = best_on_fewer_devices(descent, plan, search, ratio=_HINT_RATIO)
+        is_faster = found.seconds < _NOTABLY_FASTER * plan.seconds
+        return (count(found.mesh), found.seconds) if is_faster else None
 
     def _with_pins_start(self, starts: list[CandidatePlan]) -> list[CandidatePlan]:
         mesh = self._mesh_of_pins()
@@ -249,6 +283,7 @@ class Planner:
             op_cost=self.op_seconds,
             alternatives=lambda node: alternatives(self.graph, self.prices, node, plan.mesh),
             baselines=self.baselines,
+            faster_on_fewer=lambda: self.faster_on_fewer(plan),
         )
 
     def baselines(self) -> dict[str, Baseline]:
