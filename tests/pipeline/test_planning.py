@@ -8,6 +8,7 @@ import pytest
 
 import parcomp
 from benchmarks.networks import Transformer
+from parcomp import nn
 from parcomp.pipeline.cuts import _even_borders
 from parcomp.pipeline.scheduler import makespan
 from parcomp.report.page import plan_page
@@ -85,6 +86,20 @@ def test_stages_are_not_chosen_where_there_is_little_to_gain():
     options = {"cluster": slow(1, 2, bandwidth=1e12), "train": True, "stages": "auto"}
     plan = parcomp.parallelize(DEEP.build(2), **options).plan
     assert (plan.stages, plan.schedule) == (1, None)
+
+
+def test_micro_batches_are_not_chosen_where_batch_norms_would_repeat_the_work():
+    net = nn.Sequential(*(x for _ in range(6) for x in (nn.Dense(4, 4), nn.BatchNorm(4))))
+    module = nn.trace(lambda x: net(x).mean(), nn.Batch((8, 4)))
+    plan = parcomp.parallelize(module, devices=2, stages=2, train=True).plan
+    assert (plan.stages, plan.micro_batches) == (2, 1)
+
+
+def test_a_module_that_has_micro_batches_keeps_them_when_it_is_planned_again(tmp_path):
+    flags = "--devices 4 --stages 2 --micro-batches 2 --train --stop-after search-strategies"
+    call(f"parcomp-opt {MLP} --auto-parallel {flags} -o {tmp_path}/placed.mlir")
+    report = call(f"parcomp plan {tmp_path}/placed.mlir --json").json
+    assert (report["stages"], report["micro_batches"]) == (2, 2)
 
 
 def test_a_plan_file_and_printed_ir_keep_the_pipeline(tmp_path):

@@ -15,10 +15,15 @@ from parcomp.errors import ParcompError
 from parcomp.ir.flattening import flatten
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import MICRO_BATCHES
+from parcomp.ir.rewriting import cloned
 from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.memory.looping import run_in_loops
 from parcomp.passes.training.decompose import DecomposePass
+
+_MOST_REPETITION = 4
+"""Micro-batches are not chosen where they would repeat the ops more often than this, as the many
+loops of a deep network with batch norms do."""
 
 
 def batch_size(graph: Graph, groups: FactorGroups) -> int:
@@ -58,6 +63,11 @@ def batch_split(function: Function, count: int) -> TimeSplit:
         except CoupledLoop as coupled:
             flatten(function, unrolls={coupled.op}.__contains__)
             function = Function(function.module)
+
+
+def suits_micro_batches(function: Function) -> bool:
+    """Whether a search should consider them, for a batch of several rows."""
+    return batch_split(Function(cloned(function.module)), 2).repetition <= _MOST_REPETITION
 
 
 def apply_batch_split(split: TimeSplit) -> None:

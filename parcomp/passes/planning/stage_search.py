@@ -21,8 +21,9 @@ from parcomp.api.options import AUTO
 from parcomp.cost.prices import Prices
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
+from parcomp.ir.memory_record import MICRO_BATCHES
 from parcomp.ir.rewriting import cloned
-from parcomp.passes.memory.split_batch import batch_size
+from parcomp.passes.memory.split_batch import batch_size, suits_micro_batches
 from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.joint_search import JointSearch
 from parcomp.passes.planning.pricing import Pricing
@@ -116,8 +117,10 @@ class StageSearch:
 
     @cached_property
     def _rows(self) -> int:
+        """Those that micro-batches may share out."""
         graph = Graph(self.function)
-        return batch_size(graph, factor_groups(graph))
+        rows = batch_size(graph, factor_groups(graph))
+        return rows if rows > 1 and suits_micro_batches(self.function) else 1
 
     def _bytes_of(self, *roles: str) -> int:
         pairs = zip(self.function.arguments, self.function.input_specs)
@@ -148,6 +151,8 @@ class StageSearch:
         """The numbers of micro-batches that leave each host of a stage an example, rising."""
         if isinstance(self.options.micro_batches, int):
             return [self.options.micro_batches]
+        if done := self.function.setting(MICRO_BATCHES):
+            return [done]
         hosts = self.function.ranks // stages // self.model.cluster.links[0].size
         return [count for count in divisors(self._rows) if self._rows // count >= hosts] or [1]
 
