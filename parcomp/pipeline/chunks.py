@@ -27,7 +27,15 @@ def _marked_chunk(op: Op) -> int | None:
     """A loop that is not pipelined goes as a whole to the last chunk of its body."""
     ops = op.body.walk() if op.has_body else (op,)
     marks = [each.attribute("chunk") for each in ops]
-    return max((mark for mark in marks if mark is not None), default=None)
+    chunk = max((mark for mark in marks if mark is not None), default=None)
+    if chunk is not None and chunk < 0:
+        raise op.error(f"its chunk is {chunk}; number the chunks from 0")
+    return chunk
+
+
+def marked_chunks(function: Function) -> set[int]:
+    """Empty unless the step has been cut, by hand or by a pass."""
+    return {chunk for chunk in map(_marked_chunk, function.walk()) if chunk is not None}
 
 
 def _bytes(values: Sequence[Value]) -> int:

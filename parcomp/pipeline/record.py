@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -13,6 +13,7 @@ from parcomp.ir.function import Function
 PIPELINE = "dist.pipeline"
 ONE_F_ONE_B, INTERLEAVED, ZERO_BUBBLE = SCHEDULES = ("1f1b", "interleaved", "zero-bubble")
 _INTERLEAVED_CHUNKS = 2
+_NonNegative = Annotated[int, msgspec.Meta(ge=0)]
 
 
 def chunks_a_stage(schedule: str) -> int:
@@ -22,8 +23,8 @@ def chunks_a_stage(schedule: str) -> int:
 class Duration(NamedTuple):
     """In nanoseconds, so that a printed module is scheduled exactly as it was priced."""
 
-    work: int = 0
-    send: int = 0
+    work: _NonNegative = 0
+    send: _NonNegative = 0
     """Until what the task makes has reached other stages."""
 
 
@@ -31,7 +32,7 @@ class PipelineRecord(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     schedule: str = ONE_F_ONE_B
     cuts: tuple[str, ...] = ()
     """The name of the op with which each chunk but the first begins."""
-    deferred: int = 0
+    deferred: _NonNegative = 0
     """Under `zero-bubble`, how many micro-batches' weight gradients a stage may put off."""
     durations: Mapping[str, Duration] = {}
     """Of one run of each task, by its name."""

@@ -1,6 +1,7 @@
 """Cuts, times, memory, plan files and refusals of pipelines."""
 
 import itertools
+import re
 from functools import cache
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import parcomp
 from benchmarks.networks import Transformer
 from parcomp import nn
+from parcomp.passes.lowering.pipeline import Pipeline
 from parcomp.pipeline.cuts import _even_borders
 from parcomp.pipeline.scheduler import makespan
 from parcomp.report.page import plan_page
@@ -144,3 +146,35 @@ def test_one_stablehlo_program_cannot_hold_stages():
     program = parcomp.parallelize(chain(["a", "b"]), devices=2, stages=2)
     with pytest.raises(parcomp.ParcompError, match="this program has stages"):
         program.emit("stablehlo")
+
+
+def cut_by_hand(fc, act, **options):
+    text = SMALL.replace("%x, %w :", f"%x, %w chunk {fc} :").replace("%fc :", f"%fc chunk {act} :")
+    return parcomp.parallelize(parcomp.parse(text), devices=2, stages=2, train=True, **options)
+
+
+def test_chunks_that_are_marked_by_hand_are_kept():
+    program = cut_by_hand(1, 0, micro_batches=4)
+    assert program.plan.argument_stages["w"] == 1 and program.plan.schedule != "interleaved"
+    assert program.verify().ok
+
+
+@pytest.mark.parametrize(
+    ("chunks", "schedule", "message"),
+    [
+        ((0, -1), "auto", '"act": its chunk is -1'),
+        ((0, 2), "auto", "leave stage 1 of 2 empty"),
+        ((0, 1), "interleaved", "needs more chunks than the 2"),
+    ],
+)
+def test_chunks_that_make_no_pipeline_are_refused(chunks, schedule, message):
+    with pytest.raises(parcomp.ParcompError, match=message):
+        cut_by_hand(*chunks, schedule=schedule)
+
+
+@pytest.mark.parametrize("before", ["deferred = ", r"_forward = \["])
+def test_a_negative_number_in_the_record_is_refused(before):
+    text = parcomp.to_text(cut_by_hand(0, 1, micro_batches=2).lowered)
+    damaged = parcomp.parse(re.sub(rf"({before})\d+", r"\1-1", text))
+    with pytest.raises(parcomp.ParcompError, match="pipeline is damaged"):
+        Pipeline(damaged)

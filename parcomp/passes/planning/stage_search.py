@@ -29,6 +29,7 @@ from parcomp.passes.planning.joint_search import JointSearch
 from parcomp.passes.planning.pricing import Pricing
 from parcomp.passes.planning.stages import cut_into_stages
 from parcomp.pipeline import cuts
+from parcomp.pipeline.chunks import marked_chunks
 from parcomp.pipeline.record import INTERLEAVED, ONE_F_ONE_B, ZERO_BUBBLE, chunks_a_stage
 from parcomp.search.outcome import Baseline, OutOfMemory, best_baselines
 from parcomp.support import progress
@@ -160,10 +161,11 @@ class StageSearch:
         """From the least bubble. Without a backward pass, they differ only in their cuts."""
         if self.options.schedule != AUTO:
             return [self.options.schedule]
-        chunks = stages * chunks_a_stage(INTERLEAVED)
-        can_interleave = len(cuts.markable_ops(self.function, chunks)) >= chunks
         if not any(op.phase == "backward" for op in self.function.walk()):
             return [ONE_F_ONE_B]
+        chunks = stages * chunks_a_stage(INTERLEAVED)
+        available = marked_chunks(self.function) or cuts.markable_ops(self.function, chunks)
+        can_interleave = len(available) >= chunks
         return [name for name in _IDLE_MICRO_BATCHES if can_interleave or name != INTERLEAVED]
 
     def _shapes(self, stages: int) -> Iterator[_Shape]:

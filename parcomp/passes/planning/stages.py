@@ -16,7 +16,9 @@ from parcomp.ir.memory_record import MICRO_BATCHES
 from parcomp.ir.op import Op
 from parcomp.passes.simplifying.dce import eliminate_dead_code
 from parcomp.pipeline import cuts
-from parcomp.pipeline.record import PipelineRecord, chunks_a_stage
+from parcomp.pipeline.chunks import marked_chunks
+from parcomp.pipeline.record import INTERLEAVED, PIPELINE, PipelineRecord, chunks_a_stage
+from parcomp.support.units import counted
 
 _HEAVY_LOOP = 0.1
 """A loop with this share of the arithmetic is unrolled, since a cut cannot fall inside it."""
@@ -48,6 +50,22 @@ def _seconds_by_op(function: Function, prices: Prices) -> dict[Op, float]:
     return seconds
 
 
+def _check_hand_made(function: Function, marks: set[int], schedule: str) -> None:
+    stages = function.stages
+    if idle := set(range(stages)) - {chunk % stages for chunk in marks}:
+        raise ParcompError(
+            f"the chunks of the ops leave stage {min(idle)} of {stages} empty; "
+            f"give an op `chunk {min(idle)}`, or use fewer stages",
+            function.place,
+        )
+    if schedule == INTERLEAVED and len(marks) == stages:
+        raise ParcompError(
+            f"the schedule {schedule} needs more chunks than the {stages} that the ops have; "
+            "mark more, or use another schedule",
+            function.place,
+        )
+
+
 def cut_into_stages(
     function: Function, stages: int, schedule: str, prices: Prices, names: Sequence[str] = ()
 ) -> Function:
@@ -56,7 +74,9 @@ def cut_into_stages(
     A module that has such marks keeps them.
     """
     function.set("dist.stages", stages)
-    if any(op.attribute("chunk") is not None for op in function.walk()):
+    if marks := marked_chunks(function):
+        if PIPELINE not in function.module.attributes:
+            _check_hand_made(function, marks, schedule)
         PipelineRecord(schedule, PipelineRecord.of(function).cuts).store(function)
         return function
     if function.setting(MICRO_BATCHES, 1) > 1:
@@ -74,7 +94,8 @@ def cut_into_stages(
         )
     if names:
         if len(names) != chunks - 1:
-            raise ParcompError(f"{chunks} chunks need {chunks - 1} cuts, not {len(names)}")
+            needed = counted(chunks - 1, "cut")
+            raise ParcompError(f"{chunks} chunks need {needed}, not {len(names)}")
         starts = cuts.starts_named(ops, names)
     else:
         seconds = _seconds_by_op(function, prices)
