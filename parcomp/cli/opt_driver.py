@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from parcomp import __version__
 from parcomp.api.loading import display_name, from_bytes, from_text, is_archive, read_model
-from parcomp.api.options import FIELDS, objectives_of
+from parcomp.api.options import AUTO, FIELDS, objectives_of
 from parcomp.api.program import EMITTERS
 from parcomp.cli import flags
 from parcomp.cli.diagnostics import Diagnostic, expectations, mismatches
@@ -115,6 +115,14 @@ def _manager(args: argparse.Namespace) -> PassManager:
     return PassManager(passes, options)
 
 
+def _forgo_default_stages(function: Function) -> None:
+    """StableHLO cannot hold the pipeline that a config would otherwise be free to get."""
+    options = function.setting("parcomp.options")
+    if isinstance(options, dict) and options.get("stages") == AUTO:
+        del options["stages"]
+        function.set("parcomp.options", options)
+
+
 def _compile(args: argparse.Namespace, manager: PassManager, module: ModuleOp) -> str:
     show = partial(to_text, generic=args.print_op_generic, locations=args.print_debuginfo)
     # The IR after the last pass is the output, so each is printed only when another pass starts.
@@ -133,6 +141,8 @@ def _compile(args: argparse.Namespace, manager: PassManager, module: ModuleOp) -
             unprinted = f"IR after {name}:\n{show(current)}\n"
 
     try:
+        if args.emit == "stablehlo":
+            _forgo_default_stages(Function(module))
         program = run_in_place(manager, module, after_pass, lambda: module, before_pass)
         if args.emit == "mlir":
             return show(module)

@@ -77,9 +77,8 @@ def resolve(function: Function, options: Options) -> Options:
         message = f"this program was lowered for {function.ranks} devices, not {devices}"
         raise ParcompError(f"{message}; start from the single-device one", function.place)
     imported = function.setting("parcomp.source") is not None
-    model = merged.cost_model or (
-        "time" if cluster or imported or asks_for_rewrites(merged) else "classic"
-    )
+    needs_time = asks_for_rewrites(merged) or merged.stages == AUTO
+    model = merged.cost_model or ("time" if cluster or imported or needs_time else "classic")
     if model == "classic" and asks_for_rewrites(merged):
         raise ParcompError(
             "the classic cost model plans neither micro_batches nor recompute nor stages; "

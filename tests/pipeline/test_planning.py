@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -10,11 +11,13 @@ import pytest
 import parcomp
 from benchmarks.networks import Transformer
 from parcomp import nn
+from parcomp.ir.function import Function
 from parcomp.passes.lowering.pipeline import Pipeline
 from parcomp.pipeline.cuts import _even_borders
 from parcomp.pipeline.scheduler import makespan
 from parcomp.report.page import plan_page
 from parcomp.report.text import plan_text
+from parcomp.sharding.layout import Layout, grid
 from tests.commands import MLP, SMALL, call, chain
 from tests.search.test_timed import slow
 
@@ -82,6 +85,34 @@ def test_stages_are_chosen_where_the_links_between_hosts_are_slow():
     assert "--stages auto may be faster" in plan_text(plain)
     assert "--stages" not in plan_text(chosen)
     assert chosen.stages == 2 and chosen.step_seconds < 0.7 * plain.step_seconds
+
+
+def test_stages_by_default_give_way_to_stablehlo(tmp_path):
+    (cluster := tmp_path / "slow.toml").write_text(slow(1, 2, bandwidth=1e7).to_toml())
+    module = Transformer(2, 64, 4, 256, 16, 8, gated=True, dtype="f32").build(8)
+    Function(module).set("parcomp.options", {"stages": "auto", "train": True})
+    (path := tmp_path / "model.mlir").write_text(parcomp.to_text(module))
+    command = f"parcomp-opt {path} --auto-parallel --cluster {cluster} --micro-batches 4"
+    assert "dist.stages = 2" in call(command).out
+    assert "stablehlo." in call(f"{command} --emit stablehlo").out
+
+
+def test_stages_are_not_chosen_for_a_result_that_is_pinned_to_all_devices():
+    function = Function(chain("abcd", width=256))
+    pinned = replace(function.results[0], pin=Layout(grid((1, 2))))
+    function.annotate(function.arguments, [pinned])
+    cluster = slow(1, 2, bandwidth=1e5)
+    assert parcomp.parallelize(function.module, cluster=cluster, stages="auto").plan.stages == 1
+
+
+def test_a_search_for_stages_implies_the_time_model():
+    assert parcomp.parallelize(chain("ab"), devices=2, stages="auto").plan.step_seconds
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "data-parallel"}, {"cost_model": "classic"}])
+def test_a_schedule_that_ends_up_unused_is_pointed_out(options):
+    with pytest.warns(parcomp.ParcompWarning, match="ignores the schedule 1f1b"):
+        parcomp.parallelize(chain("ab"), devices=2, stages="auto", schedule="1f1b", **options)
 
 
 def test_stages_are_not_chosen_where_there_is_little_to_gain():

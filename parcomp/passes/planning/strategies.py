@@ -92,6 +92,11 @@ class StrategyPass(Pass):
         """Makes a plan the module's. The plan of a clone brings the clone's body along."""
         planned = pricing.graph.function
         _warn_of_unsplittable(pricing.graph)
+        if planned.stages == 1 and self.options.schedule != AUTO:
+            pricing.graph.warn(
+                f"the plan has no stages, so it ignores the schedule {self.options.schedule}; "
+                "give a number of stages to insist on a pipeline"
+            )
         if isinstance(self.model, TimeModel):
             _warn_of_classic_options(pricing.graph, self.options)
         if planned.module is not function.module:
