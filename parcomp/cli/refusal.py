@@ -6,6 +6,7 @@ import warnings
 from typing import NamedTuple
 
 from parcomp.analysis.tensor_kinds import GRADIENTS
+from parcomp.api.options import AUTO
 from parcomp.api.plan import Plan
 from parcomp.cli.job import Job
 from parcomp.cli.remedies import Remedies, Remedy
@@ -78,6 +79,8 @@ class _Adviser:
         self._checks_left = _NODES_TO_CHECK // max(
             len(leanest.rows.kinds.graph), _LEAST_CHECK_NODES
         )
+        self._shortcut = {"stages": 1, "schedule": AUTO} if leanest.stages == 1 else {}
+        """A search for stages takes several times as long, and fits whatever fits without them."""
 
     def advice(self, error: OutOfMemory) -> list[Advice]:
         ladders = Remedies(self._job, self._leanest, error.limit, error.needed).ladders()
@@ -99,6 +102,6 @@ class _Adviser:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ParcompWarning)
             try:
-                return self._job.compiled_with(remedy.changes).plan.fits
+                return self._job.compiled_with(self._shortcut | remedy.changes).plan.fits
             except ParcompError:
                 return False

@@ -120,6 +120,9 @@ class Remedies:
     def _wider_search(self) -> Iterator[Remedy]:
         if self._options.mode != "auto":
             yield Remedy("--mode auto", {"mode": "auto"}, True, False)
+        if self._job.options.stages not in (AUTO, 1):
+            # Cuts even out time, so one stage may hold most of the weights.
+            yield Remedy("--stages auto", {"stages": AUTO}, True, False)
         # The time model ignores the classic capacity, so a plan of its own would prove nothing.
         if self._plan.cluster is None and self._options.memory_limit is not None:
             yield Remedy("--cost-model time", {"cost_model": "time"}, True, False)

@@ -84,6 +84,11 @@ class OutOfMemory(ParcompError):
     tensors = ""
     """The part that names the largest tensors."""
 
+    def advise_for(self, options: Options) -> None:
+        """For a search that ran under narrower options than these, which are the user's."""
+        fix = _fix(options)
+        self.message, self.fix = self.message.replace(self.fix, fix), fix
+
     def __reduce__(self) -> tuple[Any, ...]:
         return ParcompError, (self.message, self.place)  # A graph does not cross processes.
 
@@ -123,6 +128,8 @@ def _fix(options: Options | None) -> str:
         fixed.append(f"micro_batches={options.micro_batches}")
     if options and options.recompute == "none":
         fixed.append('recompute="none"')
+    if options and options.stages not in (AUTO, 1):
+        fixed.append(f"stages={options.stages}")
     if not fixed:
         return OutOfMemory.fix
     return f"it may fit without {' and '.join(fixed)}; else {OutOfMemory.fix}"

@@ -209,3 +209,10 @@ def test_a_negative_number_in_the_record_is_refused(before):
     damaged = parcomp.parse(re.sub(rf"({before})\d+", r"\1-1", text))
     with pytest.raises(parcomp.ParcompError, match="pipeline is damaged"):
         Pipeline(damaged)
+
+
+def test_a_refusal_blames_the_stages_and_not_the_micro_batches_that_the_search_chose():
+    with pytest.raises(parcomp.ParcompError, match="it may fit without stages=2; else"):
+        parcomp.parallelize(chain("ab"), devices=2, stages=2, memory_limit=100)
+    flags = "--devices 2 --stages 2 --micro-batches 1 --memory-limit 7MiB"
+    assert "--stages auto" in call(f"parcomp verify {MLP} {flags}").error

@@ -81,7 +81,9 @@ class StageSearch:
             self._search(Function(cloned(self.function.module)), self.model)
             self._choose_stages()
         if not self.plans:
-            raise min(self.refusals, key=lambda refusal: refusal.needed)
+            nearest = min(self.refusals, key=lambda refusal: refusal.needed)
+            nearest.advise_for(self.options)
+            raise nearest
         return self._finish()
 
     def _may_choose_stages(self) -> bool:
