@@ -162,7 +162,8 @@ class Graph:
     def _check_layout(self, what: str, layout: Layout | None) -> None:
         if layout and not nests(layout.axes, self.devices):
             message = f"{what} is laid out as {layout}, which {self.devices} devices cannot hold"
-            raise ParcompError(f"{message}; change it or the device count", self.function.place)
+            message = self.function.about_pins(f"{message}; change it or the device count")
+            raise ParcompError(message, self.function.place)
 
     def _arrives(self, node: int) -> Placement | None:
         argument, shape = self.arguments[node], self.spec(node).shape
@@ -188,7 +189,7 @@ class Graph:
         try:
             return None if strategy is None else placement_of(op.signature, strategy, self.devices)
         except ParcompError as error:
-            raise op.error(error.message) from None
+            raise op.error(self.function.about_pins(error.message)) from None
 
     def _checked(self, op: Op, signature: Signature, placement: Placement) -> Placement:
         if not signature.rule.allows(placement, self.devices):

@@ -265,6 +265,10 @@ class Function(Body):
         """Those that share each op: all of them, or those of one stage of a pipeline."""
         return self.ranks // self.stages
 
+    def about_pins(self, message: str) -> str:
+        """The refusal of a pin, with the reason why it counts fewer devices than were given."""
+        return message + " (a pin speaks of the devices of one stage)" * (self.stages > 1)
+
 
 def _functions(module: ModuleOp) -> dict[str, FuncOp]:
     funcs: dict[str, FuncOp] = {}

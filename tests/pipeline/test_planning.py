@@ -165,6 +165,8 @@ def test_the_json_of_both_commands_names_stages_schedule_and_sends():
         ({"schedule": "1f1b"}, "the schedule 1f1b needs stages"),
         ({"stages": 2, "schedule": "gpipe"}, "use one of auto, 1f1b"),
         ({"stages": 2, "cost_model": "classic"}, "nor stages"),
+        ({"stages": 2, "pins": {"w": (4, 1)}}, "2 devices; .* the devices of one stage"),
+        ({"stages": 2, "pins": {"fc": ((4, 1), (1, 1))}}, "the devices of one stage"),
         ({"stages": 2, "rank": 1}, "no view of one rank"),
     ],
 )

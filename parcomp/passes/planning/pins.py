@@ -83,7 +83,7 @@ class ApplyPinsPass(Pass):
                 try:
                     layout = _arrival(counts, specs[n], function.devices)
                 except ParcompError as error:
-                    message = f"argument {quoted(name)}: {error.message}"
+                    message = function.about_pins(f"argument {quoted(name)}: {error.message}")
                     raise ParcompError(message, function.place) from None
                 arguments[n] = replace(arguments[n], pin=layout, layout=None)
             else:
