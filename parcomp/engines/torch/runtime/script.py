@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -36,15 +36,10 @@ def made_up(split: Split, zeros: bool) -> Tensor:
     return (torch.rand(split.shape) / max((1, *split.shape[1:]))).to(split.dtype)
 
 
-def main(
-    step: Callable[..., list[Tensor]],
-    devices: int,
-    axes: Sequence[str],
-    arguments: dict[str, Split],
-    results: Sequence[Split],
-    updates: dict[int, str],
-    zeros: Sequence[str],
-) -> None:
+def command_line(
+    devices: int, arguments: dict[str, Split]
+) -> tuple[argparse.Namespace, dict[str, Tensor]]:
+    """The options, and the whole tensors of `--inputs`."""
     parser = argparse.ArgumentParser(description=f"Runs the program on {devices} ranks.")
     parser.add_argument(
         "--inputs",
@@ -61,16 +56,38 @@ def main(
             f"run: torchrun --nproc-per-node {devices} {parser.prog}"
         )
     try:
-        given = read_inputs(options.inputs, arguments) if options.inputs else {}
+        return options, read_inputs(options.inputs, arguments) if options.inputs else {}
     except Exception as error:
         raise SystemExit(f"error: --inputs: {error}") from None
 
-    mesh = Mesh(devices, axes, join_job())
-    torch.manual_seed(0)  # All ranks must make up the same tensors.
-    pieces: dict[str, Any] = {}
+
+def first_pieces(
+    mesh: Mesh,
+    arguments: dict[str, Split],
+    own: Container[str],
+    given: dict[str, Tensor],
+    zeros: Sequence[str],
+) -> dict[str, Any]:
+    """Each rank makes up every missing tensor, so that all start from the same ones."""
+    torch.manual_seed(0)
+    pieces = dict.fromkeys(arguments)
     for name, split in arguments.items():
         whole = given[name] if name in given else made_up(split, name in zeros)
-        pieces[name] = shard(whole, split, mesh.rank).to(mesh.device, copy=True)
+        if name in own:
+            pieces[name] = shard(whole, split, mesh.rank).to(mesh.device, copy=True)
+    return pieces
+
+
+def run_steps(
+    options: argparse.Namespace,
+    mesh: Mesh,
+    step: Callable[..., list[Any]],
+    pieces: dict[str, Any],
+    results: Sequence[Split],
+    updates: dict[int, str],
+    whole_result: Callable[[int, Any], Tensor],
+) -> None:
+    """`whole_result` takes a result's number and this rank's piece. All ranks call it."""
     for number in range(1, options.steps + 1):
         start = time.perf_counter()
         # Only `donated` may hold the old state, or the step could not free it.
@@ -79,15 +96,37 @@ def main(
         outputs = step(mesh, donated)
         pieces.update({name: outputs[i] for i, name in updates.items()})
         scalars = [
-            f", result {i} = {x.item():.6g}"
-            for i, x in enumerate(outputs)
-            if x.ndim == 0 and i not in updates
+            f", result {i} = {whole_result(i, outputs[i]).item():.6g}"
+            for i, split in enumerate(results)
+            if not split.shape and i not in updates
         ]
         if mesh.rank == 0:
             print(f"step {number}: {time.perf_counter() - start:.3f} s{''.join(scalars)}")
     if options.outputs:
-        wholes = [unshard(x, split).cpu().clone() for x, split in zip(outputs, results)]
+        wholes = []
+        for i, piece in enumerate(outputs):
+            whole = whole_result(i, piece)
+            if mesh.rank == 0:
+                wholes.append(whole.cpu().clone())
         if mesh.rank == 0:
             torch.save(wholes, options.outputs + ".part")
             os.replace(options.outputs + ".part", options.outputs)
+
+
+def main(
+    step: Callable[..., list[Tensor]],
+    devices: int,
+    axes: Sequence[str],
+    arguments: dict[str, Split],
+    results: Sequence[Split],
+    updates: dict[int, str],
+    zeros: Sequence[str],
+) -> None:
+    def whole_result(number: int, piece: Tensor) -> Tensor:
+        return unshard(piece, results[number])
+
+    options, given = command_line(devices, arguments)
+    mesh = Mesh(devices, axes, join_job())
+    pieces = first_pieces(mesh, arguments, arguments, given, zeros)
+    run_steps(options, mesh, step, pieces, results, updates, whole_result)
     dist.destroy_process_group()
