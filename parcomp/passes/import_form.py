@@ -9,7 +9,7 @@ from parcomp.api import plan_format
 from parcomp.api.options import Options
 from parcomp.ir.function import Function
 from parcomp.ir.unrolled_import import OUTSIDE_LOOPS, is_offered
-from parcomp.passes.pipelines import AutoParallel, Stage
+from parcomp.passes.pipelines import AutoParallel, PassCall
 from parcomp.passes.planning.cost_models import cost_model_of
 from parcomp.passes.settings import resolve
 
@@ -17,7 +17,7 @@ _UNROLLED_NAME = re.compile(r"[a-z][a-z0-9_]*_\d+_*(\$.*)?")
 """How the unrolled import names an op, as in `dot_7`, and what passes make of that."""
 
 
-def needs_unrolled_import(function: Function, pipeline: Sequence[Stage | AutoParallel]) -> bool:
+def needs_unrolled_import(function: Function, pipeline: Sequence[PassCall | AutoParallel]) -> bool:
     """The names in a plan file or a pin tell which ops they are about."""
     if not is_offered(function.module):
         return False
@@ -35,9 +35,9 @@ def needs_unrolled_import(function: Function, pipeline: Sequence[Stage | AutoPar
     return False
 
 
-def _options_of(item: Stage | AutoParallel) -> Options:
+def _options_of(item: PassCall | AutoParallel) -> Options:
     """A pass that is given as an instance brings its own."""
-    step = item.step if isinstance(item, Stage) else None
+    step = item.step if isinstance(item, PassCall) else None
     if step is None or isinstance(step, type):
         return item.options
     options = getattr(step, "options", item.options)

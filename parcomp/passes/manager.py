@@ -79,22 +79,22 @@ class PassManager:
 def _steps(manager: PassManager, module: ModuleOp, options: Options) -> Iterator[Pass]:
     """The passes between `start_after` and `stop_after`. Run each before taking the next."""
     function = Function(module)
-    stages = pipelines.expanded(manager._pipeline, function)
-    start, stop = Point(0), Point(len(stages))
+    calls = pipelines.expanded(manager._pipeline, function)
+    start, stop = Point(0), Point(len(calls))
     if options.start_after:
-        start = pipelines.point_after(options.start_after, stages, function)
-        pipelines.check_skipped(stages[: start.stages], function)
+        start = pipelines.point_after(options.start_after, calls, function)
+        pipelines.check_skipped(calls[: start.calls], function)
     if options.stop_after:
-        stop = pipelines.point_after(options.stop_after, stages, function)
-    if stop.stages < start.stages:
+        stop = pipelines.point_after(options.stop_after, calls, function)
+    if stop.calls < start.calls:
         raise ParcompError(
             f"stop_after {options.stop_after} comes before start_after {options.start_after}; "
             "swap them"
         )
-    for stage in stages[start.stages : stop.stages]:
-        yield from scheduled(stage.configure(Function(module)), module)
+    for call in calls[start.calls : stop.calls]:
+        yield from scheduled(call.configure(Function(module)), module)
     if stop.prerequisite:
-        step = stages[stop.stages].configure(Function(module))
+        step = calls[stop.calls].configure(Function(module))
         yield from scheduled_up_to(stop.prerequisite, step, module)
 
 

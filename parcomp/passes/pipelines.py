@@ -1,4 +1,4 @@
-"""Pipelines: reading one from text, the one of `--auto-parallel`, and cutting out a part."""
+"""Pipelines of passes: reading one from text, that of `--auto-parallel`, and a part of one."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ _ITEM = re.compile(rf"\s*([\w-]+)\s*(?:\{{((?:{_QUOTED}|[^{{}}])*+)\}})?\s*(?:,|
 _ARGUMENT = re.compile(rf"(?:{_QUOTED}|\S)+")
 
 
-class Stage(NamedTuple):
+class PassCall(NamedTuple):
     """A pass of a pipeline, with the options given for it. The module may add more."""
 
     step: type[Pass] | Pass
@@ -79,7 +79,7 @@ class Stage(NamedTuple):
 
 
 class AutoParallel(NamedTuple):
-    """Stands for the stages of `--auto-parallel`, which depend on the module."""
+    """Stands for the passes of `--auto-parallel`, which depend on the module."""
 
     options: Options
 
@@ -93,7 +93,7 @@ def _with_arguments(options: Options, arguments: Sequence[str]) -> Options:
     return options.replace(**values)
 
 
-def _external_stage(name: str, arguments: Sequence[str], options: Options) -> Stage:
+def _external_call(name: str, arguments: Sequence[str], options: Options) -> PassCall:
     kind = external.find(name)
     if kind is None:
         known = [*PASSES, *external.REGISTERED, *external.entry_points()]
@@ -105,10 +105,10 @@ def _external_stage(name: str, arguments: Sequence[str], options: Options) -> St
     own = [text for text in arguments if _key(text) in declared]
     shared = [text for text in arguments if _key(text) not in declared]
     step = external.ExternalPass(external.instantiate(kind, " ".join(own)))
-    return Stage(step, _with_arguments(options, shared))
+    return PassCall(step, _with_arguments(options, shared))
 
 
-def _parse_text(spec: str, options: Options) -> Iterator[Stage | AutoParallel]:
+def _parse_text(spec: str, options: Options) -> Iterator[PassCall | AutoParallel]:
     # xDSL's parser would refuse bare values such as `h100:8x8`, `1.5GiB` and paths.
     position = 0
     while spec[position:].strip():
@@ -118,28 +118,28 @@ def _parse_text(spec: str, options: Options) -> Iterator[Stage | AutoParallel]:
         if name == AUTO_PARALLEL:
             yield AutoParallel(_with_arguments(options, arguments))
         elif name in PASSES:
-            yield Stage(PASSES[name], _with_arguments(options, arguments))
+            yield PassCall(PASSES[name], _with_arguments(options, arguments))
         else:
-            yield _external_stage(name, arguments, options)
+            yield _external_call(name, arguments, options)
         position = item.end()
 
 
 def parse_pipeline(
     passes: Sequence[str | ModulePass], options: Options
-) -> list[Stage | AutoParallel]:
+) -> list[PassCall | AutoParallel]:
     """From passes, and from text such as `search-strategies{devices=8 beta=400},shard`."""
-    stages: list[Stage | AutoParallel] = []
+    calls: list[PassCall | AutoParallel] = []
     for item in passes:
         if isinstance(item, str):
-            stages += _parse_text(item, options)
+            calls += _parse_text(item, options)
         elif isinstance(item, Pass):
-            stages.append(Stage(item, options))
+            calls.append(PassCall(item, options))
         elif isinstance(item, ModulePass):
-            stages.append(Stage(external.ExternalPass(item), options))
+            calls.append(PassCall(external.ExternalPass(item), options))
         else:
             fix = "give its name, or an instance of an xdsl.passes.ModulePass"
             raise ParcompError(f"{item!r} is no pass; {fix}")
-    return stages
+    return calls
 
 
 def training_passes(options: Options) -> list[type[Pass]]:
@@ -189,11 +189,11 @@ def _lowering(options: Options) -> list[type[Pass]]:
     return [*kinds, VerifyLoweredPass]
 
 
-def auto_parallel(function: Function, given: Options) -> list[Stage]:
+def auto_parallel(function: Function, given: Options) -> list[PassCall]:
     """The whole pipeline for a module."""
 
-    def stages(kinds: Sequence[type[Pass]]) -> list[Stage]:
-        return [Stage(kind, given) for kind in kinds]
+    def calls(kinds: Sequence[type[Pass]]) -> list[PassCall]:
+        return [PassCall(kind, given) for kind in kinds]
 
     is_step = any(op.phase == "backward" for op in function.ops)
     if is_step and not objectives_of(given) and given.start_after is None:
@@ -202,57 +202,57 @@ def auto_parallel(function: Function, given: Options) -> list[Stage]:
     options = resolve(function, given)
     precision = [SetPrecisionPass] if options.precision else []
     if not cost_model_of(options).plans_whole_step:
-        return stages([*precision, *_forward_planning(options), *_lowering(options)])
+        return calls([*precision, *_forward_planning(options), *_lowering(options)])
     resumes = options.start_after is not None
     written, made = split_pins(function, options.pins, resumes)
     pipeline = [
-        *stages(precision),
-        Stage(ApplyPinsPass, given.replace(pins=written)),
-        *stages(training_passes(options)),
+        *calls(precision),
+        PassCall(ApplyPinsPass, given.replace(pins=written)),
+        *calls(training_passes(options)),
     ]
     if made or (resumes and written):
         # An op that a pass makes, such as `fc$grad$0`, can be pinned only once it exists.
-        pipeline.append(Stage(ApplyPinsPass, given.replace(pins=made)))
-    return [*pipeline, *stages([*_step_planning(options), *_lowering(options)])]
+        pipeline.append(PassCall(ApplyPinsPass, given.replace(pins=made)))
+    return [*pipeline, *calls([*_step_planning(options), *_lowering(options)])]
 
 
-def expanded(pipeline: Sequence[Stage | AutoParallel], function: Function) -> list[Stage]:
-    stages = []
+def expanded(pipeline: Sequence[PassCall | AutoParallel], function: Function) -> list[PassCall]:
+    calls = []
     for item in pipeline:
         if isinstance(item, AutoParallel):
-            stages += auto_parallel(function, item.options)
+            calls += auto_parallel(function, item.options)
         else:
-            stages.append(item)
-    return stages
+            calls.append(item)
+    return calls
 
 
 class Point(NamedTuple):
-    """A place in a pipeline: after some whole stages, and perhaps a prerequisite of the next."""
+    """A place in a pipeline: after some whole calls, and perhaps a prerequisite of the next."""
 
-    stages: int
+    calls: int
     prerequisite: str | None = None
 
 
-def point_after(target: str, stages: Sequence[Stage], function: Function) -> Point:
-    """Where `NAME` or `NAME:N` ends. A pass that is a stage wins over a prerequisite."""
+def point_after(target: str, calls: Sequence[PassCall], function: Function) -> Point:
+    """Where `NAME` or `NAME:N` ends. A pass that is listed wins over a prerequisite."""
     name, _, run = target.partition(":")
-    names = [stage.step.name for stage in stages]
+    names = [call.step.name for call in calls]
     if not names:
         fix = "add --auto-parallel, or passes with -p"
         raise ParcompError(f"the pipeline is empty, so it has no pass {target!r}; {fix}")
     points = [Point(i + 1) for i, each in enumerate(names) if each == name]
     if not points:
-        needs = (stage.prerequisite_names(function) for stage in stages)
+        needs = (call.prerequisite_names(function) for call in calls)
         points = [Point(i, name) for i, needed in enumerate(needs) if name in needed]
     if len(points) < int(run or 1):
         raise ParcompError(f"the pipeline has no pass {target!r}; it runs {', '.join(names)}")
     return points[int(run or 1) - 1]
 
 
-def check_skipped(stages: Sequence[Stage], function: Function) -> None:
+def check_skipped(calls: Sequence[PassCall], function: Function) -> None:
     """Refuses to skip work that the module plainly lacks, as the rest would run without it."""
     trainable = any(argument.role == "parameter" for argument in function.arguments)
-    for step, _ in stages:
+    for step, _ in calls:
         if not isinstance(step, type):
             continue
         if issubclass(step, StrategyPass):
