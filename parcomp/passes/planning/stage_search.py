@@ -89,8 +89,10 @@ class StageSearch:
     def _may_choose_stages(self) -> bool:
         """A pin counts all devices, so it would not fit a stage."""
         function = self.function
-        pinned = any(port.pin for port in (*function.arguments, *function.results)) or any(
-            op.placement or op.attribute("strategy") for op in function.walk()
+        pinned = (
+            any(argument.pin for argument in function.arguments)
+            or any(result.pin for result in function.results)
+            or any(op.placement or op.attribute("strategy") for op in function.walk())
         )
         return function.ranks > 1 and not pinned and self.options.rank is None
 
