@@ -175,6 +175,17 @@ def test_what_cannot_be_done_is_refused(options, message):
         parcomp.parallelize(parcomp.parse(SMALL), devices=4, **options)
 
 
+def test_chunks_without_stages_are_not_ignored_silently():
+    module = parcomp.parse(SMALL.replace("nn.relu %fc", "nn.relu %fc chunk 1"))
+    with pytest.warns(parcomp.ParcompWarning, match="have chunks, but the plan has no stages"):
+        parcomp.parallelize(module, devices=2)
+
+
+def test_a_baseline_that_is_the_plan_has_its_memory():
+    plan = planned(schedule="1f1b", micro_batches=4, mode="data-parallel").plan
+    assert plan.baselines["data-parallel"].peak_memory == plan.peak_memory
+
+
 def test_one_stablehlo_program_cannot_hold_stages():
     program = parcomp.parallelize(chain(["a", "b"]), devices=2, stages=2)
     with pytest.raises(parcomp.ParcompError, match="this program has stages"):

@@ -28,7 +28,7 @@ from parcomp.ir.memory_record import LOSS_PARTS, MICRO_BATCHES
 from parcomp.ir.rewriting import cloned
 from parcomp.passes.memory.recompute import find_activations, has_marks
 from parcomp.passes.memory.rewrites import replay, split_in_time
-from parcomp.passes.memory.split_batch import batch_size, batch_split
+from parcomp.passes.memory.split_batch import batch_size, suits_micro_batches
 from parcomp.passes.memory.split_loss import find_head
 from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.pricing import Pricing, lowered_peak
@@ -55,9 +55,6 @@ _MOST_RESERVED = 0.15
 """The first guess at what an even split leaves out is at most this share of the limit."""
 _LEAST_COUNT_RATIO = 1.5
 """Numbers of micro-batches that lie closer together than this give much the same plan."""
-_MOST_REPETITION = 4
-"""Micro-batches are not chosen where they would repeat the ops more often than this, as the many
-loops of a deep network with batch norms do."""
 _LOGITS_HELD = 3
 """The loss holds about this many tensors like its logits at once."""
 _LOGITS_SHARE = 0.05
@@ -196,7 +193,7 @@ class JointSearch:
         rows, devices = batch_size(*self._base), self.function.devices
         if rows < 2 or not self._is_one_piece:
             return [1]
-        if batch_split(Function(cloned(self.function.module)), 2).repetition > _MOST_REPETITION:
+        if not suits_micro_batches(self.function):
             return [1]
         counts = [1]
         for count in divisors(rows)[1:]:

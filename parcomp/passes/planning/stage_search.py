@@ -41,7 +41,7 @@ _NOTABLE_GAIN = 0.1
 _FURTHER_GAIN = 0.02
 """The same for one more shape, and what stages must gain to be chosen."""
 _SMALL_BUBBLE = 0.03
-_MOST_SHAPES = 3
+_MOST_SHAPES, _MOST_SHAPES_IF_SMALL, _SMALL_STEP_OPS = 3, 6, 1000
 _HELD_FOR_A_STEP = 0.5
 """A stage's weights and gradients, split over one host, should take at most this share of the
 memory. Then they cross between hosts once a step, which is what stages are for."""
@@ -194,8 +194,9 @@ class StageSearch:
         return next((shape for shape, plan in self._tried.items() if plan and plan is best), None)
 
     def _explore(self, stages: int) -> None:
+        most = _MOST_SHAPES_IF_SMALL if len(self.function.ops) < _SMALL_STEP_OPS else _MOST_SHAPES
         for shape in self._shapes(stages):
-            is_spent = len(self._tried) >= _MOST_SHAPES or time.monotonic() > self.deadline
+            is_spent = len(self._tried) >= most or time.monotonic() > self.deadline
             if is_spent and (self.plans or self.options.stages == AUTO):
                 return
             if shape not in self._tried and self._could_gain(shape.bubble, _FURTHER_GAIN):

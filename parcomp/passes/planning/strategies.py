@@ -92,6 +92,8 @@ class StrategyPass(Pass):
         """Makes a plan the module's. The plan of a clone brings the clone's body along."""
         planned = pricing.graph.function
         _warn_of_unsplittable(pricing.graph)
+        if planned.stages == 1 and any("chunk" in op.attributes for op in planned.ops):
+            pricing.graph.warn("its ops have chunks, but the plan has no stages; give stages")
         if planned.stages == 1 and self.options.schedule != AUTO:
             pricing.graph.warn(
                 f"the plan has no stages, so it ignores the schedule {self.options.schedule}; "

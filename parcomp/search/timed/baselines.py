@@ -49,19 +49,27 @@ def expert_plans(descent: CoordinateDescent) -> Iterator[ExpertPlan]:
 
 
 def best_of_each_recipe(
-    descent: CoordinateDescent, experts: Sequence[ExpertPlan]
+    descent: CoordinateDescent, experts: Sequence[ExpertPlan], unevenness: float = 1
 ) -> dict[str, Baseline]:
+    """`unevenness` is what the fullest stage of a pipeline holds, over its estimate."""
     baselines, model = {}, descent.model
     stages = model.graph.function.stages
     pipeline = PipelineCostModel(model) if stages > 1 else None
+
+    def peak(plan: CandidatePlan) -> int:
+        return round(plan.peak_bytes * unevenness)
+
+    def sort_key(plan: CandidatePlan) -> tuple[int, float]:
+        return max(peak(plan) - descent.memory_limit, 0), plan.seconds
+
     for name in _NAMES:
-        plan = min((expert.plan for expert in experts if expert.name == name), key=descent.sort_key)
+        plan = min((expert.plan for expert in experts if expert.name == name), key=sort_key)
         mesh = "x".join(str(axis.size) for axis in plan.mesh) or "1"
         baselines[name] = Baseline(
             step_seconds=pipeline.time(plan.placements).seconds if pipeline else plan.seconds,
             bytes_sent=plan.estimate.time.bytes_sent // stages,
-            peak_memory=plan.peak_bytes,
-            fits=descent.fits(plan),
+            peak_memory=peak(plan),
+            fits=peak(plan) <= descent.memory_limit,
             mesh=f"{stages} stages of {mesh}" if pipeline else mesh,
         )
     return baselines

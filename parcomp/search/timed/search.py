@@ -108,6 +108,7 @@ class Planner:
         """What any axis may do once the search leaves the expert recipes."""
         self.unpinned = _without_pins(graph)
         self.has_pins = self.unpinned != graph.placements
+        self._unevenness = 1.0
         self.starts: list[CandidatePlan] = []
         """The plans from which the search started, whether or not they fit."""
         self.baseline_plans: list[ExpertPlan] = []
@@ -193,7 +194,9 @@ class Planner:
             if self.graph.leaders[node] == node and not self.graph.is_source(node):
                 self.graph.placements[node] = plan.placements[group]
         if self.pipeline:
-            return self._schedule(self.pipeline.time(plan.placements).record)
+            peak = self._schedule(self.pipeline.time(plan.placements).record)
+            self._unevenness = peak / (plan.peak_bytes or 1)
+            return peak
         near = _NEAR_GIVEN_LIMIT if self.options.memory_limit else _NEAR_CLUSTER_MEMORY
         if always_measure or near * self.memory_limit < plan.peak_bytes < self.memory_limit / near:
             return self.measure()
@@ -290,7 +293,8 @@ class Planner:
         """The expert recipes, which ignore pins."""
         descent = self._new_descent(self.unpinned, math.inf) if self.has_pins else self.descent
         descent.memory_limit = self.memory_limit
-        return best_of_each_recipe(descent, self.baseline_plans or list(expert_plans(descent)))
+        experts = self.baseline_plans or list(expert_plans(descent))
+        return best_of_each_recipe(descent, experts, self._unevenness)
 
     def innermost_problem(self, plan: CandidatePlan) -> Problem:
         """The solver's problem for the innermost mesh axis, with the others held as in `plan`."""
