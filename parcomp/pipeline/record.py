@@ -20,6 +20,10 @@ def chunks_a_stage(schedule: str) -> int:
     return _INTERLEAVED_CHUNKS if schedule == INTERLEAVED else 1
 
 
+def most_deferred(schedule: str, stages: int) -> int:
+    return stages - 1 if schedule == ZERO_BUBBLE else 0
+
+
 class Duration(NamedTuple):
     """In nanoseconds, so that a printed module is scheduled exactly as it was priced."""
 

@@ -32,13 +32,27 @@ def position_of(value: Value) -> int:
     return value.index
 
 
+def _is_scalar(op: Op) -> bool:
+    return not op.has_body and all(spec.size <= 1 for spec in op.signature.specs)
+
+
 def sections_of(function: Function) -> list[Section]:
-    """A section without a loop, which may be empty, stands before and after each loop."""
+    """A section without a loop, which may be empty, stands before and after each loop.
+
+    Scalars that follow from the arguments alone, such as Adam's corrections, go into the first.
+    Otherwise every stage's update would wait for the stage that computes them.
+    """
     sections = [Section([])]
+    early: set[object] = {function.block}
     for op in function.ops:
         if isinstance(op, ScanOp) and op.attribute("pipelined"):
             sections += [Section([x for x in op.body.ops if not is_source(x)], op), Section([])]
-        elif not is_source(op):
+        elif is_source(op):
+            early.add(op)
+        elif all(x.owner in early for x in op.inputs) and _is_scalar(op):
+            early.add(op)
+            sections[0].ops.append(op)
+        else:
             sections[-1].ops.append(op)
     return sections
 

@@ -186,6 +186,18 @@ def test_a_baseline_that_is_the_plan_has_its_memory():
     assert plan.baselines["data-parallel"].peak_memory == plan.peak_memory
 
 
+@pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])
+def test_a_searched_pipeline_is_no_slower_than_a_recipe_in_the_same_stages(schedule):
+    plan = planned(schedule=schedule, micro_batches=4).plan
+    assert plan.step_seconds <= min(x.step_seconds for x in plan.baselines.values())
+
+
+def test_no_update_waits_for_another_stage_without_clipping():
+    tasks = planned(schedule="1f1b", micro_batches=4, mode="data-parallel").plan.rows.pipeline.tasks
+    for update in (task for task in tasks.tasks if task.section == len(tasks.sections) - 1):
+        assert all(x.section == 0 or x.stage == update.stage for x, _ in tasks.needs(update))
+
+
 def test_one_stablehlo_program_cannot_hold_stages():
     program = parcomp.parallelize(chain(["a", "b"]), devices=2, stages=2)
     with pytest.raises(parcomp.ParcompError, match="this program has stages"):

@@ -79,7 +79,9 @@ class _Trial(NamedTuple):
 
     @property
     def sort_key(self) -> tuple[int, float]:
-        return max(self.plan.peak_bytes - self.planner.memory_limit, 0), self.plan.seconds
+        return max(self.plan.peak_bytes - self.planner.memory_limit, 0), self.planner.step_seconds(
+            self.plan
+        )
 
     @property
     def fits(self) -> bool:

@@ -17,7 +17,13 @@ from parcomp.ir.op import Op
 from parcomp.passes.simplifying.dce import eliminate_dead_code
 from parcomp.pipeline import cuts
 from parcomp.pipeline.chunks import marked_chunks
-from parcomp.pipeline.record import INTERLEAVED, PIPELINE, PipelineRecord, chunks_a_stage
+from parcomp.pipeline.record import (
+    INTERLEAVED,
+    PIPELINE,
+    PipelineRecord,
+    chunks_a_stage,
+    most_deferred,
+)
 from parcomp.support.units import counted
 
 _HEAVY_LOOP = 0.1
@@ -74,10 +80,11 @@ def cut_into_stages(
     A module that has such marks keeps them.
     """
     function.set("dist.stages", stages)
+    deferred = most_deferred(schedule, stages)
     if marks := marked_chunks(function):
         if PIPELINE not in function.module.attributes:
             _check_hand_made(function, marks, schedule)
-        PipelineRecord(schedule, PipelineRecord.of(function).cuts).store(function)
+        PipelineRecord(schedule, PipelineRecord.of(function).cuts, deferred).store(function)
         return function
     if function.setting(MICRO_BATCHES, 1) > 1:
         message = "this step already runs in micro-batches, so it cannot be cut into stages"
@@ -101,5 +108,5 @@ def cut_into_stages(
         seconds = _seconds_by_op(function, prices)
         starts = cuts.even_starts(function, ops, chunks, seconds.__getitem__)
     cuts.mark(ops, starts)
-    PipelineRecord(schedule, tuple(ops[start].label for start in starts)).store(function)
+    PipelineRecord(schedule, tuple(ops[start].label for start in starts), deferred).store(function)
     return function

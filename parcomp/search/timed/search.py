@@ -16,7 +16,7 @@ from parcomp.api.options import Options
 from parcomp.cost.pipeline_time import PipelineCostModel
 from parcomp.cost.prices import Prices
 from parcomp.cost.step import StepCostModel
-from parcomp.pipeline.record import ZERO_BUBBLE, PipelineRecord
+from parcomp.pipeline.record import PipelineRecord, most_deferred
 from parcomp.search.outcome import Baseline, Outcome, OutOfMemory, out_of_memory
 from parcomp.search.timed import recipes
 from parcomp.search.timed.alternatives import alternatives
@@ -143,9 +143,12 @@ class Planner:
         self.starts = list(starts)
         best = min(starts, key=descent.sort_key)
         within_gap = best.seconds * (1 - self.options.gap) <= self.model.least_seconds()
-        if descent.fits(best) and within_gap:
+        if descent.fits(best) and within_gap and not self.pipeline:
             return best
         best = improve(descent, self._with_pins_start(starts), self.recipe)
+        if self.pipeline:
+            # The descent sees the sum of the stages' times, so a start may yet schedule better.
+            return min([best, *filter(descent.fits, starts)], key=self.step_seconds)
         if self.options.fully_use_devices or not self._may_spare_devices:
             return best
 
@@ -174,6 +177,9 @@ class Planner:
         found = best_on_fewer_devices(descent, plan, search, ratio=_HINT_RATIO)
         is_faster = found.seconds < _NOTABLY_FASTER * plan.seconds
         return (count(found.mesh), found.seconds) if is_faster else None
+
+    def step_seconds(self, plan: CandidatePlan) -> float:
+        return self.pipeline.time(plan.placements).seconds if self.pipeline else plan.seconds
 
     def _with_pins_start(self, starts: list[CandidatePlan]) -> list[CandidatePlan]:
         mesh = self._mesh_of_pins()
@@ -208,7 +214,7 @@ class Planner:
         Weight gradients that wait hold memory, so as many are put off as fit.
         """
         function = self.graph.function
-        deferred = function.stages - 1 if record.schedule == ZERO_BUBBLE else 0
+        deferred = most_deferred(record.schedule, function.stages)
         while True:
             PipelineRecord(record.schedule, record.cuts, deferred, record.durations).store(function)
             peak = self.measure()
@@ -273,7 +279,7 @@ class Planner:
 
     def outcome(self, plan: CandidatePlan) -> Outcome:
         """What there is to say of a plan that has been placed."""
-        seconds = self.pipeline.time(plan.placements).seconds if self.pipeline else plan.seconds
+        seconds = self.step_seconds(plan)
         bound = self.model.least_seconds() / self.graph.function.stages
         optimal = seconds <= bound * (1 + _ROUNDING)
         return Outcome(
