@@ -19,7 +19,7 @@ from parcomp.ir.function import Argument, Function, Result, erase_unused
 from parcomp.ir.parser import parse
 from parcomp.ir.printer import to_text
 from parcomp.ir.verifier import name_ops
-from parcomp.pipeline.record import SCHEDULES
+from parcomp.pipeline.record import SCHEDULES, chunks_a_stage
 from parcomp.sharding.spec import BOOL, FLOATS, numpy_dtype
 
 DEVICES = (*range(1, 17), 2, 2, 3, 4, 4, 4, 6, 6, 8, 8, 12)
@@ -135,10 +135,13 @@ def _cut_into_stages(rng, b, options):
     stages = rng.choice([2, 2, 3])
     options |= {"stages": stages, "schedule": rng.choice(SCHEDULES)}
     options["devices"] *= stages
-    if rng.random() < 0.5:
-        for op in b.block.ops:
-            if op.inputs and rng.random() < 0.7:
-                op.set_attribute("chunk", rng.randrange(2 * stages))
+    ops, chunks = (
+        [op for op in b.block.ops if op.inputs],
+        stages * chunks_a_stage(options["schedule"]),
+    )
+    if len(ops) >= chunks and rng.random() < 0.5:
+        for n, op in enumerate(rng.sample(ops, rng.randint(chunks, len(ops)))):
+            op.set_attribute("chunk", n if n < chunks else rng.randrange(2 * stages))
 
 
 def random_case(seed, searched=SEARCHED):

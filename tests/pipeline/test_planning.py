@@ -198,6 +198,12 @@ def test_no_update_waits_for_another_stage_without_clipping():
         assert all(x.section == 0 or x.stage == update.stage for x, _ in tasks.needs(update))
 
 
+def test_the_steps_of_a_decomposed_op_keep_its_chunk():
+    marked = SMALL.replace("%x, %w :", "%x, %w chunk 0 :").replace("[0, 1] :", "[0, 1] chunk 1 :")
+    plan = parcomp.parallelize(parcomp.parse(marked), devices=2, stages=2, precision="f32").plan
+    assert [(c.kind, c.stage) for c in plan.collectives] == [("send", 0)]
+
+
 def test_one_stablehlo_program_cannot_hold_stages():
     program = parcomp.parallelize(chain(["a", "b"]), devices=2, stages=2)
     with pytest.raises(parcomp.ParcompError, match="this program has stages"):

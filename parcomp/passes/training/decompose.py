@@ -114,6 +114,7 @@ class _Decomposer:
             boundary,
             graph.devices,
             recompute=op.attribute("recompute", False),
+            chunk=op.attribute("chunk"),
         )
         rewriter.define(op, *made[: len(op.results)])
         for slot, advanced in zip(slots, made[len(op.results) :]):

@@ -28,6 +28,7 @@ def expand(
     boundary: tuple[Sequence[Layout], Sequence[Layout | None]] | None,
     devices: int,
     recompute: bool = False,
+    chunk: int | None = None,
 ) -> list[Value | None]:
     """Emits a template. Given the layouts of its inputs and outputs, it places the steps too.
 
@@ -47,6 +48,8 @@ def expand(
             attributes["phase"] = literal_attribute("phase", phase)
         if recompute:
             attributes["recompute"] = literal_attribute("recompute", True)
+        if chunk is not None:
+            attributes["chunk"] = literal_attribute("chunk", chunk)
         if placements:
             attributes["placement"] = literal_attribute("placement", placements[position].factors)
         if "origin" not in signature.attrs:  # A user's op may have an attribute of that name.
