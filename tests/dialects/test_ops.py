@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from parcomp.dialects.nn.base import Composite, Fused, TensorOp
+from parcomp.dialects.nn.dropout import DropoutOp
 from parcomp.engines.interpreter import evaluate, interpret
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.builder import KINDS
@@ -148,3 +149,10 @@ def test_gradient_at_ties_and_zeros(name, attrs, x, expected):
     x = np.array(x, np.float64)
     found = signature_of(KINDS[f"nn.{name}"], (Spec(x.shape, "f64"),), attrs)
     assert gradients(found, [x], np.ones(found.spec.shape))[0].tolist() == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_dropout_hashes_its_key_without_a_warning_of_overflow():
+    x, key = np.ones(64, np.float32), np.array(12345, np.int32)
+    dropped = DropoutOp.evaluate(x, key, rate=0.5, salt=7)
+    assert set(dropped) == {0, 2}

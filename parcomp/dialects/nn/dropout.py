@@ -55,7 +55,8 @@ class DropoutOp(Composite):
     @staticmethod
     def evaluate(x: np.ndarray, key: np.ndarray, *, rate: float, salt: int) -> np.ndarray:
         bits = np.zeros(1, np.uint32)
-        for word in (key, np.array(salt % 2**32), *np.indices(x.shape, sparse=True)):
+        # The hash wraps around on purpose, of which NumPy warns for scalars but not for arrays.
+        for word in np.atleast_1d(key, salt % 2**32, *np.indices(x.shape, sparse=True)):
             bits = bits + (word.astype(np.uint32) + np.uint32(1)) * np.uint32(_GOLDEN)
             for shift, multiplier in _ROUNDS:
                 bits = (bits ^ (bits >> shift)) * np.uint32(multiplier)
