@@ -290,9 +290,17 @@ class Options:
     def _objectives(self) -> tuple[Objective, ...]:
         tuned = {key: getattr(self, key) for key in ("learning_rate", "clip_norm")}
         changes = {key: value for key, value in tuned.items() if value is not None}
-        if self.objectives or not (self.train or self.optimizer or changes):
-            return self.objectives
-        return (Objective(optimizer=dataclasses.replace(self.optimizer or SGD(), **changes)),)
+        objectives = self.objectives
+        if not objectives and (self.train or self.optimizer or changes):
+            objectives = (Objective(optimizer=self.optimizer or SGD()),)
+        if not changes:
+            return objectives
+        return tuple(
+            Objective(o.loss, o.wrt, dataclasses.replace(o.optimizer, **changes))
+            if o.optimizer
+            else o
+            for o in objectives
+        )
 
 
 FIELDS = {option.name: option for option in dataclasses.fields(Options)}

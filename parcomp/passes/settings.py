@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -17,7 +18,7 @@ from parcomp.api.options import (
 )
 from parcomp.cost.cluster import Cluster
 from parcomp.dialects.dist import ReshardOp
-from parcomp.errors import ParcompError, suggest
+from parcomp.errors import ParcompError, ParcompWarning, suggest
 from parcomp.ir.function import DEFAULT_DEVICES, Function
 from parcomp.ir.verifier import check_stages
 from parcomp.pipeline.record import PIPELINE, PipelineRecord
@@ -39,10 +40,10 @@ def module_options(function: Function) -> dict[str, Any]:
 def _over(upper: dict[str, Any], lower: dict[str, Any]) -> Options:
     """`upper` wins, also on whether to train, which several options decide together."""
     lower = dict(lower)
-    if upper.get("train") is False:
+    if upper.get("train") is False or upper.get("objectives"):
         for name in IMPLY_TRAINING:
             lower.pop(name, None)
-    elif any(upper.get(name) is not None for name in (*IMPLY_TRAINING, "objectives")):
+    if any(upper.get(name) is not None for name in (*IMPLY_TRAINING, "objectives")):
         lower.pop("train", None)
     merged = Options(**lower | upper)
     if given(merged).get("train") is False:
@@ -55,6 +56,18 @@ def _over(upper: dict[str, Any], lower: dict[str, Any]) -> Options:
     return merged
 
 
+def _warn_of_unused_training(options: Options, own: dict[str, Any]) -> None:
+    """Objectives bring their own optimizers, or none. `own` is what the module sets."""
+    if not options.objectives:
+        return
+    updates = any(objective.optimizer for objective in options.objectives)
+    for name in ("optimizer",) if updates else IMPLY_TRAINING:
+        if getattr(options, name) not in (None, own.get(name)):
+            fix = "leave it out, or give an Objective its own optimizer"
+            message = f"{name} has no effect beside these objectives; {fix}"
+            warnings.warn(message, ParcompWarning, stacklevel=1)
+
+
 def resolve(function: Function, options: Options) -> Options:
     """`options` over the module's own, with the devices, cost model and cluster settled."""
     inherited = module_options(function)
@@ -65,6 +78,7 @@ def resolve(function: Function, options: Options) -> Options:
         trains = bool(objectives_of(_over(given(options), inherited)))
         inherited = given(_over(plan_file.training(options, trains), inherited))
     merged = _over(given(options), inherited)
+    _warn_of_unused_training(merged, inherited)
     cluster, devices = merged.cluster, merged.devices
     if cluster and devices not in (None, cluster.devices):
         raise ParcompError(

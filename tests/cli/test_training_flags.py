@@ -104,3 +104,29 @@ def test_no_train_contradicts_an_objective_with_an_optimizer():
 def test_the_caller_wins_over_the_module_on_whether_to_train():
     assert "w.m" in body(lowered(with_options(train=False), optimizer="adam"))
     assert "w.m" not in body(lowered(with_options(optimizer="adam"), train=False))
+
+
+@pytest.mark.parametrize("setting", [{"learning_rate": 0.5}, {"clip_norm": 0.25}])
+def test_settings_reach_the_optimizers_of_objectives(setting):
+    def step(optimizer, **options):
+        objective = parcomp.Objective(optimizer=optimizer)
+        return body(lowered(parcomp.parse(SMALL), objectives=objective, **options))
+
+    assert step(parcomp.Adam(), **setting) == step(parcomp.Adam(**setting)) != step(parcomp.Adam())
+
+
+@pytest.mark.filterwarnings("error::parcomp.ParcompWarning")
+def test_the_callers_objectives_win_over_the_modules_optimizer():
+    objective = parcomp.Objective(optimizer=parcomp.SGD(0.25))
+    module = with_options(optimizer="adamw", learning_rate=0.5, clip_norm=2.0)
+    expected = lowered(parcomp.parse(SMALL), objectives=objective)
+    assert body(lowered(module, objectives=objective)) == body(expected)
+
+
+@pytest.mark.parametrize(
+    ("own", "name", "value"),
+    [("sgd", "optimizer", "adam"), (None, "learning_rate", 0.5), (None, "clip_norm", 1)],
+)
+def test_a_setting_that_no_objective_takes_is_named(own, name, value):
+    with pytest.warns(parcomp.ParcompWarning, match=f"{name} has no effect"):
+        lowered(parcomp.parse(SMALL), objectives=parcomp.Objective(optimizer=own), **{name: value})
