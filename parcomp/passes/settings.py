@@ -56,13 +56,13 @@ def _over(upper: dict[str, Any], lower: dict[str, Any]) -> Options:
     return merged
 
 
-def _warn_of_unused_training(options: Options, own: dict[str, Any]) -> None:
-    """Objectives bring their own optimizers, or none. `own` is what the module sets."""
+def _warn_of_unused_training(options: Options) -> None:
+    """Objectives bring their own optimizers, or none."""
     if not options.objectives:
         return
     updates = any(objective.optimizer for objective in options.objectives)
     for name in ("optimizer",) if updates else IMPLY_TRAINING:
-        if getattr(options, name) not in (None, own.get(name)):
+        if getattr(options, name) is not None:
             fix = "leave it out, or give an Objective its own optimizer"
             message = f"{name} has no effect beside these objectives; {fix}"
             warnings.warn(message, ParcompWarning, stacklevel=1)
@@ -78,7 +78,7 @@ def resolve(function: Function, options: Options) -> Options:
         trains = bool(objectives_of(_over(given(options), inherited)))
         inherited = given(_over(plan_file.training(options, trains), inherited))
     merged = _over(given(options), inherited)
-    _warn_of_unused_training(merged, inherited)
+    _warn_of_unused_training(merged)
     cluster, devices = merged.cluster, merged.devices
     if cluster and devices not in (None, cluster.devices):
         raise ParcompError(

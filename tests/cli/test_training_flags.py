@@ -130,3 +130,9 @@ def test_the_callers_objectives_win_over_the_modules_optimizer():
 def test_a_setting_that_no_objective_takes_is_named(own, name, value):
     with pytest.warns(parcomp.ParcompWarning, match=f"{name} has no effect"):
         lowered(parcomp.parse(SMALL), objectives=parcomp.Objective(optimizer=own), **{name: value})
+
+
+def test_an_unused_setting_is_named_even_if_the_module_has_it_too():
+    module, objective = with_options(learning_rate=0.5), parcomp.Objective()
+    with pytest.warns(parcomp.ParcompWarning, match="learning_rate has no effect"):
+        lowered(module, objectives=objective, learning_rate=0.5)
