@@ -64,3 +64,27 @@ def test_the_emitted_script_trains_under_torchrun(tmp_path):
 
     alone = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert alone.returncode == 1 and "the program is for 2 ranks, not 1" in alone.stderr
+
+
+WATCHER = """
+import pathlib, runpy, sys
+
+def gloo_threads():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    return sum("gloo_runloop" in name for name in names)
+
+import torch.distributed as dist
+destroy, counts = dist.destroy_process_group, []
+dist.destroy_process_group = lambda: counts.extend([gloo_threads(), destroy(), gloo_threads()])
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+assert counts[0] > 0 and counts[-1] == 0, counts
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads from /proc")
+@pytest.mark.parametrize("options", [{"random_plan": 0}, {"stages": 2}], ids=str)
+def test_the_emitted_script_leaves_no_thread_to_abort_it_at_exit(tmp_path, options):
+    program = parcomp.parallelize(parcomp.load(MLP), devices=4, optimizer="sgd", **options)
+    (tmp_path / "program.py").write_text(program.emit("torch"))
+    (tmp_path / "watcher.py").write_text(WATCHER)
+    assert "step 1" in torchrun(4, tmp_path / "watcher.py", tmp_path / "program.py")

@@ -126,7 +126,7 @@ def exchange_odd_tensors():
     from parcomp.engines.torch.runtime.messages import Incoming, Outgoing, link_groups
 
     dist, grid = torch.distributed, torch.arange(128 * 128.0).view(128, 128)
-    rank, groups = dist.get_rank(), link_groups(dist.group.WORLD, 2)
+    rank, groups = dist.get_rank(), link_groups(2)
     small = [
         grid[:3, 5] > 200,
         grid[1, 2].double(),

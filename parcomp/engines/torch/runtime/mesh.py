@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -42,7 +43,13 @@ class Group(NamedTuple):
     places: list[int]
     """The coordinate of each of them."""
     rank: int
-    handle: Any
+    reference: weakref.ref[Any]
+
+    @property
+    def handle(self) -> Any:
+        if (handle := self.reference()) is None:
+            raise RuntimeError("the program's process group was destroyed; make the mesh again")
+        return handle
 
 
 class Mesh:
@@ -59,20 +66,31 @@ class Mesh:
                 first = rank - sum(rank // stride % size * stride for size, stride in digits(over))
                 teams.setdefault(first, []).append(rank)
             ranks = next(team for team in teams.values() if self.rank in team)
-            handle = process_group(dist.group.WORLD, tuple(map(tuple, teams.values())))
+            handle = process_group(tuple(map(tuple, teams.values())))
             places = [coordinate(rank, over) for rank in ranks]
-            self.groups[over] = Group(ranks, places, self.rank, handle)
+            self.groups[over] = Group(ranks, places, self.rank, weakref.ref(handle))
 
     def __getitem__(self, over: str) -> Group:
         return self.groups[over]
 
 
 @functools.cache
-def process_group(world: Any, teams: tuple[tuple[int, ...], ...]) -> Any:
+def groups_by_job() -> weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[Any, Any]]:
+    """Only torch may own process groups, so that `destroy_process_group` ends their threads.
+
+    A gloo thread that frees a tensor while Python shuts down aborts the process.
+    """
+    return weakref.WeakKeyDictionary()
+
+
+def process_group(teams: tuple[tuple[int, ...], ...], purpose: str = "") -> Any:
     """This rank's one of `teams`. Programs share them, as each costs connections."""
-    if len(teams) == 1:
-        return world
-    return dist.new_subgroups_by_enumeration([list(team) for team in teams])[0]
+    if len(teams) == 1 and not purpose:
+        return dist.group.WORLD
+    groups = groups_by_job().setdefault(dist.group.WORLD, weakref.WeakValueDictionary())
+    if (teams, purpose) not in groups:
+        groups[teams, purpose] = dist.new_subgroups_by_enumeration(list(map(list, teams)))[0]
+    return groups[teams, purpose]
 
 
 def join_job() -> torch.device:

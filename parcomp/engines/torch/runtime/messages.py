@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,18 +11,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parcomp.engines.torch.runtime.collectives import raw
+from parcomp.engines.torch.runtime.mesh import process_group
 
 
-@functools.cache
-def link_groups(world: Any, stages: int) -> tuple[Any, Any]:
+def link_groups(stages: int) -> tuple[Any, Any]:
     """This rank and its counterparts in the other stages, twice: for each direction a group.
 
     NCCL runs a group's transfers in turn, so one receive would hold up the sends behind it.
     """
     ranks = dist.get_world_size()
-    teams = [list(range(first, ranks, ranks // stages)) for first in range(ranks // stages)]
-    up, down = (dist.new_subgroups_by_enumeration(teams)[0] for _ in range(2))
-    return up, down
+    teams = tuple(tuple(range(first, ranks, ranks // stages)) for first in range(ranks // stages))
+    return process_group(teams, "up"), process_group(teams, "down")
 
 
 def by_size(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

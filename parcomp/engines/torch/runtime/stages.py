@@ -109,7 +109,7 @@ class StageState:
 
     def __init__(self, program: StagedProgram, mesh: Mesh) -> None:
         self.program, self.mesh, self.stage = program, mesh, program.stage_of(mesh.rank)
-        self.up, self.down = link_groups(dist.group.WORLD, program.flow.stages)
+        self.up, self.down = link_groups(program.flow.stages)
         self.bundles: dict[Key, list[Tensor]] = {}
         self.outgoing: dict[tuple[Key, int], Outgoing] = {}
         self.incoming: dict[Key, Incoming] = {}
