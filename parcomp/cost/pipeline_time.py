@@ -9,6 +9,7 @@ import numpy as np
 
 from parcomp.cost.priced_plan import PricedPlan
 from parcomp.cost.step import StepCostModel
+from parcomp.cost.step_time import StepTimer
 from parcomp.pipeline.record import Duration, PipelineRecord
 from parcomp.pipeline.scheduler import makespan, order_of
 from parcomp.pipeline.tasks import Task, Tasks
@@ -29,8 +30,8 @@ class PipelineCostModel:
     def __init__(self, model: StepCostModel) -> None:
         self.model, self.graph = model, model.graph
         self.tasks = Tasks(self.graph.function)
-        self._task_of_node = np.array(self._tasks_of_nodes())
-        self._stage_of_task = np.array([task.stage for task in self.tasks.tasks])
+        overlap, parts = model.prices.cluster.overlap, np.array(self._tasks_of_nodes())
+        self._timer = StepTimer(self.graph, model.group_of, model.runs, overlap, parts)
 
     def _tasks_of_nodes(self) -> list[int]:
         """An argument, or a port of a pipelined loop, counts with the nearest task of its stage."""
@@ -77,25 +78,10 @@ class PipelineCostModel:
         return PipelineTime(makespan(order_of(self.tasks, record)) / NANOSECONDS, record)
 
     def _task_seconds(self, plan: PricedPlan) -> np.ndarray:
-        """Over all trips. A stage hides its weights' traffic as a step without stages does."""
-        model, count = self.model, len(self.tasks.tasks)
-        runs = (model.runs / np.bincount(model.group_of))[model.group_of]
-        per_op = np.array([(price.compute, price.communication) for price in plan.op_prices])
-        compute, blocking = (
-            np.bincount(self._task_of_node, runs * column[model.group_of], count)
-            for column in per_op.T
-        )
-        overlappable = np.zeros(count)
-        for resharding in plan.reshardings:
-            each = resharding.values.runs / len(resharding.values.nodes)
-            traffic = overlappable if resharding.producer.overlappable else blocking
-            for times, hop in zip(model.memory.hop_times(resharding), resharding.hop_prices):
-                np.add.at(compute, self._task_of_node[times], each * hop.compute)
-                np.add.at(traffic, self._task_of_node[times], each * hop.communication)
-        stages = self._stage_of_task
-        cover, to_hide = np.bincount(stages, compute), np.bincount(stages, overlappable)
-        hidden = np.minimum(model.prices.cluster.overlap, cover / np.maximum(to_hide, 1e-30))
-        return compute + blocking + overlappable * (1 - hidden[stages])
+        """Over all trips. A task's collectives hide only behind its own work."""
+        timer = self._timer
+        seconds = timer.stretch_seconds(timer.load(plan))
+        return np.bincount(timer.stretches.parts, seconds, len(self.tasks.tasks))
 
     def _send_seconds(self, plan: PricedPlan) -> dict[Task, float]:
         """For each task, the time of its slowest message to another stage."""

@@ -48,6 +48,10 @@ class Price(NamedTuple):
     """Held for a moment, beside the operands and the result."""
     saved_latency: float = 0.0
     """The seconds that it was spared by travelling in a bucket."""
+    reduction_latency: float = 0.0
+    """The whole latency of its reductions, which those in one bucket pay once."""
+    bucket_share: float = 0.0
+    """How much of a bucket it would fill."""
 
 
 class CollectiveTime(NamedTuple):
@@ -129,14 +133,17 @@ class Prices:
         if source == target:
             return Price()
         itemsize = ITEMSIZE[held_spec(spec, source).dtype]
-        communication = bytes_sent = saved_latency = 0.0
+        communication = bytes_sent = saved_latency = reduction_latency = bucket_share = 0.0
         for collective in reshard_traffic(spec.shape, source, target):
             latency, transfer = self.collective(collective, itemsize)
             paid_latency = latency
-            if bucketed and collective.kind in _REDUCTIONS:
-                bucket_share = collective.elements * itemsize / self.bucket_bytes
-                paid_latency *= min(1, max(bucket_share, _LEAST_BUCKET_SHARE))
-                saved_latency = saved_latency + latency - paid_latency
+            if collective.kind in _REDUCTIONS:
+                share = collective.elements * itemsize / self.bucket_bytes
+                reduction_latency += latency
+                bucket_share = max(bucket_share, share)
+                if bucketed:
+                    paid_latency *= min(1, max(share, _LEAST_BUCKET_SHARE))
+                    saved_latency += latency - paid_latency
             communication += paid_latency + transfer
             bytes_sent += collective.sent * itemsize
         steps = plan_reshard(spec.shape, source, target)
@@ -144,7 +151,8 @@ class Prices:
         passes = [_COPY_PASSES if s.kind in _COPYING_STEPS else _TOKEN_PASSES for s in steps]
         compute = sum(size * n for size, n in zip(sizes, passes)) / self.cluster.memory_bandwidth
         scratch_bytes = max(sizes[:-1], default=0)
-        return Price(compute, communication, bytes_sent, scratch_bytes, saved_latency)
+        in_buckets = saved_latency, reduction_latency, bucket_share
+        return Price(compute, communication, bytes_sent, scratch_bytes, *in_buckets)
 
     def _op(
         self, signature: Signature, placement: Placement, materialized: tuple[bool, ...]

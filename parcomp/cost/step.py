@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from parcomp.cost.node_info import NodeInfo, node_infos
 from parcomp.cost.priced_plan import PricedPlan, price_plan
 from parcomp.cost.prices import Prices
 from parcomp.cost.step_memory import Peak, StepMemory
-from parcomp.cost.step_time import StepTime, step_time
+from parcomp.cost.step_time import StepTime, StepTimer
 from parcomp.cost.value_groups import Use, group_values, uses_by_node
 from parcomp.sharding.rule import Placement
 
@@ -72,8 +73,11 @@ class StepCostModel:
     def estimate(self, placements: Sequence[Placement]) -> Estimate:
         """With stages, the time is the sum of theirs; `PipelineCostModel` schedules them."""
         plan = self.priced(placements)
-        time = step_time(plan, self.runs, self.prices.cluster.overlap)
-        return Estimate(time, self.memory.peak(plan))
+        return Estimate(self.timer.time(plan), self.memory.peak(plan))
+
+    @cached_property
+    def timer(self) -> StepTimer:
+        return StepTimer(self.graph, self.group_of, self.runs, self.prices.cluster.overlap)
 
     def op_seconds(self, node: int, placement: Placement) -> float:
         """The local work of one node in a step, over all the trips of the loops around it."""

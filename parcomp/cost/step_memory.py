@@ -207,11 +207,6 @@ class StepMemory:
             read(parent, copies[copy].first, copies[copy].first)
         return copies
 
-    def hop_times(self, resharding: Resharding) -> list[np.ndarray]:
-        """For each hop, when it runs for each value. One for a result runs at once."""
-        _, *copies = self._copy_lifetimes(resharding)
-        return [np.where(first == self._end, resharding.values.nodes, first) for first, _ in copies]
-
     def _copy_buffers(self, resharding: Resharding, copies: list[Lifetimes]) -> Iterator[_Buffers]:
         spec, hops = held_spec(resharding.producer.spec, resharding.source), resharding.route.hops
         share = self._copy_shares[resharding.values.nodes[0]]

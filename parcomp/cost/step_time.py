@@ -1,12 +1,25 @@
-"""The time of a step: its computation, and the communication that computation does not hide."""
+"""A quick estimate of the time that the scheduled program of a plan will take.
+
+The search asks for hundreds, so nothing is lowered. Instead each collective gets the span of work
+that it could hide behind, and the estimate counts what the best schedule leaves exposed.
+`simulation.py` times the real schedule of the plan that wins.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
-from parcomp.cost.priced_plan import PricedPlan
+from parcomp.analysis.graph import Graph
+from parcomp.cost.priced_plan import PricedPlan, Resharding
+from parcomp.cost.stretches import Stretches
+from parcomp.cost.value_groups import Use, ValueGroup
+
+_AT_ONCE, _EARLY, _LATE = range(3)
+"""When a collective can run: between the op that makes its operand and the one that reads it, as
+early as wanted like a weight's gather, or as late as wanted like a gradient's reduction."""
 
 
 class StepTime(NamedTuple):
@@ -14,35 +27,218 @@ class StepTime(NamedTuple):
     compute: float
     """The seconds of local work."""
     overlappable: float
-    """The seconds of the collectives of weights and gradients, before any is hidden."""
+    """The seconds of the collectives of weights and gradients that run beside products."""
     bytes_sent: int
 
 
-def step_time(plan: PricedPlan, op_runs: np.ndarray, overlap: float) -> StepTime:
-    """`op_runs` says how many times each node group runs, and `overlap` is the cluster's.
+class Load(NamedTuple):
+    """What a plan asks of a device in a step, over all trips of its loops."""
 
-    Communication that is not overlappable is `blocking`. That includes all within an op.
-    """
-    per_op = [(price.compute, price.communication, price.bytes_sent) for price in plan.op_prices]
-    compute, blocking, bytes_sent = (op_runs @ np.array(per_op).reshape(-1, 3)).tolist()
-    overlappable = 0.0
-    # A gradient pays for latency by its share of a full bucket. The last bucket is sent however
-    # empty it is, so the largest saving is paid back.
-    last_bucket_latency = 0.0
-    for resharding in plan.reshardings:
-        runs, hops = resharding.values.runs, resharding.hop_prices
-        compute += runs * sum([hop.compute for hop in hops])
-        bytes_sent += runs * sum([hop.bytes_sent for hop in hops])
-        communication = runs * sum([hop.communication for hop in hops])
-        if resharding.producer.overlappable:
-            overlappable += communication
+    work: np.ndarray
+    """For each node, the seconds of its op and of the local part of the reshards beside it."""
+    collectives: _Collectives
+    bytes_sent: float
+
+
+class _Collectives(NamedTuple):
+    """An entry for each. `start` and `due` are points of `Stretches`."""
+
+    when: np.ndarray
+    stretch: np.ndarray
+    start: np.ndarray
+    due: np.ndarray
+    seconds: np.ndarray
+
+
+class StepTimer:
+    def __init__(
+        self,
+        graph: Graph,
+        group_of: np.ndarray,
+        runs: np.ndarray,
+        overlap: float,
+        parts: np.ndarray | None = None,
+    ) -> None:
+        """`runs` says how often each node group runs, and `parts` is that of `Stretches`."""
+        self.stretches = Stretches(graph, parts)
+        self._group_of, self._overlap = group_of, overlap
+        self._node_runs = (runs / np.bincount(group_of))[group_of]
+        self._spans: dict[Hashable, list[np.ndarray]] = {}
+
+    def can_hide(self, values: ValueGroup, use: Use | None) -> bool:
+        """Whether products run beside the reshard for a use, or for None beside the reduction."""
+        stretches = self.stretches
+        if use is None or use.is_result:
+            node = stretches.made_at[values.nodes[0]]
         else:
-            blocking += communication
-        for hop in hops:
-            last_bucket_latency = max(last_bucket_latency, hop.saved_latency)
-    exposed = overlappable - min(overlap * overlappable, compute)
-    seconds = compute + blocking + last_bucket_latency + exposed
-    return StepTime(seconds, compute, overlappable, round(bytes_sent))
+            node = stretches.read_at[values.use_times[values.uses.index(use)][0]]
+        return bool(stretches.has_products[stretches.of_node[node]])
+
+    def time(self, plan: PricedPlan) -> StepTime:
+        load = self.load(plan)
+        when, stretch, _, _, seconds = load.collectives
+        overlappable = seconds[(when != _AT_ONCE) & self.stretches.has_products[stretch]].sum()
+        total, compute = self.stretch_seconds(load).sum(), load.work.sum()
+        return StepTime(float(total), float(compute), float(overlappable), round(load.bytes_sent))
+
+    def load(self, plan: PricedPlan) -> Load:
+        stretches, nodes = self.stretches, len(self._group_of)
+        per_op = np.array([price[:3] for price in plan.op_prices]).reshape(-1, 3)
+        work, inside, sent = per_op[self._group_of].T * self._node_runs
+
+        spans, prices = [np.zeros((4, 0), int)], [(0.0,) * 7]
+        for resharding in plan.reshardings:
+            spans += self._spans_of(resharding)
+            runs = resharding.values.runs / len(resharding.values.nodes)
+            prices += [(runs, *hop[:3], *hop[4:]) for hop in resharding.hop_prices]
+        when, node, start, due = np.concatenate(spans, axis=1)
+        each = np.repeat(np.array(prices), [span.shape[1] for span in spans], axis=0)
+        runs, compute, communication, bytes_sent, saved_latency, latency, share = each.T
+        work = work + np.bincount(node, runs * compute, nodes)
+        seconds = runs * (communication + saved_latency)
+        hops = _Collectives(when, stretches.of_node[node], start, due, seconds)
+        hops = _in_buckets(hops, stretches.bodies[hops.stretch], runs, latency, share)
+
+        # An op waits for the collectives inside it, such as those for its halos.
+        ops = np.flatnonzero(inside)
+        points = stretches.before_reading[ops]
+        within = np.full(len(ops), _AT_ONCE), stretches.of_node[ops], points, points, inside[ops]
+        joined = [np.concatenate(pair) for pair in zip(hops, within)]
+        collectives = _chosen(_Collectives(*joined), joined[-1] > 0)
+        return Load(work, collectives, sent.sum() + runs @ bytes_sent)
+
+    def _spans_of(self, resharding: Resharding) -> list[np.ndarray]:
+        """For each hop a column for each value: when it can run, beside which node, from which
+        point and up to which. It does not depend on the layouts, so many plans share it."""
+        values, route = resharding.values, resharding.route
+        reduces = bool(resharding.source.partial)
+        parents = tuple([parent for parent, _ in route.hops])
+        key = id(values), reduces, parents, route.served
+        if key not in self._spans:
+            self._spans[key] = self._find_spans(resharding, parents)
+        return self._spans[key]
+
+    def _find_spans(self, resharding: Resharding, parents: tuple[int, ...]) -> list[np.ndarray]:
+        stretches, values = self.stretches, resharding.values
+        never = len(self._group_of)
+        readers = np.full((len(parents) + 1, len(values.nodes)), never)
+        for use, copy, times in zip(values.uses, resharding.route.served, values.use_times):
+            if not use.is_result:
+                readers[copy] = np.minimum(readers[copy], times)
+        for copy in range(len(parents), 0, -1):
+            readers[parents[copy - 1]] = np.minimum(readers[parents[copy - 1]], readers[copy])
+
+        maker, made = stretches.made_at[values.nodes], stretches.after_making[values.nodes]
+        is_background, spans = resharding.producer.overlappable, []
+        for copy, first in enumerate(readers[1:], 1):
+            is_read, first = first < never, np.minimum(first, never - 1)
+            due = np.where(is_read, stretches.before_reading[first], never)
+            if (copy == 1 and resharding.source.partial) or not is_read.all():
+                when = np.full(len(first), _LATE if is_background else _AT_ONCE)
+                spans.append(np.array([when, maker, made, due]))
+                continue
+            reader = stretches.read_at[first]
+            stretch = stretches.of_node[reader]
+            is_ready = is_background | (stretches.of_node[maker] != stretch)
+            when = np.where(is_ready & stretches.has_products[stretch], _EARLY, _AT_ONCE)
+            spans.append(np.array([when, reader, due, due]))
+        return spans
+
+    def stretch_seconds(self, load: Load) -> np.ndarray:
+        """Hiding a collective for a second takes `overlap` seconds of work; the rest is lost."""
+        stretches, count = self.stretches, len(self.stretches)
+        work = load.work[stretches.order]
+        everything = load.collectives
+        traffic = np.bincount(everything.stretch, everything.seconds, count)
+        seconds = np.bincount(stretches.of_node, load.work, count) + traffic
+        if not len(everything.seconds) or not self._overlap:
+            return seconds
+        done = np.append(0, work.cumsum())
+        urgent = _sorted(_chosen(everything, everything.when == _AT_ONCE))
+        # An urgent one hides behind the ops up to its reader, or up to the next that is urgent.
+        until = np.minimum(urgent.due, stretches.ends[urgent.stretch])
+        until[:-1] = np.minimum(until[:-1], urgent.start[1:])
+        slack = np.maximum(done[until] - done[urgent.start], 0)
+        hidden = np.minimum(self._overlap * urgent.seconds, slack)
+        seconds -= np.bincount(urgent.stretch, hidden, count)
+
+        others = _sorted(_chosen(everything, everything.when != _AT_ONCE))
+        if not len(others.seconds):
+            return seconds
+        free = done - np.append(0, np.bincount(urgent.start, hidden, len(done)).cumsum()[:-1])
+        windows = _usual_windows(stretches, np.maximum.accumulate(free), urgent.start)
+        needs = np.minimum(self._overlap * others.seconds, windows[others.stretch])
+        return seconds - _hidden_work(stretches, free, others, needs)
+
+
+def _chosen(collectives: _Collectives, index: np.ndarray) -> _Collectives:
+    return _Collectives(*[column[index] for column in collectives])
+
+
+def _sorted(collectives: _Collectives) -> _Collectives:
+    return _chosen(collectives, np.lexsort((collectives.start, collectives.stretch)))
+
+
+def _in_buckets(
+    hops: _Collectives, body: np.ndarray, runs: np.ndarray, latency: np.ndarray, share: np.ndarray
+) -> _Collectives:
+    """Merges the reductions of gradients. A bucket pays one latency, and starts with its last.
+
+    Those that may share a bucket are of one kind and one group, so their latency tells them.
+    """
+    is_member = (hops.when == _LATE) & (latency > 0)
+    members = np.flatnonzero(is_member)
+    if len(members) < 2:
+        return hops
+    members = members[np.lexsort((hops.start[members], latency[members], body[members]))]
+    kinds = list(zip(body[members].tolist(), latency[members].tolist()))
+    firsts, filled = [], 0.0
+    for position, part in enumerate(share[members].tolist()):
+        if not position or kinds[position] != kinds[position - 1] or filled + part > 1:
+            firsts.append(position)
+            filled = 0.0
+        filled += part
+    lasts = members[np.append(firsts[1:], len(members)).astype(int) - 1]
+    paid = runs * latency
+    transfers = np.add.reduceat((hops.seconds - paid)[members], firsts)
+    seconds = np.where(is_member, 0, hops.seconds)
+    seconds[lasts] = transfers + paid[lasts]
+    return hops._replace(seconds=seconds)
+
+
+def _usual_windows(stretches: Stretches, free: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """An urgent collective queues behind any other, so none hides for longer than the *window*
+    between two. For each stretch, this is the work in the window of its mean moment."""
+    borders = np.union1d(stretches.starts, cuts[cuts < stretches.ends[-1]])
+    sizes = np.diff(free[np.append(borders, stretches.ends[-1])])
+    stretch = np.searchsorted(stretches.starts, borders, side="right") - 1
+    total = np.bincount(stretch, sizes, len(stretches))
+    return np.bincount(stretch, sizes**2, len(stretches)) / np.where(total > 0, total, 1)
+
+
+def _hidden_work(
+    stretches: Stretches, free: np.ndarray, collectives: _Collectives, needs: np.ndarray
+) -> np.ndarray:
+    """For each stretch, the work that runs beside these collectives, of which each `needs` some.
+
+    That is all they need, less what the first gathers find no work before them for, and what the
+    last reductions find none after them for. It is at most the work that there is.
+    """
+    stretch, count = collectives.stretch, len(stretches)
+    first, last = free[stretches.starts], free[stretches.ends]
+    is_late, now = collectives.when == _LATE, free[collectives.start]
+    shortfalls = np.zeros((2, count))
+    for shortfall, own in zip(shortfalls, (~is_late & stretches.is_cold[stretch], is_late)):
+        each, where = needs[own], stretch[own]
+        totals = np.bincount(where, each, count)
+        after = totals.cumsum()[where] - each.cumsum()
+        if own is is_late:
+            lacking = each + after - (last[where] - now[own])
+        else:
+            lacking = totals[where] - after - (now[own] - first[where])
+        np.maximum.at(shortfall, where, lacking)
+    wanted = np.bincount(stretch, needs, count) - shortfalls.sum(0)
+    return np.clip(wanted, 0, np.maximum(last - first, 0))
 
 
 def exposed_fraction(time: StepTime, overlap: float) -> float:

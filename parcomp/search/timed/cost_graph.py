@@ -38,6 +38,8 @@ class _Demand(NamedTuple):
     pin: Layout | None = None
     gathers: int = 1
     """How many times a gather on this edge runs, as a gathered copy serves only one phase."""
+    can_hide: bool = True
+    """Whether products run beside the reshard. None do in the update, or between two loops."""
 
 
 class _Edge(NamedTuple):
@@ -104,7 +106,7 @@ class CostGraph:
 
         The longest path to a use is: producer -> reduced copy -> copy of the phase -> user.
         """
-        producer = self.infos[values.producer]
+        producer, can_hide = self.infos[values.producer], self.model.timer.can_hide
         uses_by_phase: dict[str, list[Use]] = defaultdict(list)
         for use in values.uses:
             uses_by_phase[use.phase].append(use)
@@ -116,24 +118,31 @@ class CostGraph:
         if has_reduced_copy:
             # Only a single use can take the value while it is still partial.
             purpose, gathers = ("reduced", one_use), len(uses_by_phase)
-            holder = self._add_copy(values, holder, purpose, one_use, gathers)
+            demand = _Demand(gathers=gathers, can_hide=can_hide(values, None))
+            holder = self._add_copy(values, holder, purpose, one_use, demand)
             self._holders[values.producer] = holder
         holder_is_shared_copy = has_reduced_copy and len(uses_by_phase) == 1
         for phase, uses in uses_by_phase.items():
             source = holder
             if len(uses) > 1 and not holder_is_shared_copy:
-                source = self._add_copy(values, holder, phase, may_be_partial=False, gathers=1)
+                demand = _Demand(can_hide=can_hide(values, uses[0]))
+                source = self._add_copy(values, holder, phase, may_be_partial=False, demand=demand)
             for use in uses:
                 target, slot = use.user, use.slot
                 if use.is_result and use.user == values.producer:
                     # No other node decides this result's layout, so the edge returns to its start.
                     # It prices a reduction that is still pending, or the way to a pin.
                     target, slot = source, self.infos[source].value_slot
-                demand = _Demand(slot, use.is_result, use.pin)
-                self._edge_runs[_Edge(source, target, demand)] += values.runs
+                demand = _Demand(slot, use.is_result, use.pin, can_hide=can_hide(values, use))
+                self._add_edge(values, _Edge(source, target, demand))
 
     def _add_copy(
-        self, values: ValueGroup, source: int, purpose: Hashable, may_be_partial: bool, gathers: int
+        self,
+        values: ValueGroup,
+        source: int,
+        purpose: Hashable,
+        may_be_partial: bool,
+        demand: _Demand,
     ) -> int:
         """Adds an edge from `source` to the producer's copy for `purpose`, which it returns."""
         key = values.producer, purpose
@@ -141,8 +150,17 @@ class CostGraph:
             self._copies[key] = len(self.infos)
             self.infos.append(copy_info(self.infos[values.producer], may_be_partial))
         copy = self._copies[key]
-        self._edge_runs[_Edge(source, copy, _Demand(gathers=gathers))] += values.runs
+        self._add_edge(values, _Edge(source, copy, demand))
         return copy
+
+    def _add_edge(self, values: ValueGroup, edge: _Edge) -> None:
+        """A loop leaves about one trip's traffic exposed, so repeating a reshard never pays."""
+        producer, runs = self.infos[values.producer], values.runs
+        if producer.overlappable and producer.trips > 1 and edge.demand.can_hide:
+            exposed = edge._replace(demand=edge.demand._replace(can_hide=False))
+            self._edge_runs[exposed] += runs // producer.trips
+            runs -= runs // producer.trips
+        self._edge_runs[edge] += runs
 
     def _edges_between_leaders(self) -> tuple[list[tuple[int, int, int]], list[_EdgeKind]]:
         """The source, the target and the number of the kind of each edge, and those kinds."""
@@ -150,9 +168,8 @@ class CostGraph:
         numbers: dict[_EdgeKind, int] = {}
         for (source, target, demand), runs in self._edge_runs.items():
             info = self.infos[source]
-            kind = _EdgeKind(
-                info.spec, info.value_slot, info.overlappable, info.bucketed, demand, runs
-            )
+            overlappable = info.overlappable and demand.can_hide
+            kind = _EdgeKind(info.spec, info.value_slot, overlappable, info.bucketed, demand, runs)
             number = numbers.setdefault(kind, len(numbers))
             edges.append((self._leader_of[source], self._leader_of[target], number))
         return edges, list(numbers)
