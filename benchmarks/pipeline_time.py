@@ -9,77 +9,35 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from llama_blocks import Model, made
+from torch import Tensor
 
 import parcomp
 from parcomp.engines.torch.ranks import LocalRanks
 from parcomp.engines.torch.writer import loaded
 
-STAGES, HEADS, LEARNING_RATE, WARM_UP_STEPS = 2, 8, 0.1, 3
+STAGES, LEARNING_RATE, WARM_UP_STEPS = 2, 0.1, 3
 OURS, THEIRS = "parcomp", "torch.distributed.pipelining"
 
 Step = Callable[[], Tensor | None]
 """Trains once. It gives the loss on the last stage."""
 
-
-class Model(NamedTuple):
-    """A stack of Llama blocks, trained with SGD on a squared error."""
-
-    batch: int
-    context: int
-    width: int
-    layers: int
-    micro_batches: int
+MODELS = {"batch-heavy": (Model(64, 64, 128, 4), 8), "weight-heavy": (Model(8, 32, 512, 4), 4)}
+"""Each with its count of micro-batches."""
 
 
-MODELS = {"batch-heavy": Model(64, 64, 128, 4, 8), "weight-heavy": Model(8, 32, 512, 4, 4)}
-
-
-class Block(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.norm1, self.norm2 = nn.RMSNorm(width, 1e-5), nn.RMSNorm(width, 1e-5)
-        self.q, self.k, self.v, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
-        self.gate, self.up = (nn.Linear(width, 3 * width, bias=False) for _ in range(2))
-        self.down = nn.Linear(3 * width, width, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = self.norm1(x)
-        qkv = (f(h).unflatten(-1, (HEADS, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
-        mixed = F.scaled_dot_product_attention(*qkv, is_causal=True)
-        x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        h = self.norm2(x)
-        return x + self.down(F.silu(self.gate(h)) * self.up(h))
-
-
-class Stack(nn.Module):
-    def __init__(self, model: Model) -> None:
-        super().__init__()
-        self.blocks = nn.Sequential(*(Block(model.width) for _ in range(model.layers)))
-
-    def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        return F.mse_loss(self.blocks(x), y)
-
-
-def made(model: Model) -> tuple[Stack, Tensor, Tensor]:
-    """The same in every process."""
-    torch.manual_seed(0)
-    return Stack(model), *torch.randn(2, model.batch, model.context, model.width)
-
-
-def emitted(model: Model, cluster: str) -> str:
+def emitted(model: Model, micro_batches: int, cluster: str) -> str:
     stack, x, y = made(model)
     program = parcomp.parallelize(
         parcomp.from_torch(stack, (x, y)),
         cluster=cluster,
         stages=STAGES,
         schedule="1f1b",
-        micro_batches=model.micro_batches,
+        micro_batches=micro_batches,
         optimizer=parcomp.SGD(LEARNING_RATE),
     )
     return program.emit("torch")
@@ -101,13 +59,13 @@ def our_step(model: Model, source: str) -> Step:
     return step
 
 
-def their_step(model: Model) -> Step:
+def their_step(model: Model, micro_batches: int) -> Step:
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
     (stack, x, y), rank, each = made(model), dist.get_rank(), model.layers // STAGES
     blocks = stack.blocks[rank * each : (rank + 1) * each]
     stage = PipelineStage(blocks, rank, STAGES, torch.device("cpu"))
-    schedule = Schedule1F1B(stage, model.micro_batches, F.mse_loss)
+    schedule = Schedule1F1B(stage, micro_batches, F.mse_loss)
     optimizer = torch.optim.SGD(blocks.parameters(), LEARNING_RATE)
 
     def step() -> Tensor | None:
@@ -125,7 +83,8 @@ def their_step(model: Model) -> Step:
 
 def compare_on_rank(name: str, source: str, count: int) -> dict[str, float]:
     """The median seconds of each. Their losses must agree in every step."""
-    steps = {OURS: our_step(MODELS[name], source), THEIRS: their_step(MODELS[name])}
+    model, micro_batches = MODELS[name]
+    steps = {OURS: our_step(model, source), THEIRS: their_step(model, micro_batches)}
     seconds: dict[str, list[float]] = {engine: [] for engine in steps}
     for _ in range(WARM_UP_STEPS + count):
         losses = {}
@@ -149,8 +108,9 @@ def main() -> int:
     print(f"| Model | {OURS} ms | `{THEIRS}` ms | Ratio |\n|---|---|---|---|")
     ratios = []
     with LocalRanks(STAGES, preload=["pipeline_time", THEIRS]) as ranks:
-        for name, model in MODELS.items():
-            by_rank = ranks.call(compare_on_rank, name, emitted(model, args.cluster), args.steps)
+        for name, (model, micro_batches) in MODELS.items():
+            source = emitted(model, micro_batches, args.cluster)
+            by_rank = ranks.call(compare_on_rank, name, source, args.steps)
             ours, theirs = (max(each[engine] for each in by_rank) for engine in (OURS, THEIRS))
             ratios.append(ours / theirs)
             print(

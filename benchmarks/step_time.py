@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-MOST_OVER_BEST = 1.1
+MOST_OVER_BEST = {"xla": 1.1, "torch": 1.0}
 LEAST_OVER_DATA_PARALLEL = 1.5
 DATA_PARALLEL = ("data parallel", "DDP")
 
@@ -43,7 +43,7 @@ def report(engine, model, rows):
     print(f"  parcomp takes {over_best:.2f} of the best peer's time,", end=" ")
     print(f"and is {speed_up:.2f} times as fast as data parallelism", flush=True)
     fast_enough = model != "weight-heavy" or speed_up >= LEAST_OVER_DATA_PARALLEL
-    return over_best <= MOST_OVER_BEST and fast_enough
+    return over_best <= MOST_OVER_BEST[engine] and fast_enough
 
 
 def main():

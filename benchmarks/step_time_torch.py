@@ -1,4 +1,4 @@
-"""The PyTorch half of step_time.py: parcomp with no annotation, beside DDP and FSDP2.
+"""The PyTorch half of step_time.py: parcomp with no annotation, beside DDP, FSDP2 and DTensor.
 
 Bytes are what a rank really writes to its sockets, and memory is its heap. Both need Linux.
 """
@@ -11,62 +11,47 @@ import json
 import statistics
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
+from llama_blocks import Model, made
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import parcomp.torch
 from parcomp.engines.torch.ranks import LocalRanks
 
-HEADS = 8
-
-
-class Model(NamedTuple):
-    """A stack of transformer blocks, trained with SGD on a squared error."""
-
-    batch: int
-    context: int
-    width: int
-    layers: int
-
-
 MODELS = {"batch-heavy": Model(128, 32, 128, 2), "weight-heavy": Model(8, 16, 1024, 2)}
+WARM_UP_STEPS = 3
 
 
-class Block(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.q, self.k, self.v, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-
-    def forward(self, x):
-        h = self.norm1(x)
-        qkv = (f(h).unflatten(-1, (HEADS, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
-        mixed = F.scaled_dot_product_attention(*qkv, is_causal=True)
-        x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.norm2(x))))
-
-
-class Stack(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.blocks = nn.Sequential(*(Block(model.width) for _ in range(model.layers)))
-
-    def forward(self, x, y):
-        return F.mse_loss(self.blocks(x), y)
+def data_parallel(module):
+    return nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True)
 
 
 def fully_sharded(module):
+    """At its fastest: a weight stays gathered from the forward pass to the backward one."""
     from torch.distributed.fsdp import fully_shard
 
     for block in module.blocks:
-        fully_shard(block)
-    return fully_shard(module)
+        fully_shard(block, reshard_after_forward=False)
+    return fully_shard(module, reshard_after_forward=False)
+
+
+def tensor_parallel(module):
+    """Megatron's plan, with one all-reduce in each direction for each half of a block."""
+    from torch.distributed.tensor import Replicate, init_device_mesh, parallel
+
+    # As one DTensor, an input has its gradients summed before they are reduced.
+    shared = {"input_layouts": Replicate(), "desired_input_layouts": Replicate()}
+    columns = "attention.q", "attention.k", "attention.v", "mlp.gate", "mlp.up"
+    plan = {name: parallel.PrepareModuleInput(**shared) for name in ("attention", "mlp")}
+    plan |= {name: parallel.ColwiseParallel() for name in columns}
+    plan |= {name: parallel.RowwiseParallel() for name in ("attention.out", "mlp.down")}
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for block in module.blocks:
+        parallel.parallelize_module(block, mesh, plan)
+    return module
 
 
 def trainer(module, inputs):
@@ -107,19 +92,18 @@ class HeapWatch(TorchDispatchMode):
 
 
 def compare_on_rank(name, steps, cluster):
-    model, ranks = MODELS[name], dist.get_world_size()
-    torch.manual_seed(0)
-    module, batch = Stack(model), tuple(torch.randn(2, *model[:3]))
-    own = [x.chunk(ranks)[dist.get_rank()] for x in batch]
-    ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(module), gradient_as_bucket_view=True)
+    module, *batch = made(MODELS[name])
+    own = [x.chunk(dist.get_world_size())[dist.get_rank()] for x in batch]
+    ours = parcomp.torch.parallelize(module, tuple(batch), cluster=cluster)
     trainers = {
-        "parcomp": trainer(parcomp.torch.parallelize(module, batch, cluster=cluster), batch),
-        "DDP": trainer(ddp, own),
+        "parcomp": trainer(ours, batch),
+        "DDP": trainer(data_parallel(copy.deepcopy(module)), own),
         "FSDP2": trainer(fully_sharded(copy.deepcopy(module)), own),
+        "DTensor TP": trainer(tensor_parallel(copy.deepcopy(module)), batch),
     }
-    del ddp
+    del ours
     seconds, sent, losses = ({plan: [] for plan in trainers} for _ in range(3))
-    for _ in range(steps + 3):
+    for _ in range(WARM_UP_STEPS + steps):
         for plan in trainers:
             dist.barrier()
             start, written = time.perf_counter(), bytes_written()
@@ -137,7 +121,8 @@ def compare_on_rank(name, steps, cluster):
         with HeapWatch() as watch:
             trainers.pop(plan)()
         gc.collect()
-        row = {"model": name, "plan": plan, "seconds": statistics.median(seconds[plan][3:])}
+        median = statistics.median(seconds[plan][WARM_UP_STEPS:])
+        row = {"model": name, "plan": plan, "seconds": median}
         rows.append(row | {"bytes_sent": sent[plan][-1], "memory": watch.peak - watch.now()})
     return rows
 
