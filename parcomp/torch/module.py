@@ -33,9 +33,14 @@ from parcomp.torch.together import on_all, on_first, require_same
 
 def held_by(module: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers, with tied ones under each of their names."""
+    # Every step asks, so it walks the modules only once.
+    parts = list(module.named_modules(remove_duplicate=False))
     return {
-        **dict(module.named_parameters(remove_duplicate=False)),
-        **dict(module.named_buffers(remove_duplicate=False)),
+        f"{prefix}.{name}" if prefix else name: tensor
+        for table in ("_parameters", "_buffers")
+        for prefix, part in parts
+        for name, tensor in getattr(part, table).items()
+        if tensor is not None
     }
 
 
@@ -87,7 +92,7 @@ class ParallelModule(nn.Module):
         # In a list, so that it is no submodule.
         self._template = [on_all(lambda: copy_with(module, lambda _, x: x.detach().to("meta")))]
 
-        self._first = self._variant(module, *example, wholes)
+        self._first = self._variant(module, 0, *example, wholes)
         tied: dict[int, Layout] = {}
         for name, whole in wholes.items():
             if name in self._first.step.planned.layouts:
@@ -134,16 +139,16 @@ class ParallelModule(nn.Module):
             tensor, wanted = held.get(name), (piece_shape(split), split.dtype, self._device)
             if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != wanted:
                 raise ParcompError(f"{name} has changed its type; do that before parallelize()")
-        variant = self._variant(self, args, kwargs, held)
+        variant = self._variant(self, self._calls.index(call), args, kwargs, held)
         inputs = variant.imported.flatten_inputs(args, kwargs)
         held |= self._counters | variant.constants
         names = list(variant.step.planned.layouts)[len(inputs) :]
         return variant.imported.unflatten_outputs(variant.step(inputs + [held[n] for n in names]))
 
     def _variant(
-        self, module: nn.Module, args: Any, kwargs: Any, held: Mapping[str, Tensor]
+        self, module: nn.Module, call: int, args: Any, kwargs: Any, held: Mapping[str, Tensor]
     ) -> _Variant:
-        call = self._calls.index(Call.of(args, kwargs))
+        """`call` is the number of the accepted call that the arguments are like."""
         modes = tuple(part.training for part in module.modules())
         leaves = torch.utils._pytree.tree_leaves((args, sorted(kwargs.items())))
         flags = tuple(getattr(x, "requires_grad", False) for x in (*leaves, *held.values()))

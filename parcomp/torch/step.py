@@ -87,6 +87,8 @@ class RankProgram:
 
 def _without_padding(piece: Tensor, split: Split, rank: int) -> Tensor:
     """Padding may hold anything, and an optimizer must see zeros there."""
+    if not any(split.axes):
+        return piece
     _, here = piece_boxes(split, rank)
     if tuple(span.stop for span in here) == piece_shape(split):
         return piece

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from parcomp.engines.torch.statements import SLOT, WAIT, Statement, Variable, needed_for
+from parcomp.engines.torch.statements import SLOT, WAIT, Listing, Statement, Variable, needed_for
 
 _FEWEST_FREED_BYTES = 1024
 _WIDTH = 96
@@ -31,12 +31,17 @@ def in_order(
 class _Memory:
     """Which variables share a buffer, and which buffers nothing will read again."""
 
-    def __init__(self, order: Sequence[Statement], outputs: Sequence[Variable]) -> None:
+    def __init__(
+        self,
+        order: Sequence[Statement],
+        outputs: Sequence[Variable],
+        writable: Collection[Variable],
+    ) -> None:
         self.last = {x: i for i, step in enumerate(order) for x in (*step.operands, *step.results)}
         self.last.update(dict.fromkeys(outputs, len(order)))
         self._buffer: dict[Variable, Variable] = {}
-        self._busy_until: Counter[Variable] = Counter()
-        self._writable: set[Variable] = set()
+        self._busy_until: Counter[Variable] = Counter({x: self.last.get(x, 0) for x in writable})
+        self._writable = set(writable)
         self._in_flight: dict[Variable, list[tuple[Statement, int]]] = defaultdict(list)
         """The collectives that read a buffer, each with the time of its wait."""
         for i, step in enumerate(order):
@@ -59,6 +64,10 @@ class _Memory:
     def _buffer_of(self, variable: Variable) -> Variable:
         return self._buffer.get(variable, variable)
 
+    def unshared(self, outputs: Sequence[Variable]) -> list[bool]:
+        holders = Counter(map(self._buffer_of, outputs))
+        return [x in self._writable and holders[self._buffer_of(x)] == 1 for x in outputs]
+
     def may_overwrite(self, step: Statement, slot: int, now: int) -> bool:
         x = step.operands[slot]
         buffer = self._buffer_of(x)
@@ -71,6 +80,12 @@ class _Memory:
         )
 
 
+def unshared_outputs(listing: Listing) -> list[bool]:
+    """For each output, whether its buffer is new and its own, so that a reader may overwrite it."""
+    order = in_order(listing.statements, listing.inputs, listing.outputs)
+    return _Memory(order, listing.outputs, ()).unshared(listing.outputs)
+
+
 def _size(variable: Variable) -> int:
     return variable.spec.nbytes if variable.spec else _FEWEST_FREED_BYTES
 
@@ -80,9 +95,13 @@ def lines(
     outputs: Sequence[Variable],
     names: Mapping[Variable, str],
     borrowed: Sequence[Variable],
+    writable: Collection[Variable] = (),
 ) -> Iterator[str]:
-    """The code of statements that are `in_order`. The caller holds on to what is `borrowed`."""
-    memory, kept, phase = _Memory(order, outputs), set(borrowed), ""
+    """The code of statements that are `in_order`. The caller holds on to what is `borrowed`.
+
+    Of the inputs, only those that are `writable` may be overwritten.
+    """
+    memory, kept, phase = _Memory(order, outputs, writable), set(borrowed), ""
     several = len({step.phase for step in order if step.operands}) > 1
     for now, step in enumerate(order):
         if several and step.operands and step.kind != WAIT and step.phase != phase:
@@ -113,6 +132,6 @@ def _holds_memory(variable: Variable) -> bool:
 def _assignment(targets: str, text: str, note: str) -> str:
     if len(line := f"{targets} = {text}{note}") <= _WIDTH:
         return line
-    if called := re.fullmatch(r"([\w.]+)\((.*)\)", text):
+    if called := re.fullmatch(r"([\w.]+)\(((?:[^()]|\([^()]*\))*)\)", text):
         return f"{targets} = {called[1]}(\n    {called[2]}\n){note}"
     return f"{targets} = (\n    {text}\n){note}"

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
 
-from parcomp.engines.torch import bundle
+from parcomp.engines.torch import bundle, schedule
 from parcomp.engines.torch.signature import layout_tables, script_tables
 from parcomp.engines.torch.spelling import carrier, listed, python, torch_dtype
-from parcomp.engines.torch.statements import Listing, Variable
+from parcomp.engines.torch.statements import Listing, Variable, starts_sum
+from parcomp.engines.torch.table import Code
 from parcomp.engines.torch.writer import Writer, check_lowered, runtime_names
 from parcomp.passes.lowering.pipeline import Pipeline
-from parcomp.pipeline.instructions import Access, Send
+from parcomp.pipeline.instructions import Access, Run, Send
 
 _DOCSTRING = '''"""One rank's share of parcomp's plan for {ranks} devices in {stages} stages.
 
@@ -48,6 +50,9 @@ def donating_step(mesh, pieces):
 _MAIN = "staged_main(PIPELINE, DEVICES, GROUPS, UPDATES, ZEROS)"
 _ALWAYS_USED = frozenset({"Mesh", "Split", "StagedProgram", "join_job", "shard"})
 
+Slot = tuple[int, int]
+"""A bundle, and a position in it."""
+
 
 class _TaskWriter(Writer):
     """Between tasks, wide unsigned integers stay in the signed types that tasks compute with."""
@@ -55,20 +60,37 @@ class _TaskWriter(Writer):
     def __init__(self, pipeline: Pipeline, number: int, loops: list[Listing]) -> None:
         super().__init__(pipeline.modules[number], loops)
         self._specs = pipeline.bundles.specs
-        flow, (trip, *inputs), outputs = (
-            pipeline.flow.tasks[number],
-            self.body.inputs,
-            self.body.outputs,
-        )
+        self._flow, self._name = pipeline.flow.tasks[number], pipeline.tasks.tasks[number].name
+        self._give_sums_memory({a.bundle for t in pipeline.flow.tasks for a in t.reads if a.lag})
+
+    def _slots(self, accesses: Sequence[Access]) -> list[Slot]:
+        return [(n, i) for n, _, _ in accesses for i in range(len(self._specs[n]))]
+
+    def _give_sums_memory(self, carried: Container[int]) -> None:
+        """Each trip can then add to a running sum in place."""
+        for (number, _), x in zip(self._slots(self._flow.writes), self.body.outputs):
+            if number in carried and starts_sum(x) and x.maker and x.maker.code.shared:
+                x.maker.code = Code(f"{x.maker.code.text}.clone()")
+
+    def shared_slots(self) -> set[Slot]:
+        """What it writes that is not a new buffer of its own."""
+        slots = zip(self._slots(self._flow.writes), schedule.unshared_outputs(self.body))
+        return {slot for slot, is_unshared in slots if not is_unshared}
+
+    def define_task(self, borrowed: Container[int], shared: Container[Slot]) -> None:
+        """It may overwrite what is neither `shared` nor in a `borrowed` bundle."""
+        flow, (trip, *inputs), outputs = self._flow, self.body.inputs, self.body.outputs
+        slots = zip(self._slots(flow.reads), inputs)
+        writable = [x for slot, x in slots if slot[0] not in borrowed and slot not in shared]
         code = [f'"""On stage {flow.stage}."""']
         # Popping leaves the variables as the only holders, so that each `del` frees.
         code += self._bundles(flow.reads, inputs, "] = saved.pop(0)")
         if trip in outputs or any(trip in each.operands for each in self.body.statements):
             made = "torch.full((), trip, dtype=torch.int32, device=mesh.device)"
             code.append(f"{self._names[trip]} = {made}")
-        code += self._lines(self.body, [trip], inputs, outputs)
+        code += self._lines(self.body, [trip], inputs, outputs, writable)
         code.append(_block("return [", self._bundles(flow.writes, outputs, "],"), "]"))
-        self._add_function(pipeline.tasks.tasks[number].name, ["trip", "saved"], code)
+        self._add_function(self._name, ["trip", "saved"], code)
 
     def _bundles(
         self, accesses: Sequence[Access], variables: Sequence[Variable], closing: str
@@ -76,6 +98,20 @@ class _TaskWriter(Writer):
         names = (self._names[x] for x in variables)
         bundles = ((n, itertools.islice(names, len(self._specs[n]))) for n, _, _ in accesses)
         return [listed("[", own, f"{closing}  # Bundle {n}.", depth=2) for n, own in bundles]
+
+
+def _borrowed_bundles(pipeline: Pipeline) -> list[set[int]]:
+    """For each task, those that it reads and that the caller or another instruction has too."""
+    arguments = {number for _, number, _ in pipeline.flow.arguments}
+    borrowed = [set(arguments) for _ in pipeline.flow.tasks]
+    for instructions in pipeline.instructions:
+        runs = [x for x in instructions if isinstance(x, Run)]
+        holders = Counter(key for run in runs for key in run.reads)
+        holders.update(x.key for x in instructions if isinstance(x, Send))
+        for run in runs:
+            held = (key for key in run.reads if holders[key] > 1 or key not in run.spent)
+            borrowed[run.task].update(number for number, _ in held)
+    return borrowed
 
 
 def _block(opening: str, rows: Iterable[str], closing: str) -> str:
@@ -124,6 +160,9 @@ def staged_source(pipeline: Pipeline, script: bool) -> str:
     check_lowered(function)
     loops: list[Listing] = []
     writers = [_TaskWriter(pipeline, number, loops) for number in range(len(pipeline.modules))]
+    shared = {slot for writer in writers for slot in writer.shared_slots()}
+    for writer, borrowed in zip(writers, _borrowed_bundles(pipeline)):
+        writer.define_task(borrowed, shared)
     code = "\n\n\n".join([*(text for writer in writers for text in writer.functions), _STEPS])
     used = runtime_names(code) | _ALWAYS_USED
     imports, helpers = bundle.bundled(used | {"staged_main"} if script else used, staged=True)

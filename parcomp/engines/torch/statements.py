@@ -29,7 +29,7 @@ class Variable:
     spec: Spec | None
     """None if it is no tensor."""
     maker: Statement | None = None
-    literal: str | None = None
+    number: Any = None
     """The number that all its elements are."""
 
 
@@ -40,6 +40,11 @@ class Statement:
     results: tuple[Variable, ...]
     kind: str
     phase: str
+    op: Signature | None = None
+    number: Any = None
+    """The operand that its code has as a literal."""
+    loop: Listing | None = None
+    """The body that it runs."""
 
 
 class Listing:
@@ -50,6 +55,8 @@ class Listing:
         self.statements: list[Statement] = []
         self.inputs = [Variable(name, spec_of(x)) for name, x in zip(input_names, body.inputs)]
         self.carries = 0
+        self.fresh_carries: list[int] = []
+        """The carries that start as buffers of their own."""
         self._loops = loops
         self._variables: dict[Value, Variable] = dict(zip(body.inputs, self.inputs))
         for op in body.ops:
@@ -87,13 +94,19 @@ class Listing:
                 inner.outputs[k] = Variable(carry.hint, carry.spec)
                 inner.add("copy", Code("$0.clone()"), [carry], inner.outputs[k])
         self._loops.append(inner)
-        slots = loop.roles([f"${slot}" for slot in range(len(operands))])
+        texts = [f"${slot}" for slot in range(len(operands))]
+        for k, first in enumerate(operands[: loop.carries]):
+            if starts_sum(first):
+                inner.fresh_carries.append(k)
+                texts[k] += ".clone()"
+        slots = loop.roles(texts)
         lists = [f"[{', '.join(group)}]" for group in slots]
         trips = f"range({loop.trips})" + ("[::-1]" if loop.reverse else "")
         text = call("scan", "mesh", loop_name(len(self._loops) - 1), trips, *lists)
         results = [Variable(loop.label or "loop", spec) for spec in loop.signature.specs]
         code = Code(text if len(results) > 1 else f"{text}[0]", shared=True)
-        return self.add(loop.name, code, operands, *results).results
+        self.add(loop.name, code, operands, *results).loop = inner
+        return results
 
     def variables(self, values: Sequence[Value]) -> list[Variable]:
         return [self._variables[value] for value in values]
@@ -117,15 +130,16 @@ class Listing:
         if code := without_work(op):
             self.add("nn.constant", code, (), result)
             return result
-        texts, tensors = _with_literal(op, operands)
+        texts, tensors, literal = _with_literal(op, operands)
         spelled = TABLE[name](op, *texts, **op.attrs)
         code = Code(spelled) if isinstance(spelled, str) else spelled
         if name == "dist.slice" and operands[0].maker:
             # A view would keep the whole buffer alive.
             code = Code(f"{code.text}.clone()")
-        self.add(name, code, tensors, result, *more)
+        statement = self.add(name, code, tensors, result, *more)
+        statement.op, statement.number = op, literal
         if (number := splat(op)) is not None:
-            result.literal = python(number) if number == number else None
+            result.number = number if number == number else None
         return (result, *more) if more else result
 
     def _decomposed(self, op: Signature, operands: Any) -> Any:
@@ -145,16 +159,23 @@ def _base(variable: Variable) -> Variable:
     return variable
 
 
-def _with_literal(op: Signature, operands: Sequence[Variable]) -> tuple[list[str], list[Variable]]:
-    """The operands' texts, of which one may be a number, and the operands that stay tensors."""
+def starts_sum(x: Variable) -> bool:
+    """Whether it is a tensor of zeros, which needs memory once something is to be added to it."""
+    return x.number == 0 and bool(x.spec and x.spec.ndim)
+
+
+def _with_literal(
+    op: Signature, operands: Sequence[Variable]
+) -> tuple[list[str], list[Variable], Any]:
+    """The operands' texts, the operands that stay tensors, and the one that is a number if any."""
     texts = [f"${slot}" for slot in range(len(operands))]
     for slot in reversed(range(len(operands))):
-        if (literal := operands[slot].literal) is not None and takes_literal(op, slot):
+        if (number := operands[slot].number) is not None and takes_literal(op, slot):
             others = [spec.shape for i, spec in enumerate(op.operands) if i != slot]
             if not op.operands[slot].ndim or np.broadcast_shapes(*others) == op.spec.shape:
                 tensors = [*operands[:slot], *operands[slot + 1 :]]
-                return [*texts[:slot], literal, *texts[slot:-1]], tensors
-    return texts, list(operands)
+                return [*texts[:slot], python(number), *texts[slot:-1]], tensors, number
+    return texts, list(operands), None
 
 
 def needed_for(outputs: Sequence[Variable], given: Sequence[Variable] = ()) -> set[Statement]:

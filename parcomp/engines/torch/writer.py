@@ -12,6 +12,7 @@ from hashlib import blake2b
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.engines.torch import bundle, schedule
+from parcomp.engines.torch.fusion import fuse
 from parcomp.engines.torch.signature import layout_tables, script_tables
 from parcomp.engines.torch.spelling import WIDE_UNSIGNED, Names, listed, torch_dtype
 from parcomp.engines.torch.statements import WAIT, Listing, Variable, loop_name
@@ -78,6 +79,7 @@ class Writer:
         loops = [] if loops is None else loops
         earlier = len(loops)
         self.body = Listing(function, [argument.name for argument in function.arguments], loops)
+        fuse(self.body)
         reserved = (*bundle.definitions(), *_RESERVED, *map(loop_name, range(len(loops))))
         fresh = Names(reserved).fresh
         self._names: dict[Variable, str] = {}
@@ -99,19 +101,22 @@ class Writer:
         borrowed: Sequence[Variable],
         owned: Sequence[Variable],
         outputs: Sequence[Variable],
+        writable: Sequence[Variable] = (),
     ) -> list[str]:
         """The code that computes `outputs`. It frees what it `owned` at its last use."""
         order = schedule.in_order(listing.statements, [*borrowed, *owned], outputs)
         self.groups.update({s.code.over: None for s in order if s.code.over is not None})
-        return list(schedule.lines(order, outputs, self._names, borrowed))
+        return list(schedule.lines(order, outputs, self._names, borrowed, writable))
 
     def _define_loop(self, name: str, listing: Listing) -> None:
         names = self._names
         carried, others = listing.inputs[: listing.carries], listing.inputs[listing.carries :]
+        unshared = schedule.unshared_outputs(listing)
+        writable = [carried[k] for k in listing.fresh_carries if unshared[k]]
         code = [
             listed("[", (names[x] for x in carried), "] = carried"),
             "carried.clear()",
-            *self._lines(listing, others, carried, listing.outputs),
+            *self._lines(listing, others, carried, listing.outputs, writable),
             listed("return [", (names[x] for x in listing.outputs), "]"),
         ]
         parameters = ["mesh", "trip", "carried", *(names[x] for x in others)]

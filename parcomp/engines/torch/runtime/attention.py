@@ -157,8 +157,8 @@ def attention_backward(
     aten, (seed, *qkv, result) = torch.ops.aten, kernel_operands(q, v, g, q, k, v, y)
     mask, is_causal = kernel_mask(q, k, bias, scale, causal)
     kernel = attention_kernel(qkv, mask, is_causal) if is_tame(q, k, bias) else "none"
-    log_sum = log_sum.masked_fill(log_sum == -math.inf, 0)
-    rows = log_sum.reshape(seed.shape[:-1]).contiguous()
+    log_sum = log_sum.nan_to_num(math.nan, math.inf, 0)  # For a query that sees no key.
+    rows = log_sum.reshape(seed.shape[:-1])
     if kernel == "cpu":
         grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             seed, *qkv, result, rows, 0.0, is_causal, attn_mask=mask, scale=scale
@@ -168,11 +168,12 @@ def attention_backward(
         state = q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64)
         lengths = None, None, q.shape[-2], k.shape[-2]
         grads = aten._scaled_dot_product_flash_attention_backward(
-            seed, *qkv, result, rows, *lengths, 0.0, is_causal, *state, scale=scale
+            seed, *qkv, result, rows.contiguous(), *lengths, 0.0, is_causal, *state, scale=scale
         )
     elif kernel == "efficient":
         unused, wanted = torch.empty((), dtype=torch.int64), (True, True, True, False)
-        rows = F.pad(rows, (0, -rows.shape[-1] % 32), value=math.inf)  # Whole blocks of queries.
+        # Whole blocks of queries.
+        rows = F.pad(rows, (0, -rows.shape[-1] % 32), value=math.inf).contiguous()
         # It reads the result in the order in which its forward kernel writes.
         result = result.transpose(1, 2).contiguous().transpose(1, 2)
         operands = seed, *qkv, aligned_bias(mask), result, rows, unused, unused

@@ -14,6 +14,8 @@ from torch import Tensor
 from parcomp.engines.torch.runtime.kernels import reduced
 from parcomp.engines.torch.runtime.mesh import Group, box, coordinate, held, piece_length
 
+DIRECT_BYTES = 1 << 16
+
 
 class Pending(NamedTuple):
     """A collective under way."""
@@ -55,7 +57,18 @@ def reduce_op(reduce: str) -> Any:
     return getattr(dist.ReduceOp, "PRODUCT" if reduce == "prod" else reduce.upper())
 
 
+def goes_directly(group: Group, x: Tensor) -> bool:
+    """Gloo's rings take a round for each rank. Sending a small tensor to every rank takes one."""
+    return x.device.type == "cpu" and x.nbytes * len(group.ranks) <= DIRECT_BYTES
+
+
+def for_each_rank(group: Group, x: Tensor) -> Tensor:
+    return x.expand(len(group.ranks), *x.shape).contiguous()
+
+
 def all_reduce(group: Group, x: Tensor, reduce: str = "sum", overwrite: bool = False) -> Pending:
+    if goes_directly(group, x):
+        return swapped(group, for_each_rank(group, x), lambda parts: reduced(parts, reduce, (0,)))
     buffer, restore = reducible(x, reduce)
     if not buffer.is_contiguous() or (buffer is x and not overwrite):
         buffer = buffer.clone(memory_format=torch.contiguous_format)
@@ -77,6 +90,8 @@ def joined(group: Group, parts: Tensor, dim: int) -> Tensor:
 
 
 def all_gather(group: Group, x: Tensor, dim: int) -> Pending:
+    if goes_directly(group, x):
+        return swapped(group, for_each_rank(group, x), lambda parts: joined(group, parts, dim))
     parts = x.new_empty(len(group.ranks), *x.shape)
     work = dist.all_gather_single(raw(parts), raw(x), group.handle, async_op=True)
     return Pending(work, lambda: joined(group, parts, dim))

@@ -32,17 +32,17 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
-def tensordot_in_f32(x: Tensor, y: Tensor, contract: Sequence[tuple[int, int]]) -> Tensor:
-    """A product of 16-bit floats that is not rounded to them. Only GPUs have a kernel for it."""
-    left, right = [i for i, _ in contract], [j for _, j in contract]
-    rows = [d for d in range(x.ndim) if d not in left]
-    columns = [d for d in range(y.ndim) if d not in right]
-    outer = [x.shape[d] for d in rows], [y.shape[d] for d in columns]
-    inner = math.prod(x.shape[d] for d in left)
-    x = x.permute(rows + left).reshape(math.prod(outer[0]), inner)
-    y = y.permute(right + columns).reshape(inner, math.prod(outer[1]))
-    product = torch.mm(x, y, out_dtype=torch.float32) if x.is_cuda else x.float() @ y.float()
-    return product.view(outer[0] + outer[1])
+def product_in_f32(x: Tensor, y: Tensor) -> Tensor:
+    """Of 16-bit matrices, and not rounded to 16 bits. Only GPUs have a kernel for it."""
+    return torch.mm(x, y, out_dtype=torch.float32) if x.is_cuda else x.float() @ y.float()
+
+
+def add_product(total: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """Adds the product of two matrices to `total` as the kernel writes, so it is never stored."""
+    if not total.is_contiguous():
+        return total.add_((x @ y).view(total.shape))
+    total.view(x.shape[0], y.shape[1]).addmm_(x, y)
+    return total
 
 
 def reduced(x: Tensor, reduce: str, dims: tuple[int, ...]) -> Tensor:

@@ -24,6 +24,9 @@ def layer_norm_gradient(g: Tensor, x: Tensor, dims: int, epsilon: float) -> Tens
 def rms_norm_gradient(g: Tensor, x: Tensor, dims: int, epsilon: float) -> Tensor:
     dtype, g, x = x.dtype, widened(g), widened(x)
     last, count = tuple(range(-dims, 0)), math.prod(x.shape[-dims:])
-    squared = torch.linalg.vector_norm(x, dim=last, keepdim=True).square() / count + epsilon
-    along_x = (g * x).mean(last, keepdim=True) / squared
-    return g.addcmul(x, along_x, value=-1).mul_(squared.rsqrt()).to(dtype)
+    length = torch.linalg.vector_norm(x, dim=last, keepdim=True)
+    squared = length.square_().div_(count).add_(epsilon)
+    buffer = g * x
+    along_x = buffer.sum(last, keepdim=True).div_(squared)
+    torch.addcmul(g, x, along_x, value=-1 / count, out=buffer)
+    return buffer.mul_(squared.rsqrt_()).to(dtype)

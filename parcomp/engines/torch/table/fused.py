@@ -6,7 +6,7 @@ from typing import Any
 
 from parcomp.dialects.nn.normalization import Norm, NormGradient
 from parcomp.engines.torch.spelling import call, python
-from parcomp.engines.torch.table.base import TABLE, entry, kind_of
+from parcomp.engines.torch.table.base import TABLE, Code, entry, kind_of
 from parcomp.ir.op import Signature
 from parcomp.sharding.spec import Dims
 
@@ -22,9 +22,17 @@ def has_kernel(op: Signature) -> bool:
     return op.kind.name in TABLE
 
 
+def gradient_kernel(activation: str, g: str, x: str, **options: Any) -> Code:
+    """The gradient of an activation. It may be written over `g`."""
+    kernel = f"torch.ops.aten.{activation}_backward"
+    return Code(
+        call(kernel, g, x, **options), {g: call(kernel, g, x, f"grad_input={g}", **options)}
+    )
+
+
 @entry("tanh_gradient", "sigmoid_gradient")
-def _activation_gradient(op: Signature, g: str, y: str) -> str:
-    return call(f"torch.ops.aten.{kind_of(op).removesuffix('_gradient')}_backward", g, y)
+def _activation_gradient(op: Signature, g: str, y: str) -> Code:
+    return gradient_kernel(kind_of(op).removesuffix("_gradient"), g, y)
 
 
 @entry("relu_gradient")
@@ -33,8 +41,8 @@ def _relu_gradient(op: Signature, g: str, y: str) -> str:
 
 
 @entry("gelu_gradient")
-def _gelu_gradient(op: Signature, g: str, x: str, *, approximate: bool) -> str:
-    return call("torch.ops.aten.gelu_backward", g, x, approximate="tanh" if approximate else None)
+def _gelu_gradient(op: Signature, g: str, x: str, *, approximate: bool) -> Code:
+    return gradient_kernel("gelu", g, x, approximate="tanh" if approximate else None)
 
 
 @entry("softmax", "log_softmax")

@@ -20,7 +20,7 @@ from parcomp.engines.torch.table.base import (
     ordered,
 )
 from parcomp.ir.op import Signature
-from parcomp.sharding.spec import FLOATS, INTEGERS, Dims, DType, Pairs
+from parcomp.sharding.spec import FLOATS, INTEGERS, Dims, DType, Pairs, Spec
 
 
 def _product(op: Signature, x: str, y: str, spell: Callable[[str, str], str]) -> str:
@@ -43,17 +43,41 @@ def _matmul(op: Signature, x: str, y: str, *, transpose_a: bool, transpose_b: bo
     return _product(op, x, y, lambda x, y: f"{x}{left} @ {y}{right}")
 
 
+def _matrix(x: str, spec: Spec, rows: list[int], columns: list[int]) -> str:
+    """`x` with some dims joined as rows and the others as columns."""
+    dims = list(range(spec.ndim))
+    if rows + columns != dims and columns + rows == dims:
+        return f"{_matrix(x, spec, columns, rows)}.mT"
+    if rows + columns != dims:
+        x = f"{x}.permute({python(rows + columns)})"
+    sizes = (math.prod(spec.shape[d] for d in side) for side in (rows, columns))
+    return x if len(rows) == len(columns) == 1 else call(f"{x}.reshape", *map(str, sizes))
+
+
+def as_matrices(op: Signature, x: str, y: str, contract: Pairs) -> tuple[str, str]:
+    """The operands of a contraction without batch dims, as those of one matrix product."""
+    left, right = op.operands
+    inner_x, inner_y = [i for i, _ in contract], [j for _, j in contract]
+    rows = [d for d in range(left.ndim) if d not in inner_x]
+    columns = [d for d in range(right.ndim) if d not in inner_y]
+    return _matrix(x, left, rows, inner_x), _matrix(y, right, inner_y, columns)
+
+
+def _plain_dot(op: Signature, x: str, y: str, contract: Pairs) -> str:
+    x, y = as_matrices(op, x, y, contract)
+    if op.operands[0].dtype in ("f16", "bf16") and op.spec.dtype == "f32":
+        text = call("product_in_f32", x, y)
+    else:
+        text = _product(op, x, y, lambda x, y: f"{x} @ {y}")
+    is_matrix = all(spec.ndim == len(contract) + 1 for spec in op.operands)
+    return text if is_matrix else f"({text}).view({python(op.spec.shape)})"
+
+
 @entry("dot")
 def _dot(op: Signature, x: str, y: str, *, batch: Pairs, contract: Pairs, dtype: DType) -> str:
-    left, right = (spec.ndim for spec in op.operands)
-    if not batch and op.operands[0].dtype in ("f16", "bf16") and dtype == "f32":
-        return call("tensordot_in_f32", x, y, contract=contract)
-    if not batch and len(contract) == 1 and left == right == 2:
-        ((i, j),) = contract
-        return _matmul(op, x, y, transpose_a=i == 0, transpose_b=j == 1)  # type: ignore[return-value]
     if not batch:
-        dims = [i for i, _ in contract], [j for _, j in contract]
-        return _product(op, x, y, lambda x, y: call("torch.tensordot", x, y, dims=dims))
+        return _plain_dot(op, x, y, contract)
+    left, right = (spec.ndim for spec in op.operands)
     xs, ys = list(string.ascii_letters[:left]), list(string.ascii_letters[left : left + right])
     for i, j in batch + contract:
         ys[j] = xs[i]
