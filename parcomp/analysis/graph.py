@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from parcomp.analysis.ports import CarryPort, InvariantPort, SlicePort, StackPort, arrival
 from parcomp.analysis.strategies import placement_of
 from parcomp.dialects.control import CallOp, ScanOp
@@ -40,6 +42,23 @@ class Loop(NamedTuple):
     @property
     def stacks(self) -> range:
         return self.results[self.op.carries :]
+
+
+class Folding(NamedTuple):
+    """How the nodes of a step with few layers stand for those of one with many."""
+
+    weights: np.ndarray
+    """For how many nodes each one stands."""
+    traffic_weights: np.ndarray
+    """The same for its reshards. Cuts even out only the work of a pipeline, so the traffic of an
+    embedding or a head holds up every stage, and counts once for each."""
+    parts: list[int]
+    """Equal for the nodes that play one part in the layers, which are placed alike."""
+    visits: np.ndarray
+    """For each node, the first and the last node of the stretch of the weighted layer's nodes
+    that does the same work. The layers that are left out would run next to that stretch."""
+    stages: dict[int, np.ndarray]
+    """For the stages that may be the fullest, what share of the nodes like each one is theirs."""
 
 
 def normalized(layout: Layout, shape: Dims) -> Layout:
@@ -77,6 +96,8 @@ class Graph:
         self.placements = list(map(self._arrives, range(count)))
         self.loops: list[Loop] = []
         """An outer loop comes after the loops in it."""
+        self.folding: Folding | None = None
+        """Set for a step whose equal layers are folded."""
         self._ops: list[Op] = []
         self._names: dict[int, str] = {}
         self._numbers = {id(value): node for node, value in enumerate(self.values)}
@@ -231,6 +252,11 @@ class Graph:
     def computed(self) -> list[int]:
         """The ops and ports that take a placement."""
         return [n for n, operands in enumerate(self.operands) if operands and self.leaders[n] == n]
+
+    @property
+    def weights(self) -> np.ndarray:
+        """For how many nodes each one stands."""
+        return self.folding.weights if self.folding else np.ones(len(self), np.int64)
 
     @cached_property
     def followers(self) -> list[int]:

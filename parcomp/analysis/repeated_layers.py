@@ -21,7 +21,7 @@ _LABEL_SALT, _SLOT_SALT = np.uint64(1), np.uint64(3)
 """Zero hashes to zero, so label 0 and the slots -1 and 0 are moved away from it."""
 
 
-def _numbered(keys: Sequence[Hashable]) -> np.ndarray:
+def numbered(keys: Sequence[Hashable]) -> np.ndarray:
     """Equal numbers for equal keys, rising by first appearance."""
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
@@ -41,7 +41,7 @@ def group_repeated_nodes(
     An edge is a producer, a user and the user's slot. The nodes of a group have equal labels, and
     surroundings that look alike. So a hash collision can make a plan slower, but never illegal.
     """
-    label_numbers = _numbered(labels)
+    label_numbers = numbered(labels)
     producers, users, slots = np.array(edges, np.int64).reshape(-1, 3).T
     slot_hashes = _hashed(slots.astype(np.uint64) + _SLOT_SALT)
     colours = _hashed(label_numbers.astype(np.uint64) + _LABEL_SALT)
@@ -50,4 +50,4 @@ def group_repeated_nodes(
         np.add.at(mixed, users, _hashed(colours[producers] + slot_hashes))
         np.add.at(mixed, producers, _hashed(colours[users] - slot_hashes))
         colours = _hashed(mixed)
-    return _numbered(list(zip(label_numbers.tolist(), colours.tolist())))
+    return numbered(list(zip(label_numbers.tolist(), colours.tolist())))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from parcomp.analysis.graph import Graph
-from parcomp.analysis.repeated_layers import group_repeated_nodes
+from parcomp.analysis.repeated_layers import group_repeated_nodes, numbered
 from parcomp.cost.node_info import NodeInfo, node_infos
 from parcomp.cost.priced_plan import PricedPlan, price_plan
 from parcomp.cost.prices import Prices
@@ -46,11 +46,15 @@ class StepCostModel:
         needed = graph.ancestors(graph.outputs)
         infos = node_infos(graph, fixed, needed)
         uses = uses_by_node(graph, needed)
-        self.group_of = _group_nodes(infos, uses, alone)
+        self.group_of = _group_nodes(graph, infos, uses, alone)
         """For each node, its node group."""
         if graph.followers:
             self.group_of = _with_followers_apart(graph, self.group_of.tolist(), infos)
-        _, first_nodes, sizes = np.unique(self.group_of, return_index=True, return_counts=True)
+        weights = graph.weights
+        # The ends of a folded stack differ a little from the layer that stands for the most.
+        heaviest_first = np.argsort(-weights, kind="stable")
+        first_nodes = heaviest_first[np.unique(self.group_of[heaviest_first], return_index=True)[1]]
+        sizes = np.bincount(self.group_of, weights)
         self.infos = [infos[node] for node in first_nodes]
         """For each node group, what its nodes share."""
         self.leader_of = [int(self.group_of[graph.leaders[node]]) for node in first_nodes]
@@ -62,7 +66,8 @@ class StepCostModel:
         ]
         self.runs = sizes * np.array(runs_per_node, float)
         """For each node group, how many times a step runs one of its nodes."""
-        self.value_groups = group_values(uses, self.group_of.tolist(), self.infos)
+        traffic = graph.folding.traffic_weights if graph.folding else weights
+        self.value_groups = group_values(uses, self.group_of.tolist(), self.infos, traffic)
         self.memory = StepMemory(graph, uses, self.group_of, self.infos, self.value_groups, prices)
 
     def priced(self, placements: Sequence[Placement]) -> PricedPlan:
@@ -96,9 +101,12 @@ class StepCostModel:
 
 
 def _group_nodes(
-    infos: Sequence[NodeInfo], uses: Sequence[Sequence[Use]], alone: int | None
+    graph: Graph, infos: Sequence[NodeInfo], uses: Sequence[Sequence[Use]], alone: int | None
 ) -> np.ndarray:
     """For each node, the number of its node group."""
+    if graph.folding:
+        parts = graph.folding.parts
+        return numbered([(part, x.role, x.phase, x.trips, x.fixed) for part, x in zip(parts, infos)])
     if len(infos) <= _GROUP_ABOVE_NODES:
         return np.arange(len(infos))
     # A scalar such as the learning rate feeds every layer, and says nothing about any.
@@ -115,9 +123,9 @@ def _with_followers_apart(
     graph: Graph, group_of: Sequence[int], infos: Sequence[NodeInfo]
 ) -> np.ndarray:
     """Regroups the followers by their leaders' groups, so that each group has one leader."""
-    numbers: dict[Hashable, int] = {}
+    likes = graph.folding.parts if graph.folding else infos
     keys = [
-        group_of[node] if leader == node else (group_of[leader], infos[node])
+        group_of[node] if leader == node else (group_of[leader], likes[node])
         for node, leader in enumerate(graph.leaders)
     ]
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+    return numbered(keys)

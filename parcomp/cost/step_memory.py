@@ -12,9 +12,8 @@ from parcomp.analysis.liveness import profile
 from parcomp.cost.node_info import NodeInfo, Role
 from parcomp.cost.priced_plan import PricedPlan, Resharding
 from parcomp.cost.prices import Prices
+from parcomp.cost.stage_shares import stage_shares
 from parcomp.cost.value_groups import Use, ValueGroup
-from parcomp.pipeline.record import PipelineRecord, chunks_a_stage
-from parcomp.pipeline.scheduler import in_flight_limit
 from parcomp.sharding.layout import held_spec
 
 
@@ -39,25 +38,14 @@ class _Buffers(NamedTuple):
     first: np.ndarray
     last: np.ndarray
     size: float
+    copied: np.ndarray | None = None
+    """The nodes whose values they are copies of. None for scratch, which is there once."""
 
 
-def stage_shares(graph: Graph) -> tuple[np.ndarray, np.ndarray]:
-    """How much of each value, and of its resharded copies, the first stage of a pipeline holds.
-
-    It has its share of the weights and their sums, and that share of the activations of each
-    micro-batch in flight. A copy inside the loop is gone soon, but is there whole.
-    """
-    stages = graph.function.stages
-    values = np.full(len(graph), 1 / stages)
-    copies = values.copy()
-    for loop in graph.loops:
-        if loop.op.attribute("pipelined"):
-            schedule = PipelineRecord.of(graph.function).schedule
-            in_flight = in_flight_limit(schedule, stages, stage=0) / chunks_a_stage(schedule)
-            values[loop.body] = min(in_flight, loop.op.trips) / stages
-            values[[graph.operands[node][0] for node in loop.results]] = 1 / stages
-            copies[loop.inputs.start : loop.body.stop] = 1
-    return values, copies
+def _joined(buffers: Sequence[_Buffers]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    firsts, lasts, sizes, _ = zip(*buffers)
+    each_size = np.repeat(np.array(sizes, float), list(map(len, firsts)))
+    return np.concatenate(firsts), np.concatenate(lasts), each_size
 
 
 class StepMemory:
@@ -105,8 +93,10 @@ class StepMemory:
         """As `last`, but a port stays for as long as its operand. It is for `live_counts`."""
         last[self._kept_by_caller] = self._last_counted[self._kept_by_caller] = self._end
         self.lifetimes = Lifetimes(first, last)
-        self.shares, self._copy_shares = stage_shares(graph)
+        self._stages = stage_shares(graph, last)
+        self.shares = np.max([stage.values for stage in self._stages], axis=0)
         """For each node, how much of its value counts. Without stages, all of it does."""
+        self._folding = graph.folding
 
     def _last_use(self, node: int, uses: Sequence[Use], until: Sequence[int]) -> int:
         """`until` is `_read_until` as a list, which is quicker to index."""
@@ -118,8 +108,32 @@ class StepMemory:
         This is what the solver sees of memory. A port's placement decides the copy of its operand
         that the loop reads, so the port is charged for that copy: a slice for all its rows.
         """
-        live = Lifetimes(self.lifetimes.first, self._last_counted).live_at(time)
-        return np.bincount(self._group_of[live], (self._rows * self.shares)[live], len(self._infos))
+        lifetimes, nodes, counts = self._unfolded(self.lifetimes.first, self._last_counted, self._times)
+        live = lifetimes.live_at(time)
+        counts = counts * (self._rows * self.shares)[nodes]
+        return np.bincount(self._group_of[nodes[live]], counts[live], len(self._infos))
+
+    def _unfolded(
+        self, first: np.ndarray, last: np.ndarray, nodes: np.ndarray
+    ) -> tuple[Lifetimes, np.ndarray, np.ndarray]:
+        """The lifetimes of the nodes' buffers and of those that folding left out, with the position
+        in `nodes` and the number of each.
+
+        The layers that are left out take no time here. So their buffers are held between two
+        visits of the weighted layer, and one that does not outlast a visit is never seen.
+        """
+        positions = np.arange(len(nodes))
+        if self._folding is None:
+            return Lifetimes(first, last), positions, np.ones(len(nodes))
+        weights, visits = self._folding.weights[nodes], self._folding.visits
+        made = np.where(first == 0, 0, visits[first, 1] + 1)
+        freed = np.where(last == self._end, last, visits[last, 0] - 1)
+        more = (weights > 1) & (made <= freed)
+        return (
+            Lifetimes(np.append(first, made[more]), np.append(last, freed[more])),
+            np.append(positions, positions[more]),
+            np.append(np.ones(len(nodes)), weights[more] - 1),
+        )
 
     def peak(self, plan: PricedPlan) -> Peak:
         """Counts the values, their resharded copies, and the scratch of ops and reshards."""
@@ -132,15 +146,27 @@ class StepMemory:
             nodes = resharding.values.nodes
             last[nodes] = np.where(self._kept_by_caller[nodes], self._end, original.last)
         value_bytes, scratch_bytes = self._bytes_by_node(plan)
-        held = self._profile(
-            self.lifetimes.first, last, value_bytes * self._is_buffer * self.shares
-        )
-        held += self._profile(self._times, self._times, scratch_bytes)
-        if buffers:
-            firsts, lasts, sizes = zip(*buffers)
-            each_size = np.repeat(np.array(sizes, float), list(map(len, firsts)))
-            held += self._profile(np.concatenate(firsts), np.concatenate(lasts), each_size)
-        return Peak(int(held.max()), int(held.argmax()))
+        scratch = self._profile(self._times, self._times, scratch_bytes)
+        if brief := [each for each in buffers if each.copied is None]:
+            scratch += self._profile(*_joined(brief))
+        held = self._by_stage(last, value_bytes * self._is_buffer) + scratch
+        if copied := [each for each in buffers if each.copied is not None]:
+            firsts, lasts, sizes = _joined(copied)
+            nodes = np.concatenate([each.copied for each in copied if each.copied is not None])
+            held += [self._held(firsts, lasts, sizes * x.copies[nodes], nodes) for x in self._stages]
+        fullest = held.max(axis=0)
+        return Peak(int(fullest.max()), int(fullest.argmax()))
+
+    def _held(
+        self, first: np.ndarray, last: np.ndarray, sizes: np.ndarray, nodes: np.ndarray
+    ) -> np.ndarray:
+        lifetimes, buffers, counts = self._unfolded(first, last, nodes)
+        return self._profile(*lifetimes, sizes[buffers] * counts)
+
+    def _by_stage(self, last: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """What the nodes' values take at each time, in a row for each stage that is watched."""
+        first, nodes = self.lifetimes.first, self._times
+        return np.array([self._held(first, last, sizes * x.values, nodes) for x in self._stages])
 
     def _least_sizes(self, devices: int) -> np.ndarray:
         by_group = [0 if i.role is Role.SOURCE else i.spec.nbytes / devices for i in self._infos]
@@ -148,7 +174,7 @@ class StepMemory:
 
     def least_profile(self, devices: int) -> np.ndarray:
         """The bytes held at each time, if every value is split evenly over all devices."""
-        return self._profile(*self.lifetimes, self._least_sizes(devices) * self.shares)
+        return self._by_stage(self.lifetimes.last, self._least_sizes(devices)).max(axis=0)
 
     def least_peak(self, devices: int) -> tuple[int, dict[int, float]]:
         """A bound on the peak of any plan, and the bytes of each node that is held then.
@@ -209,8 +235,7 @@ class StepMemory:
 
     def _copy_buffers(self, resharding: Resharding, copies: list[Lifetimes]) -> Iterator[_Buffers]:
         spec, hops = held_spec(resharding.producer.spec, resharding.source), resharding.route.hops
-        share = self._copy_shares[resharding.values.nodes[0]]
         for (first, last), (_, layout), price in zip(copies, hops, resharding.hop_prices):
-            yield _Buffers(first, last, share * self._prices.shard_bytes(spec, layout))
+            yield _Buffers(first, last, self._prices.shard_bytes(spec, layout), resharding.values.nodes)
             if price.scratch_bytes:
                 yield _Buffers(first, first, price.scratch_bytes)

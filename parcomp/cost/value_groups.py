@@ -66,7 +66,7 @@ def uses_by_node(graph: Graph, needed: Sequence[bool]) -> list[list[Use]]:
 
 
 def group_values(
-    uses: Sequence[Sequence[Use]], group_of: Sequence[int], infos: Sequence[NodeInfo]
+    uses: Sequence[Sequence[Use]], group_of: Sequence[int], infos: Sequence[NodeInfo], weights: np.ndarray
 ) -> list[ValueGroup]:
     """Groups all values that a plan might reshard. `infos` has an entry for each node group."""
     alike: dict[tuple[int, tuple[Use, ...]], list[int]] = {}
@@ -89,7 +89,7 @@ def group_values(
             own,
             np.array(nodes),
             np.array(list(map(use_times, nodes))).T,
-            runs=len(nodes) * infos[producer].trips,
+            runs=int(weights[nodes].sum()) * infos[producer].trips,
         )
         for (producer, own), nodes in alike.items()
     ]

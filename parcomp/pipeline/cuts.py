@@ -75,7 +75,7 @@ def candidate_starts(ops: Sequence[Op], chunks: int) -> list[int]:
     return starts[:: max(len(starts) // max(_MOST_CANDIDATES, chunks), 1)]
 
 
-def _even_borders(seconds: np.ndarray, chunks: int) -> list[int]:
+def even_borders(seconds: np.ndarray, chunks: int) -> list[int]:
     """The segments at which the chunks after the first begin, by dynamic programming."""
     sums = np.concatenate([[0], np.cumsum(seconds / (seconds.sum() or 1) * chunks)])
     cost = np.abs(sums[None, :] - sums[:, None]) ** _BOTTLENECK_POWER
@@ -101,4 +101,4 @@ def even_starts(
     for op, segment in Chunks(function).of_op.items():
         if op.phase != "update":
             seconds[segment] += seconds_of(op)
-    return [candidates[segment - 1] for segment in _even_borders(seconds, chunks)]
+    return [candidates[segment - 1] for segment in even_borders(seconds, chunks)]

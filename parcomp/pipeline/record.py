@@ -17,6 +17,7 @@ _NonNegative = Annotated[int, msgspec.Meta(ge=0)]
 
 
 def chunks_a_stage(schedule: str) -> int:
+    """The fewest. An interleaved pipeline may have more, which its cuts then say."""
     return _INTERLEAVED_CHUNKS if schedule == INTERLEAVED else 1
 
 
@@ -40,6 +41,11 @@ class PipelineRecord(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Under `zero-bubble`, how many micro-batches' weight gradients a stage may put off."""
     durations: Mapping[str, Duration] = {}
     """Of one run of each task, by its name."""
+
+    def chunks_a_stage(self, stages: int) -> int:
+        if self.schedule != INTERLEAVED:
+            return 1
+        return max((len(self.cuts) + 1) // stages, _INTERLEAVED_CHUNKS)
 
     @staticmethod
     def of(function: Function) -> PipelineRecord:

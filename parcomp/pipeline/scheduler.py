@@ -7,7 +7,8 @@ schedule is only a limit on the micro-batches in flight. Each task takes its tri
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from parcomp.pipeline.record import (
@@ -30,7 +31,7 @@ class Work(NamedTuple):
     loop: int | None
     """The number of its section, if that is a loop."""
     duration: Duration
-    needs: Sequence[tuple[int, int | None]]
+    needs: Collection[tuple[int, int | None]]
     """Each task that it waits for, and how many trips back. None means for that task's last."""
 
 
@@ -51,11 +52,16 @@ class _Rule(NamedTuple):
     """Whether forward and backward passes alternate as in 1F1B, though the memory admits more."""
 
 
-def in_flight_limit(schedule: str, stages: int, stage: int, deferred: int = 0) -> int:
-    """How many forward passes of a chunk a stage may hold the activations of."""
+def in_flight_limit(
+    schedule: str, stages: int, stage: int, deferred: int = 0, chunks: int | None = None
+) -> int:
+    """How many forward passes of a chunk a stage may hold the activations of.
+
+    `chunks` counts those of one stage, if they are more than the schedule's fewest.
+    """
     later_stages = stages - stage - 1
     if schedule == INTERLEAVED:
-        return 2 * later_stages + (chunks_a_stage(schedule) - 1) * stages + 1
+        return 2 * later_stages + ((chunks or chunks_a_stage(schedule)) - 1) * stages + 1
     return min(later_stages + 1 + deferred, stages)
 
 
@@ -66,11 +72,13 @@ class _Scheduler:
         self.ends: list[list[int]] = [[] for _ in work]
         self.free_at = [0] * stages
         self.groups = [self._groups_of(stage) for stage in range(stages)]
-        self.affected = [{task.stage} for task in work]
-        """For each task, the stages whose choice may change once it has run."""
-        for task in work:
+        self.affected = [{number} for number in range(len(work))]
+        """For each task, the tasks that may become ready once it has run."""
+        for number, task in enumerate(work):
             for needed, _ in task.needs:
-                self.affected[needed].add(task.stage)
+                self.affected[needed].add(number)
+        self.ready = list(map(self.ready_at, range(len(work))))
+        self.priorities = list(map(self._priority, range(len(work))))
 
     def _groups_of(self, stage: int) -> list[list[int]]:
         """A stage works through these from the last. Only in a loop has it tasks to choose from."""
@@ -89,15 +97,26 @@ class _Scheduler:
         while choice := min(filter(None, choices), default=None):
             start, _, number = choice
             task = self.work[number]
-            jobs.append(Job(number, len(self.ends[number]), start, start + task.duration.work))
-            self.ends[number].append(jobs[-1].end)
-            self.free_at[task.stage] = jobs[-1].end
+            jobs.append(self.start(number, start))
             groups = self.groups[task.stage]
             if not any(map(self._is_unfinished, groups[-1])):
                 groups.pop()
-            for stage in self.affected[number]:
+            self.priorities[number] = self._priority(number)
+            changed = {task.stage}
+            for other in self.affected[number]:
+                if (ready := self.ready_at(other)) != self.ready[other]:
+                    self.ready[other] = ready
+                    changed.add(self.work[other].stage)
+            for stage in changed:
                 choices[stage] = self._choice(stage)
         return None if any(self.groups) else jobs
+
+    def start(self, number: int, now: int) -> Job:
+        task = self.work[number]
+        job = Job(number, len(self.ends[number]), now, now + task.duration.work)
+        self.ends[number].append(job.end)
+        self.free_at[task.stage] = job.end
+        return job
 
     def _is_unfinished(self, number: int) -> bool:
         return len(self.ends[number]) < self.work[number].trips
@@ -106,47 +125,53 @@ class _Scheduler:
         """The start, the priority and the number of the task that the stage would run next."""
         if not self.groups[stage]:
             return None
-        group = self.groups[stage][-1]
-        unfinished = list(filter(self._is_unfinished, group))
-        forward = [number for number in unfinished if self.work[number].phase == FORWARD]
-        others = [number for number in unfinished if number not in forward]
+        group, free_at = self.groups[stage][-1], self.free_at[stage]
+        choices = [
+            (max(ready, free_at), self.priorities[number], number)
+            for number in group
+            if (ready := self.ready[number]) is not None
+        ]
+        for choice in sorted(choices):
+            if self.work[choice[-1]].phase != FORWARD or self._may_start(choice[-1], group):
+                return choice
+        return None
+
+    def _may_start(self, forward: int, group: Sequence[int]) -> bool:
+        work, trip = self.work, len(self.ends[forward])
         if self.rule.in_rounds:
-            forward = sorted(forward, key=self._priority)[:1]
+            rivals = [n for n in group if work[n].phase == FORWARD and self._is_unfinished(n)]
+            if forward != min(rivals, key=self.priorities.__getitem__):
+                return False
         if self.rule.alternates:
-            forward = [number for number in forward if self._is_due(number, others)]
-        choices = []
-        for number in (*self._admitted(stage, group, forward), *others):
-            if (ready := self._ready_at(number)) is not None:
-                choices.append((max(ready, self.free_at[stage]), self._priority(number), number))
-        return min(choices, default=None)
+            lead = self.stages - work[forward].stage
+            backward = (n for n in group if work[n].phase == BACKWARD and self._is_unfinished(n))
+            if any(trip >= len(self.ends[number]) + lead for number in backward):
+                return False
+        return self._is_admitted(forward, group)
 
-    def _is_due(self, forward: int, others: Sequence[int]) -> bool:
-        trip, lead = len(self.ends[forward]), self.stages - self.work[forward].stage
-        backward = (number for number in others if self.work[number].phase == BACKWARD)
-        return all(trip < len(self.ends[number]) + lead for number in backward)
-
-    def _admitted(self, stage: int, group: Sequence[int], forward: Sequence[int]) -> list[int]:
+    def _is_admitted(self, forward: int, group: Sequence[int]) -> bool:
         """The oldest micro-batch always goes on, and others leave it room for all of the stage's
         chunks. A weaker rule can fill the memory with micro-batches that wait for it."""
         started: dict[int, int] = {}
         finished: dict[int, int] = {}
         for number in group:
             chunk, trips = self.work[number].chunk, len(self.ends[number])
-            started[chunk] = max(started.get(chunk, 0), trips)
-            finished[chunk] = min(finished.get(chunk, trips), trips)
-        oldest = min(finished.values())
+            if trips >= started.get(chunk, 0):
+                started[chunk] = trips
+            if trips <= finished.get(chunk, trips):
+                finished[chunk] = trips
+        task, trip, oldest = self.work[forward], len(self.ends[forward]), min(finished.values())
+        if trip == oldest or trip < started[task.chunk]:
+            return True
         in_flight = sum(started.values()) - sum(finished.values())
-        reserved = sum(trips == oldest for trips in started.values())
-        has_room = in_flight + reserved < self.limits[stage]
-        admitted = []
-        for number in forward:
-            trip = len(self.ends[number])
-            if has_room or trip == oldest or trip < started[self.work[number].chunk]:
-                admitted.append(number)
-        return admitted
+        reserved = list(started.values()).count(oldest)
+        return in_flight + reserved < self.limits[task.stage]
 
-    def _ready_at(self, number: int) -> int | None:
+    def ready_at(self, number: int) -> int | None:
+        """None if the task's next trip still waits for a job to be started, or if it has none."""
         task, trip, ready = self.work[number], len(self.ends[number]), 0
+        if trip == task.trips:
+            return None
         for needed, lag in task.needs:
             other, ends = self.work[needed], self.ends[needed]
             wanted = other.trips - 1 if lag is None else trip - lag
@@ -171,8 +196,30 @@ def makespan(jobs: Sequence[Job]) -> int:
     return max((job.end for job in jobs), default=0)
 
 
-def best_order(work: Sequence[Work], stages: int, schedule: str, deferred: int = 0) -> list[Job]:
+def retimed(work: Sequence[Work], jobs: Sequence[Job]) -> list[Job]:
+    """The jobs of the same tasks under other durations, if each stage keeps its order."""
+    stages = 1 + max(task.stage for task in work)
+    scheduler = _Scheduler(work, [0] * stages, _Rule(False, False, False))
+    timed = []
+    for job in jobs:
+        ready = scheduler.ready_at(job.task)
+        assert ready is not None
+        timed.append(scheduler.start(job.task, max(ready, scheduler.free_at[work[job.task].stage])))
+    return timed
+
+
+def best_order(
+    work: Sequence[Work], stages: int, schedule: str, deferred: int = 0, chunks: int | None = None
+) -> list[Job]:
     """`work` must be in an order in which it can run. Without strict rounds no rule deadlocks."""
+    limits = [in_flight_limit(schedule, stages, stage, deferred, chunks) for stage in range(stages)]
+    frozen = tuple(task._replace(needs=frozenset(task.needs)) for task in work)
+    return list(_best_order(frozen, schedule, tuple(limits)))
+
+
+@lru_cache(maxsize=4)
+def _best_order(work: Sequence[Work], schedule: str, limits: Sequence[int]) -> list[Job]:
+    """Pricing, measuring and lowering a plan all ask for its order."""
     rules = [
         _Rule(
             forward_first, schedule == INTERLEAVED and variant, schedule == ZERO_BUBBLE and variant
@@ -180,7 +227,6 @@ def best_order(work: Sequence[Work], stages: int, schedule: str, deferred: int =
         for forward_first, variant in itertools.product((False, True), repeat=2)
     ]
     rules = list(dict.fromkeys(rules))
-    limits = [in_flight_limit(schedule, stages, stage, deferred) for stage in range(stages)]
     orders = (_Scheduler(work, limits, rule).run() for rule in rules)
     return min((jobs for jobs in orders if jobs is not None), key=makespan)
 
@@ -199,4 +245,5 @@ def order_of(tasks: Tasks, record: PipelineRecord) -> list[Job]:
         )
         for task in tasks.tasks
     ]
-    return best_order(work, tasks.stages, record.schedule, record.deferred)
+    chunks = record.chunks_a_stage(tasks.stages)
+    return best_order(work, tasks.stages, record.schedule, record.deferred, chunks)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from parcomp.analysis.activations import Activation
+from parcomp.analysis.graph import Graph
 from parcomp.analysis.liveness import profile
 from parcomp.cost.step import StepCostModel
 from parcomp.solver import FORBIDDEN, Infeasible, Problem, solve
@@ -24,6 +25,7 @@ from parcomp.solver import FORBIDDEN, Infeasible, Problem, solve
 _DROP, _KEEP, _REPLAY = range(3)
 _OPERAND_TO_USER = np.zeros((3, 3), np.int64)
 _OPERAND_TO_USER[_DROP, _REPLAY] = FORBIDDEN
+_SAME = FORBIDDEN * (1 - np.eye(3, dtype=np.int64))
 
 _UNITS_PER_SECOND = 1e12
 _SOLVER_WORK = 100_000_000
@@ -44,9 +46,10 @@ class RecomputeSearch:
     def __init__(self, model: StepCostModel, activations: Sequence[Activation]) -> None:
         graph = model.graph
         self._activations = [each for each in activations if each.idle[0] < each.idle[1]]
-        shares = model.memory.shares / graph.devices
+        shares = model.memory.shares * graph.weights / graph.devices
         self._bytes = np.array([each.kept_bytes * shares[each.node] for each in self._activations])
-        self._seconds = np.array([_replay_seconds(model, each.node) for each in self._activations])
+        nodes = [each.node for each in self._activations]
+        self._seconds = graph.weights[nodes] * [_replay_seconds(model, node) for node in nodes]
         self._needed = np.array([each.is_needed for each in self._activations], bool)
         number = {each.node: i for i, each in enumerate(self._activations)}
         self._edges = [
@@ -55,6 +58,7 @@ class RecomputeSearch:
             for operand in graph.operands[each.node]
             if each.can_replay and graph.leaders[operand] in number
         ]
+        self._ties = _ties(graph, nodes)
         # Only the moments at which some activation starts or stops waiting differ to the solver.
         held = model.memory.least_profile(graph.devices)
         idle = np.array([each.idle for each in self._activations], int).reshape(-1, 2)
@@ -112,7 +116,18 @@ class RecomputeSearch:
             costs.append([0])
             usages.append([max(int(size), 0)])
             intervals.append((moment, moment + 1))
-        return Problem.build(costs, self._edges, [_OPERAND_TO_USER], usages, intervals, int(limit))
+        edges, tables = self._edges + self._ties, [_OPERAND_TO_USER, _SAME]
+        return Problem.build(costs, edges, tables, usages, intervals, int(limit))
+
+
+def _ties(graph: Graph, nodes: Sequence[int]) -> list[tuple[int, int, int]]:
+    """In a folded pipeline, each layer counts for a share of every stage. So they must replay the
+    same, or the stage that really has a layer would hold more than its share."""
+    if not (graph.folding and graph.folding.stages):
+        return []
+    firsts: dict[int, int] = {}
+    pairs = [(firsts.setdefault(graph.folding.parts[node], i), i) for i, node in enumerate(nodes)]
+    return [(first, other, 1) for first, other in pairs if first != other]
 
 
 def _replay_seconds(model: StepCostModel, node: int) -> float:

@@ -12,7 +12,7 @@ import itertools
 import math
 import time
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from parcomp.analysis.factor_groups import FactorGroups, factor_groups
@@ -26,6 +26,7 @@ from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import LOSS_PARTS, MICRO_BATCHES
 from parcomp.ir.rewriting import cloned
+from parcomp.passes.folding.planner import FoldedPlanner, FoldedStep
 from parcomp.passes.memory.recompute import find_activations, has_marks
 from parcomp.passes.memory.rewrites import replay, split_in_time
 from parcomp.passes.memory.split_batch import batch_size, suits_micro_batches
@@ -107,14 +108,23 @@ class _Prepared(NamedTuple):
 
 
 class JointSearch:
-    def __init__(self, function: Function, model: TimeModel) -> None:
+    def __init__(
+        self, function: Function, model: TimeModel, prices: Prices, folded: FoldedStep | None = None
+    ) -> None:
+        """With `folded`, the function is that of its fold."""
         self.function, self.model, self.options = function, model, model.options
+        self._folded = folded
+        self._graph = folded.graph if folded else Graph
         self.limit = self.options.memory_limit or model.cluster.memory
         self.deadline = time.monotonic() + (self.options.time_limit or math.inf)
         self.trials: list[_Trial] = []
         self._plain: _Trial | None = None
+        self._has_walked, self._pause_above = False, math.inf
+        self._first_reserved: float | None = None
+        self.finished_seconds = math.nan
+        """What the trial that `finish` chose had promised for its plan."""
         self.least_seconds = math.inf
-        self._prices = Prices(model.cluster, self.options.fusion_bytes)
+        self._prices = prices
         self._prepare = cache(self._prepare_form)
         self._explored: set[_Form] = set()
         self._reserved = 0.0
@@ -124,20 +134,39 @@ class JointSearch:
         # With cotangents, the caller's own code runs between the forward and the backward pass.
         self._is_one_piece = all(o.loss is not None for o in objectives_of(self.options))
 
-    def run(self) -> Pricing:
-        """The best plan, whose graph may be that of a rewritten clone of the function."""
+    def explore(self, pause_above: float = math.inf, reserved: float | None = None) -> None:
+        """Makes the trials, and lowers nothing yet.
+
+        It pauses once a trial fits but takes more than `pause_above` seconds. `reserved` is a
+        guess at what plans hold beyond an even split.
+        """
+        self._pause_above, self._first_reserved = pause_above, reserved
         self._plain = plain = self._plain_trial()
-        if plain and (not self._has_choices or (plain.fits and not plain.is_held_back)):
+        if not plain or (self._has_choices and (not plain.fits or plain.is_held_back)):
+            self._walk()
+
+    def resume(self) -> None:
+        self._pause_above = math.inf
+        if self._has_walked:
+            self._explored.clear()
+            self._walk()
+
+    def finish(self) -> Pricing:
+        """The best plan, whose graph may be that of a rewritten clone of the function."""
+        if (plain := self._plain) and not self._has_walked:
             if plain.plan.peak_bytes > _SURELY_FITS * self.limit and self._has_choices:
                 self.function = Function(cloned(self.function.module))
             if placed := plain.planner.place_within_limit(plain.plan):
                 return self._finish(plain.planner, placed)
             if not self._has_choices:
                 return self._finish(plain.planner, plain.planner.place_leanest())
-        self.function = Function(cloned(self.function.module))
-        infer_phases(Graph(self.function), assume_step=True)
-        self._walk()
+            self._walk()
         return self._finish_best()
+
+    @property
+    def promise(self) -> tuple[float, float]:
+        """By how many bytes the best trial is too large, and its seconds."""
+        return min((trial.sort_key for trial in self.trials), default=(math.inf, math.inf))
 
     @property
     def _has_choices(self) -> bool:
@@ -158,10 +187,12 @@ class JointSearch:
         return self._try(_Form(count, function.setting(LOSS_PARTS, 1)), planner)
 
     def _planner(self, function: Function) -> Planner:
-        graph, options = Graph(function), self.options
+        graph, options = self._graph(function), self.options
         infer_phases(graph)
         if options.time_limit:
             options = options.replace(time_limit=max(self.deadline - time.monotonic(), 1e-3))
+        if self._folded:
+            return FoldedPlanner(self._folded, graph, options, self._prices)
         return Planner(graph, options, lambda: lowered_peak(graph), self._prices)
 
     def _try(self, form: _Form, planner: Planner, replay_seconds: float = 0) -> _Trial:
@@ -179,12 +210,14 @@ class JointSearch:
 
     @property
     def _is_done(self) -> bool:
+        if (best := self._best) is None:
+            return False
         is_spent = len(self.trials) >= _MOST_TRIALS or time.monotonic() > self.deadline
-        return is_spent and self._best is not None
+        return is_spent or best.plan.seconds > self._pause_above
 
     @cached_property
     def _base(self) -> tuple[Graph, FactorGroups]:
-        graph = Graph(self.function)
+        graph = self._graph(self.function)
         return graph, factor_groups(graph)
 
     @cached_property
@@ -231,7 +264,8 @@ class JointSearch:
         """The position of the fewest micro-batches that need no replay. It stops where each device
         has one example, as a smaller batch must split the ops in more costly ways."""
         graph, rows = self._base[0], batch_size(*self._base)
-        state = sum(graph.spec(node).nbytes for node in range(graph.first_op)) / graph.devices
+        sizes = [float(spec.nbytes) for spec in self.function.input_specs]
+        state = graph.weights[: graph.first_op] @ sizes / graph.devices
         model = StepCostModel(graph, self._prices, graph.placements)
         activations = model.memory.least_profile(graph.devices).max() - state
         room = _NEARLY_FULL * self.limit - state
@@ -242,7 +276,10 @@ class JointSearch:
 
     def _walk(self) -> None:
         """Goes to more and then to fewer micro-batches, for as long as that helps."""
-        first, self._reserved = self._first_count(), self._guess_reserved()
+        if not self._has_walked:
+            self._has_walked, self.function = True, Function(cloned(self.function.module))
+            infer_phases(Graph(self.function), assume_step=True)
+        first, self._reserved = self._first_count(), self._first_reserved or self._guess_reserved()
         start = self._forms(self._counts[first])[0]
         if not any(map(self._may_fit, (start, *self._extreme_forms()))):
             return
@@ -295,7 +332,7 @@ class JointSearch:
             replayed = function
             if has_marks(function) or self.options.recompute == "full":
                 replayed = replay(Function(cloned(function.module)), (), self.options.recompute)
-            graph = Graph(replayed)
+            graph = self._graph(replayed)
         except ParcompError:
             if form == (self._fixed_count or 1, 1):
                 raise
@@ -380,17 +417,21 @@ class JointSearch:
         planner = self._leanest_planner()
         return self._finish(planner, planner.place_leanest())
 
+    def baselines(self, *more: Planner) -> dict[str, Baseline]:
+        planners = dict.fromkeys([*(trial.planner for trial in self.trials), *more])
+        return best_baselines([each.baselines() for each in planners])
+
     def _finish(self, planner: Planner, plan: CandidatePlan) -> Pricing:
         outcome = planner.outcome(plan)
-        planner.graph.store()
+        graph = planner.graph
+        if isinstance(planner, FoldedPlanner):
+            graph, self.finished_seconds = planner.whole, planner.placed_seconds
+        graph.store()
         least_seconds = self.least_seconds / self.function.stages
-        planners = list(dict.fromkeys([*(trial.planner for trial in self.trials), planner]))
-        if len(planners) > 1 or least_seconds < outcome.lower_bound:
+        others = [trial for trial in self.trials if trial.planner is not planner]
+        if others or least_seconds < outcome.lower_bound:
             bound = min(least_seconds, outcome.lower_bound)
             optimal = outcome.optimal and bound == outcome.lower_bound
-
-            def baselines() -> dict[str, Baseline]:
-                return best_baselines([each.baselines() for each in planners])
-
+            baselines = partial(self.baselines, planner)
             outcome = replace(outcome, lower_bound=bound, optimal=optimal, baselines=baselines)
-        return Pricing(planner.graph, outcome, self.model)
+        return Pricing(graph, outcome, self.model)

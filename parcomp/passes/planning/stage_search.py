@@ -12,12 +12,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 from parcomp.analysis.factor_groups import factor_groups
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.strategies import divisors
-from parcomp.api.options import AUTO
+from parcomp.api.options import AUTO, Options
 from parcomp.cost.prices import Prices
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
@@ -27,6 +26,7 @@ from parcomp.passes.memory.split_batch import batch_size, suits_micro_batches
 from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.joint_search import JointSearch
 from parcomp.passes.planning.pricing import Pricing
+from parcomp.passes.planning.shapes import WEIGHT_AND_GRADIENT, Shape
 from parcomp.passes.planning.stages import cut_into_stages
 from parcomp.pipeline import cuts
 from parcomp.pipeline.chunks import marked_chunks
@@ -34,30 +34,20 @@ from parcomp.pipeline.record import INTERLEAVED, ONE_F_ONE_B, ZERO_BUBBLE, chunk
 from parcomp.search.outcome import Baseline, OutOfMemory, best_baselines
 from parcomp.support import progress
 
-_IDLE_MICRO_BATCHES = {ZERO_BUBBLE: 1 / 3, INTERLEAVED: 1 / 2, ONE_F_ONE_B: 1.0}
-"""For each further stage, a stage waits as long as it works on this many micro-batches."""
-_NOTABLE_GAIN = 0.1
+_BY_BUBBLE = (ZERO_BUBBLE, INTERLEAVED, ONE_F_ONE_B)
+NOTABLE_GAIN = 0.1
 """Stages that were not asked for are searched only if the bound leaves this share to gain."""
-_FURTHER_GAIN = 0.02
+FURTHER_GAIN = 0.02
 """The same for one more shape, and what stages must gain to be chosen."""
 _SMALL_BUBBLE = 0.03
 _MOST_SHAPES, _MOST_SHAPES_IF_SMALL, _SMALL_STEP_OPS = 3, 6, 1000
 _HELD_FOR_A_STEP = 0.5
 """A stage's weights and gradients, split over one host, should take at most this share of the
 memory. Then they cross between hosts once a step, which is what stages are for."""
-_WEIGHT_AND_GRADIENT = 1.5
-"""A 16-bit copy and a 32-bit sum, over the bytes of a 32-bit weight."""
 
 
-class _Shape(NamedTuple):
-    stages: int
-    schedule: str
-    micro_batches: int
-
-    @property
-    def bubble(self) -> float:
-        """The least that a stage waits, over what it works."""
-        return (self.stages - 1) * _IDLE_MICRO_BATCHES[self.schedule] / self.micro_batches
+def _shape(stages: int, schedule: str, micro_batches: int) -> Shape:
+    return Shape(stages, schedule, micro_batches, chunks_a_stage(schedule))
 
 
 class StageSearch:
@@ -69,21 +59,18 @@ class StageSearch:
         self.refusals: list[OutOfMemory] = []
         self.least_seconds = 0.0
         """The step's work, split evenly over all devices."""
-        self._tried: dict[_Shape, Pricing | None] = {}
+        self._prices = Prices(model.cluster, self.options.fusion_bytes)
+        self._tried: dict[Shape, Pricing | None] = {}
 
     def run(self) -> Pricing:
         asked = self.options.stages
         if asked == 1 or (asked == AUTO and not self._may_choose_stages()):
-            return JointSearch(self.function, self.model).run()
+            return self._joint_search(self.function, self.model).finish()
         if isinstance(asked, int):
             self._explore(asked)
         else:
             self._search(Function(cloned(self.function.module)), self.model)
             self._choose_stages()
-        if not self.plans:
-            nearest = min(self.refusals, key=lambda refusal: refusal.needed)
-            nearest.advise_for(self.options)
-            raise nearest
         return self._finish()
 
     def _may_choose_stages(self) -> bool:
@@ -96,10 +83,15 @@ class StageSearch:
         )
         return function.ranks > 1 and not pinned and self.options.rank is None
 
+    def _joint_search(self, function: Function, model: TimeModel) -> JointSearch:
+        search = JointSearch(function, model, self._prices)
+        search.explore()
+        return search
+
     def _search(self, function: Function, model: TimeModel) -> Pricing | None:
-        search = JointSearch(function, model)
+        search = self._joint_search(function, model)
         try:
-            self.plans.append(search.run())
+            self.plans.append(search.finish())
         except OutOfMemory as refusal:
             self.refusals.append(refusal)
             return None
@@ -108,13 +100,20 @@ class StageSearch:
                 self.least_seconds = search.least_seconds / function.stages
         return self.plans[-1]
 
+    @staticmethod
+    def _seconds(plan: Pricing) -> float:
+        return plan.outcome.cost * (1 + FURTHER_GAIN * (plan.graph.function.stages > 1))
+
     @property
     def _best(self) -> Pricing | None:
-        def seconds(plan: Pricing) -> float:
-            has_stages = plan.graph.function.stages > 1
-            return plan.outcome.cost * (1 + _FURTHER_GAIN * has_stages)
+        return min(self.plans, key=self._seconds, default=None)
 
-        return min(self.plans, key=seconds, default=None)
+    def _best_or_refusal(self) -> Pricing:
+        if best := self._best:
+            return best
+        nearest = min(self.refusals, key=lambda refusal: refusal.needed)
+        nearest.advise_for(self.options)
+        raise nearest
 
     def _could_gain(self, bubble: float, gain: float) -> bool:
         best = self._best
@@ -135,7 +134,7 @@ class StageSearch:
         """Starts where an expert would, and doubles the stages while that helps."""
         function, host = self.function, self.model.cluster.links[0].size
         state = self._bytes_of("parameter", "state") / function.ranks
-        if state > self.limit or not self._could_gain(0, _NOTABLE_GAIN):
+        if state > self.limit or not self._could_gain(0, NOTABLE_GAIN):
             return
         layers = len(cuts.candidate_starts(cuts.markable_ops(function, 2), 2)) + 1
         counts = [
@@ -143,7 +142,7 @@ class StageSearch:
             for count in divisors(function.ranks)[1:]
             if count <= layers and function.ranks // count % host == 0
         ]
-        held = _WEIGHT_AND_GRADIENT * self._bytes_of("parameter") / host
+        held = WEIGHT_AND_GRADIENT * self._bytes_of("parameter") / host
         roomy = [count for count in counts if held / count <= _HELD_FOR_A_STEP * self.limit]
         for count in roomy or counts[-1:]:
             best = self._best
@@ -152,13 +151,13 @@ class StageSearch:
             if best is not None and self._best is best:
                 return
 
-    def _counts(self, stages: int) -> list[int]:
-        """The numbers of micro-batches that leave each host of a stage an example, rising."""
+    def _counts(self, stages: int, sharing: int = 1) -> list[int]:
+        """The numbers of micro-batches that leave an example to every `sharing` hosts, rising."""
         if isinstance(self.options.micro_batches, int):
             return [self.options.micro_batches]
         if done := self.function.setting(MICRO_BATCHES):
             return [done]
-        hosts = self.function.ranks // stages // self.model.cluster.links[0].size
+        hosts = self.function.ranks // stages // self.model.cluster.links[0].size // sharing
         return [count for count in divisors(self._rows) if self._rows // count >= hosts] or [1]
 
     def _schedules(self, stages: int) -> list[str]:
@@ -170,18 +169,18 @@ class StageSearch:
         chunks = stages * chunks_a_stage(INTERLEAVED)
         available = marked_chunks(self.function) or cuts.markable_ops(self.function, chunks)
         can_interleave = len(available) >= chunks
-        return [name for name in _IDLE_MICRO_BATCHES if can_interleave or name != INTERLEAVED]
+        return [name for name in _BY_BUBBLE if can_interleave or name != INTERLEAVED]
 
-    def _shapes(self, stages: int) -> Iterator[_Shape]:
+    def _shapes(self, stages: int) -> Iterator[Shape]:
         """First the fewest micro-batches that leave a small bubble, under two schedules. Then
         fewer of them for as long as that helps, or the leanest shape if nothing has fitted."""
         schedules, counts = self._schedules(stages), self._counts(stages)
-        shapes = (_Shape(stages, schedules[0], count) for count in counts)
+        shapes = (_shape(stages, schedules[0], count) for count in counts)
         count = next((x.micro_batches for x in shapes if x.bubble <= _SMALL_BUBBLE), counts[-1])
         for schedule in schedules[:2]:
-            yield _Shape(stages, schedule, count)
+            yield _shape(stages, schedule, count)
         if not any(plan for shape, plan in self._tried.items() if shape.stages == stages):
-            yield _Shape(stages, schedules[-1], counts[-1])
+            yield _shape(stages, schedules[-1], counts[-1])
             return
         while (best := self._best_shape) and (best.stages, best.micro_batches) == (stages, count):
             if not (count := max((n for n in counts if 2 * n <= count), default=0)):
@@ -189,7 +188,7 @@ class StageSearch:
             yield best._replace(micro_batches=count)
 
     @property
-    def _best_shape(self) -> _Shape | None:
+    def _best_shape(self) -> Shape | None:
         best = self._best
         return next((shape for shape, plan in self._tried.items() if plan and plan is best), None)
 
@@ -199,22 +198,23 @@ class StageSearch:
             is_spent = len(self._tried) >= most or time.monotonic() > self.deadline
             if is_spent and (self.plans or self.options.stages == AUTO):
                 return
-            if shape not in self._tried and self._could_gain(shape.bubble, _FURTHER_GAIN):
+            if shape not in self._tried and self._could_gain(shape.bubble, FURTHER_GAIN):
                 self._tried[shape] = self._try(shape)
 
-    def _try(self, shape: _Shape) -> Pricing | None:
-        progress.doing(f"{shape.stages} stages, {shape.schedule}")
+    def _options_for(self, shape: Shape) -> Options:
         options = self.options.replace(micro_batches=shape.micro_batches)
         if options.time_limit:
             options = options.replace(time_limit=max(self.deadline - time.monotonic(), 1e-3))
-        prices = Prices(self.model.cluster, options.fusion_bytes)
+        return options
+
+    def _try(self, shape: Shape) -> Pricing | None:
+        progress.doing(f"{shape.stages} stages, {shape.schedule}")
         function = Function(cloned(self.function.module))
-        function = cut_into_stages(function, shape.stages, shape.schedule, prices)
-        return self._search(function, TimeModel(options))
+        function = cut_into_stages(function, shape.stages, shape.schedule, self._prices)
+        return self._search(function, TimeModel(self._options_for(shape)))
 
     def _finish(self) -> Pricing:
-        best = self._best
-        assert best is not None
+        best = self._best_or_refusal()
 
         def baselines() -> dict[str, Baseline]:
             return best_baselines([plan.outcome.baselines() for plan in self.plans])

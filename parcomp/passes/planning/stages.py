@@ -21,7 +21,6 @@ from parcomp.pipeline.record import (
     INTERLEAVED,
     PIPELINE,
     PipelineRecord,
-    chunks_a_stage,
     most_deferred,
 )
 from parcomp.support.units import counted
@@ -91,7 +90,7 @@ def cut_into_stages(
         raise ParcompError(f"{message}; leave out the pass split-batch", function.place)
     infer_phases(Graph(function), assume_step=True)
     function = _without_heavy_loops(function)
-    chunks = stages * chunks_a_stage(schedule)
+    chunks = stages * PipelineRecord(schedule, tuple(names)).chunks_a_stage(stages)
     ops = cuts.markable_ops(function, chunks)
     if len(ops) < chunks:
         raise ParcompError(

@@ -18,6 +18,8 @@ from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import RECOMPUTE, Rewrites
 from parcomp.passes.base import Pass
+from parcomp.passes.folding.fold import Fold
+from parcomp.passes.folding.stage_search import FoldedStageSearch
 from parcomp.passes.memory.rewrites import replay, split_in_time
 from parcomp.passes.planning.cost_models import CostModel, TimeModel, cost_model_of
 from parcomp.passes.planning.pricing import Pricing, complete, record
@@ -141,7 +143,10 @@ class SearchStrategiesPass(StrategyPass):
     def transform(self, function: Function) -> None:
         if isinstance(self.model, TimeModel):
             self.model.lowering().store(function)
-            self.keep(function, StageSearch(function, self.model).run())
+            if fold := Fold.of(function):
+                self.keep(function, FoldedStageSearch(function, self.model, fold).run())
+            else:
+                self.keep(function, StageSearch(function, self.model).run())
         else:
             super().transform(function)
 

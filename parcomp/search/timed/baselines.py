@@ -49,12 +49,16 @@ def expert_plans(descent: CoordinateDescent) -> Iterator[ExpertPlan]:
 
 
 def best_of_each_recipe(
-    descent: CoordinateDescent, experts: Sequence[ExpertPlan], unevenness: float = 1
+    descent: CoordinateDescent,
+    experts: Sequence[ExpertPlan],
+    unevenness: float = 1,
+    pipeline: PipelineCostModel | None = None,
 ) -> dict[str, Baseline]:
     """`unevenness` is what the fullest stage of a pipeline holds, over its estimate."""
     baselines, model = {}, descent.model
     stages = model.graph.function.stages
-    pipeline = PipelineCostModel(model) if stages > 1 else None
+    if stages > 1:
+        pipeline = pipeline or PipelineCostModel(model)
 
     def peak(plan: CandidatePlan) -> int:
         return round(plan.peak_bytes * unevenness)

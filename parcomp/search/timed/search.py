@@ -300,7 +300,8 @@ class Planner:
         descent = self._new_descent(self.unpinned, math.inf) if self.has_pins else self.descent
         descent.memory_limit = self.memory_limit
         experts = self.baseline_plans or list(expert_plans(descent))
-        return best_of_each_recipe(descent, experts, self._unevenness)
+        pipeline = None if self.has_pins else self.pipeline
+        return best_of_each_recipe(descent, experts, self._unevenness, pipeline)
 
     def innermost_problem(self, plan: CandidatePlan) -> Problem:
         """The solver's problem for the innermost mesh axis, with the others held as in `plan`."""

@@ -1,0 +1,152 @@
+"""The time of a pipeline over a whole step, from the prices of its folded form.
+
+Each block of the folded step is priced once. The chunks are sums of blocks, and the scheduler runs
+them as it runs real tasks, with each chunk waiting only for its neighbours.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from parcomp.cost.pipeline_time import NANOSECONDS, PipelineTime
+from parcomp.cost.priced_plan import PricedPlan
+from parcomp.cost.step import StepCostModel
+from parcomp.pipeline.record import ZERO_BUBBLE, Duration, PipelineRecord
+from parcomp.pipeline.scheduler import Job, Work, best_order, makespan, retimed
+from parcomp.pipeline.tasks import BACKWARD, FORWARD, WEIGHT_GRADIENTS
+from parcomp.sharding.rule import Placement
+
+_PHASES = (FORWARD, BACKWARD, WEIGHT_GRADIENTS)
+
+
+class Deal(NamedTuple):
+    """The blocks of each chunk. Chunks go to the stages in a cycle."""
+
+    stages: int
+    chunks: list[list[int]]
+    orders: dict[Hashable, list[Job]]
+    """The order that the scheduler found for the first plan. It is slow, so later plans keep it."""
+
+
+class FoldedPipeline:
+    """Prices the plans of a folded `StepCostModel` whose graph has stages."""
+
+    def __init__(self, model: StepCostModel, block_of: np.ndarray, deal: Deal) -> None:
+        self.model, self.graph, self._block_of, self._deal = model, model.graph, block_of, deal
+        self._record = PipelineRecord.of(self.graph.function)
+        self._loops = [loop for loop in self.graph.loops if loop.op.attribute("pipelined")]
+        edges = [edge for loop in self._loops for edge in (loop.body.start, loop.body.stop)]
+        self._section_of = np.searchsorted(edges, np.arange(len(self.graph)), side="right")
+        """Odd inside a loop, and even between loops."""
+        self._phase_of = np.array([phase != FORWARD for phase in self.graph.phases], int)
+        if self._record.schedule == ZERO_BUBBLE:
+            self._split_off_weight_gradients()
+        self._shape = len(edges) + 1, len(_PHASES), max(map(max, deal.chunks)) + 1
+        self._sent = [
+            node
+            for loop in self._loops
+            for node in loop.body
+            if not self.graph.is_source(node) and self._passes_on(node)
+        ]
+
+    def _passes_on(self, node: int) -> bool:
+        """Whether the next block in its direction reads the value."""
+        following = self._block_of[node] + (1 if self.graph.phases[node] == FORWARD else -1)
+        return any(self._block_of[user] == following for user, _ in self.graph.uses[node])
+
+    def _split_off_weight_gradients(self) -> None:
+        graph, block_of = self.graph, self._block_of
+        awaited = [False] * len(graph)
+        for node in (node for loop in self._loops for node in reversed(loop.body)):
+            users = graph.dependents[node]
+            awaited[node] = any(awaited[x] or block_of[x] != block_of[node] for x in users)
+            if self._phase_of[node] and not awaited[node]:
+                self._phase_of[node] = _PHASES.index(WEIGHT_GRADIENTS)
+
+    def time(self, placements: Sequence[Placement]) -> PipelineTime:
+        plan, record, stages = self.model.priced(placements), self._record, self._deal.stages
+        seconds = self._block_seconds(plan)
+        if not self._loops:  # The stages take turns.
+            total = sum(seconds[..., blocks].sum() for blocks in self._deal.chunks)
+            return PipelineTime(float(total), record)
+        work = self._work(seconds, self._sent_bytes(plan))
+        key = tuple((task.chunk, task.phase, task.trips) for task in work)
+        if key not in self._deal.orders:
+            chunks = record.chunks_a_stage(stages)
+            jobs = best_order(work, stages, record.schedule, record.deferred, chunks)
+            self._deal.orders[key] = jobs
+        return PipelineTime(makespan(retimed(work, self._deal.orders[key])) / NANOSECONDS, record)
+
+    def _block_seconds(self, plan: PricedPlan) -> np.ndarray:
+        """By section, phase and block, over all trips. Between loops, no work hides traffic."""
+        model, size = self.model, len(self.graph)
+        runs = np.array([info.runs for info in model.infos]) * (model.runs > 0)
+        per_op = np.array([(price.compute, price.communication) for price in plan.op_prices])
+        compute, blocking = (per_op.T * runs)[:, model.group_of]
+        overlappable = np.zeros(size)
+        for resharding in plan.reshardings:
+            nodes, trips = resharding.values.nodes, resharding.producer.trips
+            traffic = overlappable if resharding.producer.overlappable else blocking
+            for times, hop in zip(model.memory.hop_times(resharding), resharding.hop_prices):
+                # What a trip hands on is resharded in the loop, though it is read after it.
+                is_yield = (self._section_of[nodes] % 2 > self._section_of[times] % 2) & (trips > 1)
+                times = np.where(is_yield, nodes, times)
+                np.add.at(compute, times, trips * hop.compute)
+                np.add.at(traffic, times, trips * hop.communication)
+        where = self._section_of, self._phase_of, self._block_of
+        tasks, count = np.ravel_multi_index(where, self._shape), int(np.prod(self._shape))
+        compute, blocking, overlappable = (
+            np.bincount(tasks, each, count).reshape(self._shape)
+            for each in (compute, blocking, overlappable)
+        )
+        hidden = np.minimum(model.prices.cluster.overlap * overlappable, compute)
+        hidden[::2] = 0
+        return compute + blocking + overlappable - hidden
+
+    def _sent_bytes(self, plan: PricedPlan) -> np.ndarray:
+        sent, graph = np.zeros(self._shape, int), self.graph
+        for node in self._sent:
+            layout = plan.layouts[self.model.group_of[node]][graph.slots[node]]
+            where = self._section_of[node], self._phase_of[node], self._block_of[node]
+            sent[where] += self.model.prices.shard_bytes(graph.spec(node), layout)
+        return sent
+
+    def _work(self, seconds: np.ndarray, sent: np.ndarray) -> list[Work]:
+        """A stage's own order keeps its sections apart, so only tasks in a loop name their needs."""
+        stages, chunks = self._deal.stages, self._deal.chunks
+        by_chunk = np.stack([seconds[..., blocks].sum(axis=-1) for blocks in chunks], axis=-1)
+        work: list[Work] = []
+        for section, own in enumerate(by_chunk):
+            if section % 2:
+                self._add_loop(work, section, own, sent[section])
+                continue
+            for stage in range(stages):
+                duration = Duration(round(own[:, stage::stages].sum() * NANOSECONDS))
+                work.append(Work(stage, stage, FORWARD, 1, None, duration, ()))
+        return work
+
+    def _add_loop(
+        self, work: list[Work], section: int, seconds: np.ndarray, sent: np.ndarray
+    ) -> None:
+        stages, chunks, devices = self._deal.stages, self._deal.chunks, self.graph.devices
+        trips = self._loops[section // 2].op.trips
+        rising = range(len(chunks))
+        latest: dict[int, int] = {}
+        """The last task of each chunk so far."""
+        passes = ((0, rising), (1, rising[::-1]), (2, rising))
+        for phase, chunk in itertools.chain(*([(p, c) for c in order] for p, order in passes)):
+            if not seconds[phase, chunk]:
+                continue
+            step = (1, -1, 0)[phase]
+            needs = [(latest[x], 0) for x in {chunk, chunk - step} if x in latest]
+            size = sent[phase, chunks[chunk][0 if phase else -1]] if chunk + step in rising else 0
+            ranks = chunk % stages * devices, (chunk + step) % stages * devices
+            send = self.model.prices.send(*ranks, int(size)) if size and step else 0
+            times = seconds[phase, chunk] / trips, send
+            duration = Duration(*(round(each * NANOSECONDS) for each in times))
+            latest[chunk] = len(work)
+            work.append(Work(chunk % stages, chunk, _PHASES[phase], trips, section, duration, needs))
