@@ -15,6 +15,7 @@ import numpy as np
 from parcomp.cost.pipeline_time import NANOSECONDS, PipelineTime
 from parcomp.cost.priced_plan import PricedPlan
 from parcomp.cost.step import StepCostModel
+from parcomp.cost.step_time import StepTimer
 from parcomp.pipeline.record import ZERO_BUBBLE, Duration, PipelineRecord
 from parcomp.pipeline.scheduler import Job, Work, best_order, makespan, retimed
 from parcomp.pipeline.tasks import BACKWARD, FORWARD, WEIGHT_GRADIENTS
@@ -46,6 +47,9 @@ class FoldedPipeline:
         if self._record.schedule == ZERO_BUBBLE:
             self._split_off_weight_gradients()
         self._shape = len(edges) + 1, len(_PHASES), max(map(max, deal.chunks)) + 1
+        parts = np.ravel_multi_index((self._section_of, self._phase_of, block_of), self._shape)
+        overlap = model.prices.cluster.overlap
+        self._timer = StepTimer(self.graph, model.group_of, model.runs, overlap, parts)
         self._sent = [
             node
             for loop in self._loops
@@ -82,30 +86,11 @@ class FoldedPipeline:
         return PipelineTime(makespan(retimed(work, self._deal.orders[key])) / NANOSECONDS, record)
 
     def _block_seconds(self, plan: PricedPlan) -> np.ndarray:
-        """By section, phase and block, over all trips. Between loops, no work hides traffic."""
-        model, size = self.model, len(self.graph)
-        runs = np.array([info.runs for info in model.infos]) * (model.runs > 0)
-        per_op = np.array([(price.compute, price.communication) for price in plan.op_prices])
-        compute, blocking = (per_op.T * runs)[:, model.group_of]
-        overlappable = np.zeros(size)
-        for resharding in plan.reshardings:
-            nodes, trips = resharding.values.nodes, resharding.producer.trips
-            traffic = overlappable if resharding.producer.overlappable else blocking
-            for times, hop in zip(model.memory.hop_times(resharding), resharding.hop_prices):
-                # What a trip hands on is resharded in the loop, though it is read after it.
-                is_yield = (self._section_of[nodes] % 2 > self._section_of[times] % 2) & (trips > 1)
-                times = np.where(is_yield, nodes, times)
-                np.add.at(compute, times, trips * hop.compute)
-                np.add.at(traffic, times, trips * hop.communication)
-        where = self._section_of, self._phase_of, self._block_of
-        tasks, count = np.ravel_multi_index(where, self._shape), int(np.prod(self._shape))
-        compute, blocking, overlappable = (
-            np.bincount(tasks, each, count).reshape(self._shape)
-            for each in (compute, blocking, overlappable)
-        )
-        hidden = np.minimum(model.prices.cluster.overlap * overlappable, compute)
-        hidden[::2] = 0
-        return compute + blocking + overlappable - hidden
+        """By section, phase and block, over all trips. A block's collectives hide only behind its
+        own work, which is too careful for a chunk of many."""
+        timer, count = self._timer, int(np.prod(self._shape))
+        seconds = timer.stretch_seconds(timer.load(plan))
+        return np.bincount(timer.stretches.parts, seconds, count).reshape(self._shape)
 
     def _sent_bytes(self, plan: PricedPlan) -> np.ndarray:
         sent, graph = np.zeros(self._shape, int), self.graph

@@ -36,6 +36,8 @@ class Load(NamedTuple):
 
     work: np.ndarray
     """For each node, the seconds of its op and of the local part of the reshards beside it."""
+    weighted_work: np.ndarray
+    """The same for all the nodes that each one stands for."""
     collectives: _Collectives
     bytes_sent: float
 
@@ -48,6 +50,8 @@ class _Collectives(NamedTuple):
     start: np.ndarray
     due: np.ndarray
     seconds: np.ndarray
+    weight: np.ndarray
+    """For how many it stands, in a folded step."""
 
 
 class StepTimer:
@@ -59,10 +63,16 @@ class StepTimer:
         overlap: float,
         parts: np.ndarray | None = None,
     ) -> None:
-        """`runs` says how often each node group runs, and `parts` is that of `Stretches`."""
+        """`runs` says how often each node group runs, and `parts` is that of `Stretches`.
+
+        The parts of a folded step are timed as they stand, and its whole as what it stands for.
+        """
         self.stretches = Stretches(graph, parts)
         self._group_of, self._overlap = group_of, overlap
-        self._node_runs = (runs / np.bincount(group_of))[group_of]
+        self._node_runs = (runs / np.bincount(group_of, graph.weights))[group_of]
+        self._weights = self._traffic_weights = np.ones(len(graph))
+        if graph.folding and parts is None:
+            self._weights, self._traffic_weights = graph.weights, graph.folding.traffic_weights
         self._spans: dict[Hashable, list[np.ndarray]] = {}
 
     def can_hide(self, values: ValueGroup, use: Use | None) -> bool:
@@ -76,9 +86,10 @@ class StepTimer:
 
     def time(self, plan: PricedPlan) -> StepTime:
         load = self.load(plan)
-        when, stretch, _, _, seconds = load.collectives
-        overlappable = seconds[(when != _AT_ONCE) & self.stretches.has_products[stretch]].sum()
-        total, compute = self.stretch_seconds(load).sum(), load.work.sum()
+        when, stretch, _, _, seconds, weight = load.collectives
+        can_hide = (when != _AT_ONCE) & self.stretches.has_products[stretch]
+        overlappable = (seconds * weight)[can_hide].sum()
+        total, compute = self.stretch_seconds(load).sum(), load.weighted_work.sum()
         return StepTime(float(total), float(compute), float(overlappable), round(load.bytes_sent))
 
     def load(self, plan: PricedPlan) -> Load:
@@ -86,30 +97,34 @@ class StepTimer:
         per_op = np.array([price[:3] for price in plan.op_prices]).reshape(-1, 3)
         work, inside, sent = per_op[self._group_of].T * self._node_runs
 
-        spans, prices = [np.zeros((4, 0), int)], [(0.0,) * 7]
+        spans, prices = [np.zeros((5, 0), int)], [(0.0,) * 7]
         for resharding in plan.reshardings:
             spans += self._spans_of(resharding)
-            runs = resharding.values.runs / len(resharding.values.nodes)
+            runs = resharding.producer.trips
             prices += [(runs, *hop[:3], *hop[4:]) for hop in resharding.hop_prices]
-        when, node, start, due = np.concatenate(spans, axis=1)
+        when, node, start, due, value = np.concatenate(spans, axis=1)
         each = np.repeat(np.array(prices), [span.shape[1] for span in spans], axis=0)
         runs, compute, communication, bytes_sent, saved_latency, latency, share = each.T
+        weights, weight = self._weights, self._traffic_weights[value]
+        weighted_work = work * weights + np.bincount(node, runs * compute * weights[value], nodes)
         work = work + np.bincount(node, runs * compute, nodes)
         seconds = runs * (communication + saved_latency)
-        hops = _Collectives(when, stretches.of_node[node], start, due, seconds)
+        hops = _Collectives(when, stretches.of_node[node], start, due, seconds, weight)
         hops = _in_buckets(hops, stretches.bodies[hops.stretch], runs, latency, share)
 
         # An op waits for the collectives inside it, such as those for its halos.
         ops = np.flatnonzero(inside)
         points = stretches.before_reading[ops]
         within = np.full(len(ops), _AT_ONCE), stretches.of_node[ops], points, points, inside[ops]
-        joined = [np.concatenate(pair) for pair in zip(hops, within)]
-        collectives = _chosen(_Collectives(*joined), joined[-1] > 0)
-        return Load(work, collectives, sent.sum() + runs @ bytes_sent)
+        joined = [np.concatenate(pair) for pair in zip(hops, (*within, weights[ops]))]
+        collectives = _Collectives(*joined)
+        collectives = _chosen(collectives, collectives.seconds > 0)
+        all_sent = sent @ weights + (runs * weights[value]) @ bytes_sent
+        return Load(work, weighted_work, collectives, all_sent)
 
     def _spans_of(self, resharding: Resharding) -> list[np.ndarray]:
         """For each hop a column for each value: when it can run, beside which node, from which
-        point and up to which. It does not depend on the layouts, so many plans share it."""
+        point, up to which, and the value's node. Many plans share it, as no layout matters."""
         values, route = resharding.values, resharding.route
         reduces = bool(resharding.source.partial)
         parents = tuple([parent for parent, _ in route.hops])
@@ -135,13 +150,13 @@ class StepTimer:
             due = np.where(is_read, stretches.before_reading[first], never)
             if (copy == 1 and resharding.source.partial) or not is_read.all():
                 when = np.full(len(first), _LATE if is_background else _AT_ONCE)
-                spans.append(np.array([when, maker, made, due]))
+                spans.append(np.array([when, maker, made, due, values.nodes]))
                 continue
             reader = stretches.read_at[first]
             stretch = stretches.of_node[reader]
             is_ready = is_background | (stretches.of_node[maker] != stretch)
             when = np.where(is_ready & stretches.has_products[stretch], _EARLY, _AT_ONCE)
-            spans.append(np.array([when, reader, due, due]))
+            spans.append(np.array([when, reader, due, due, values.nodes]))
         return spans
 
     def stretch_seconds(self, load: Load) -> np.ndarray:
@@ -149,8 +164,9 @@ class StepTimer:
         stretches, count = self.stretches, len(self.stretches)
         work = load.work[stretches.order]
         everything = load.collectives
-        traffic = np.bincount(everything.stretch, everything.seconds, count)
-        seconds = np.bincount(stretches.of_node, load.work, count) + traffic
+        traffic = np.bincount(everything.stretch, everything.seconds * everything.weight, count)
+        free_work = np.bincount(stretches.of_node, load.weighted_work, count)
+        seconds = free_work + traffic
         if not len(everything.seconds) or not self._overlap:
             return seconds
         done = np.append(0, work.cumsum())
@@ -160,15 +176,17 @@ class StepTimer:
         until[:-1] = np.minimum(until[:-1], urgent.start[1:])
         slack = np.maximum(done[until] - done[urgent.start], 0)
         hidden = np.minimum(self._overlap * urgent.seconds, slack)
-        seconds -= np.bincount(urgent.stretch, hidden, count)
+        taken = np.bincount(urgent.stretch, hidden * urgent.weight, count)
+        seconds, free_work = seconds - taken, free_work - taken
 
         others = _sorted(_chosen(everything, everything.when != _AT_ONCE))
         if not len(others.seconds):
             return seconds
         free = done - np.append(0, np.bincount(urgent.start, hidden, len(done)).cumsum()[:-1])
-        windows = _usual_windows(stretches, np.maximum.accumulate(free), urgent.start)
+        weights = self._weights[stretches.order]
+        windows = _usual_windows(stretches, np.maximum.accumulate(free), urgent.start, weights)
         needs = np.minimum(self._overlap * others.seconds, windows[others.stretch])
-        return seconds - _hidden_work(stretches, free, others, needs)
+        return seconds - np.minimum(_hidden_work(stretches, free, others, needs), free_work.clip(0))
 
 
 def _chosen(collectives: _Collectives, index: np.ndarray) -> _Collectives:
@@ -200,20 +218,25 @@ def _in_buckets(
         filled += part
     lasts = members[np.append(firsts[1:], len(members)).astype(int) - 1]
     paid = runs * latency
-    transfers = np.add.reduceat((hops.seconds - paid)[members], firsts)
-    seconds = np.where(is_member, 0, hops.seconds)
-    seconds[lasts] = transfers + paid[lasts]
-    return hops._replace(seconds=seconds)
+    transfers = np.add.reduceat(((hops.seconds - paid) * hops.weight)[members], firsts)
+    # In a folded step, a bucket stands for as many as its members would fill.
+    buckets = np.add.reduceat((share.clip(max=1) * hops.weight)[members], firsts).clip(1)
+    seconds, weight = np.where(is_member, 0, hops.seconds), hops.weight.astype(float)
+    seconds[lasts], weight[lasts] = transfers / buckets + paid[lasts], buckets
+    return hops._replace(seconds=seconds, weight=weight)
 
 
-def _usual_windows(stretches: Stretches, free: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+def _usual_windows(
+    stretches: Stretches, free: np.ndarray, cuts: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
     """An urgent collective queues behind any other, so none hides for longer than the *window*
     between two. For each stretch, this is the work in the window of its mean moment."""
     borders = np.union1d(stretches.starts, cuts[cuts < stretches.ends[-1]])
     sizes = np.diff(free[np.append(borders, stretches.ends[-1])])
     stretch = np.searchsorted(stretches.starts, borders, side="right") - 1
-    total = np.bincount(stretch, sizes, len(stretches))
-    return np.bincount(stretch, sizes**2, len(stretches)) / np.where(total > 0, total, 1)
+    moments = np.add.reduceat(np.diff(free) * weights, borders)
+    total = np.bincount(stretch, moments, len(stretches))
+    return np.bincount(stretch, moments * sizes, len(stretches)) / np.where(total > 0, total, 1)
 
 
 def _hidden_work(
@@ -222,7 +245,7 @@ def _hidden_work(
     """For each stretch, the work that runs beside these collectives, of which each `needs` some.
 
     That is all they need, less what the first gathers find no work before them for, and what the
-    last reductions find none after them for. It is at most the work that there is.
+    last reductions find none after them for.
     """
     stretch, count = collectives.stretch, len(stretches)
     first, last = free[stretches.starts], free[stretches.ends]
@@ -237,8 +260,7 @@ def _hidden_work(
         else:
             lacking = totals[where] - after - (now[own] - first[where])
         np.maximum.at(shortfall, where, lacking)
-    wanted = np.bincount(stretch, needs, count) - shortfalls.sum(0)
-    return np.clip(wanted, 0, np.maximum(last - first, 0))
+    return (np.bincount(stretch, needs * collectives.weight, count) - shortfalls.sum(0)).clip(0)
 
 
 def exposed_fraction(time: StepTime, overlap: float) -> float:

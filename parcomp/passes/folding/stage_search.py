@@ -156,10 +156,10 @@ class FoldedStageSearch(StageSearch):
 
     def _finish_best(self) -> Pricing:
         """Unfolds the most promising search, and the next ones only if that disappoints."""
-        finished: list[tuple[Pricing, float]] = []
+        finished: dict[int, float] = {}  # The folded estimate of each of `plans`.
         for search in sorted(self._searches, key=self._promise):
             excess, seconds = self._promise(search)
-            if self._best and (excess or seconds * finished[0][1] > self._seconds(self._best)):
+            if finished and (excess or seconds > (1 - _FORECAST_ERROR) * min(finished.values())):
                 break
             if self.refusals and excess:
                 break
@@ -168,9 +168,9 @@ class FoldedStageSearch(StageSearch):
             except OutOfMemory as refusal:
                 self.refusals.append(refusal)
                 continue
-            finished.append((plan, plan.outcome.cost / search.finished_seconds))
+            finished[id(plan)] = search.finished_seconds
         best = self._best_or_refusal()
-        correction = next(ratio for plan, ratio in finished if plan is best)
+        correction = best.outcome.cost / finished[id(best)]
 
         def baselines() -> dict[str, Baseline]:
             """Their times are those of folded steps, and are corrected as the plan's was."""
