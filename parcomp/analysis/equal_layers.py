@@ -106,7 +106,9 @@ class _Assignment:
         self.graph = graph
         self.layer_of: list[int | None] = [None] * len(graph)
         for position, node in enumerate(stream):
-            self.layer_of[node] = min(max((position - starts[0]) // starts.step + 1, 0), len(starts))
+            self.layer_of[node] = min(
+                max((position - starts[0]) // starts.step + 1, 0), len(starts)
+            )
         forward = [node for node, phase in enumerate(graph.phases) if phase == "forward"]
         later = [node for node, phase in enumerate(graph.phases) if phase != "forward"]
         self._follow_users(forward)
@@ -126,7 +128,7 @@ class _Assignment:
             self.layer_of[node] = self.layer_of[graph.leaders[node]]
 
     def _highest_readers(self, forward: Sequence[int]) -> dict[int, int]:
-        """A layer's input is made by the layer before, but its gradient ops read it as their own."""
+        """A layer's input is made by the layer before, but its gradient ops read it too."""
         highest: dict[int, int] = {}
         for node in forward:
             if (layer := self.layer_of[node]) is not None:

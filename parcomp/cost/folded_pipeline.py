@@ -101,7 +101,7 @@ class FoldedPipeline:
         return sent
 
     def _work(self, seconds: np.ndarray, sent: np.ndarray) -> list[Work]:
-        """A stage's own order keeps its sections apart, so only tasks in a loop name their needs."""
+        """A stage's own order keeps its sections apart, so only tasks in loops have needs."""
         stages, chunks = self._deal.stages, self._deal.chunks
         by_chunk = np.stack([seconds[..., blocks].sum(axis=-1) for blocks in chunks], axis=-1)
         work: list[Work] = []
@@ -111,7 +111,7 @@ class FoldedPipeline:
                 continue
             for stage in range(stages):
                 duration = Duration(round(own[:, stage::stages].sum() * NANOSECONDS))
-                work.append(Work(stage, stage, FORWARD, 1, None, duration, ()))
+                work.append(Work(stage, stage, FORWARD, 1, None, duration, frozenset()))
         return work
 
     def _add_loop(
@@ -127,11 +127,13 @@ class FoldedPipeline:
             if not seconds[phase, chunk]:
                 continue
             step = (1, -1, 0)[phase]
-            needs = [(latest[x], 0) for x in {chunk, chunk - step} if x in latest]
+            needs = frozenset((latest[x], 0) for x in (chunk, chunk - step) if x in latest)
             size = sent[phase, chunks[chunk][0 if phase else -1]] if chunk + step in rising else 0
             ranks = chunk % stages * devices, (chunk + step) % stages * devices
             send = self.model.prices.send(*ranks, int(size)) if size and step else 0
             times = seconds[phase, chunk] / trips, send
             duration = Duration(*(round(each * NANOSECONDS) for each in times))
             latest[chunk] = len(work)
-            work.append(Work(chunk % stages, chunk, _PHASES[phase], trips, section, duration, needs))
+            work.append(
+                Work(chunk % stages, chunk, _PHASES[phase], trips, section, duration, needs)
+            )

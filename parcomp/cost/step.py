@@ -106,7 +106,9 @@ def _group_nodes(
     """For each node, the number of its node group."""
     if graph.folding:
         parts = graph.folding.parts
-        return numbered([(part, x.role, x.phase, x.trips, x.fixed) for part, x in zip(parts, infos)])
+        return numbered(
+            [(part, x.role, x.phase, x.trips, x.fixed) for part, x in zip(parts, infos)]
+        )
     if len(infos) <= _GROUP_ABOVE_NODES:
         return np.arange(len(infos))
     # A scalar such as the learning rate feeds every layer, and says nothing about any.

@@ -108,7 +108,9 @@ class StepMemory:
         This is what the solver sees of memory. A port's placement decides the copy of its operand
         that the loop reads, so the port is charged for that copy: a slice for all its rows.
         """
-        lifetimes, nodes, counts = self._unfolded(self.lifetimes.first, self._last_counted, self._times)
+        lifetimes, nodes, counts = self._unfolded(
+            self.lifetimes.first, self._last_counted, self._times
+        )
         live = lifetimes.live_at(time)
         counts = counts * (self._rows * self.shares)[nodes]
         return np.bincount(self._group_of[nodes[live]], counts[live], len(self._infos))
@@ -153,7 +155,9 @@ class StepMemory:
         if copied := [each for each in buffers if each.copied is not None]:
             firsts, lasts, sizes = _joined(copied)
             nodes = np.concatenate([each.copied for each in copied if each.copied is not None])
-            held += [self._held(firsts, lasts, sizes * x.copies[nodes], nodes) for x in self._stages]
+            held += [
+                self._held(firsts, lasts, sizes * x.copies[nodes], nodes) for x in self._stages
+            ]
         fullest = held.max(axis=0)
         return Peak(int(fullest.max()), int(fullest.argmax()))
 
@@ -236,6 +240,8 @@ class StepMemory:
     def _copy_buffers(self, resharding: Resharding, copies: list[Lifetimes]) -> Iterator[_Buffers]:
         spec, hops = held_spec(resharding.producer.spec, resharding.source), resharding.route.hops
         for (first, last), (_, layout), price in zip(copies, hops, resharding.hop_prices):
-            yield _Buffers(first, last, self._prices.shard_bytes(spec, layout), resharding.values.nodes)
+            yield _Buffers(
+                first, last, self._prices.shard_bytes(spec, layout), resharding.values.nodes
+            )
             if price.scratch_bytes:
                 yield _Buffers(first, first, price.scratch_bytes)

@@ -66,7 +66,10 @@ def uses_by_node(graph: Graph, needed: Sequence[bool]) -> list[list[Use]]:
 
 
 def group_values(
-    uses: Sequence[Sequence[Use]], group_of: Sequence[int], infos: Sequence[NodeInfo], weights: np.ndarray
+    uses: Sequence[Sequence[Use]],
+    group_of: Sequence[int],
+    infos: Sequence[NodeInfo],
+    weights: np.ndarray,
 ) -> list[ValueGroup]:
     """Groups all values that a plan might reshard. `infos` has an entry for each node group."""
     alike: dict[tuple[int, tuple[Use, ...]], list[int]] = {}

@@ -20,7 +20,7 @@ from typing import Any
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.function import Function
 from parcomp.ir.op import Op
-from parcomp.pipeline.sections import origins, position_of, sections_of
+from parcomp.pipeline.sections import is_source, origins, position_of, sections_of
 
 
 def _marked_chunk(op: Op) -> int | None:
@@ -50,7 +50,13 @@ class Chunks:
         self._origins = origins(self.sections)
         self._section_of = {op: n for n, section in enumerate(self.sections) for op in section.ops}
         self._ops = list(self._section_of)
-        self._operands = {op: [self.origin(x) for x in op.inputs] for op in self._ops}
+        # Each task makes its own constants, so a constant that two ops share ties nothing.
+        sources = {x for op in function.walk() if is_source(op) for x in op.results}
+        origin = self._origins.get
+        self._operands = {
+            op: [value for x in op.inputs if (value := origin(x, x)) not in sources]
+            for op in self._ops
+        }
         self._readers: dict[Value, list[Op]] = defaultdict(list)
         for op in self._ops:
             for operand in self._operands[op]:

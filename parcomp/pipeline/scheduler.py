@@ -7,7 +7,7 @@ schedule is only a limit on the micro-batches in flight. Each task takes its tri
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class Work(NamedTuple):
     loop: int | None
     """The number of its section, if that is a loop."""
     duration: Duration
-    needs: Collection[tuple[int, int | None]]
+    needs: frozenset[tuple[int, int | None]]
     """Each task that it waits for, and how many trips back. None means for that task's last."""
 
 
@@ -213,12 +213,11 @@ def best_order(
 ) -> list[Job]:
     """`work` must be in an order in which it can run. Without strict rounds no rule deadlocks."""
     limits = [in_flight_limit(schedule, stages, stage, deferred, chunks) for stage in range(stages)]
-    frozen = tuple(task._replace(needs=frozenset(task.needs)) for task in work)
-    return list(_best_order(frozen, schedule, tuple(limits)))
+    return list(_best_order(tuple(work), schedule, tuple(limits)))
 
 
 @lru_cache(maxsize=4)
-def _best_order(work: Sequence[Work], schedule: str, limits: Sequence[int]) -> list[Job]:
+def _best_order(work: tuple[Work, ...], schedule: str, limits: tuple[int, ...]) -> list[Job]:
     """Pricing, measuring and lowering a plan all ask for its order."""
     rules = [
         _Rule(
@@ -241,7 +240,7 @@ def order_of(tasks: Tasks, record: PipelineRecord) -> list[Job]:
             task.trips,
             task.section if task.in_loop else None,
             record.durations.get(task.name, Duration()),
-            [(numbers[other], lag) for other, lag in tasks.needs(task)],
+            frozenset((numbers[other], lag) for other, lag in tasks.needs(task)),
         )
         for task in tasks.tasks
     ]

@@ -13,7 +13,7 @@ from benchmarks.networks import Transformer
 from parcomp import nn
 from parcomp.ir.function import Function
 from parcomp.passes.lowering.pipeline import Pipeline
-from parcomp.pipeline.cuts import _even_borders
+from parcomp.pipeline.cuts import even_borders
 from parcomp.pipeline.scheduler import makespan
 from parcomp.report.page import plan_page
 from parcomp.report.text import plan_text
@@ -38,7 +38,7 @@ def test_the_slowest_chunk_is_nearly_as_fast_as_any_cuts_make_it(seed):
         return max(part.sum() for part in np.split(seconds, borders))
 
     best = min(map(slowest, itertools.combinations(range(1, 9), 3)))
-    assert slowest(_even_borders(seconds, 4)) <= 1.05 * best
+    assert slowest(even_borders(seconds, 4)) <= 1.05 * best
 
 
 def test_cuts_are_unequal_where_layers_are():

@@ -16,7 +16,8 @@ def pipeline(stages, schedule, trips, duration):
 
     def add(chunk, phase, needs, parts=1):
         own = Duration(*map(sum, zip(*(duration() for _ in range(parts)))))
-        work.append(Work(chunk % stages, chunk, phase, trips, 1, own, [(n, 0) for n in needs]))
+        needs = frozenset((n, 0) for n in needs)
+        work.append(Work(chunk % stages, chunk, phase, trips, 1, own, needs))
 
     for chunk in range(chunks):
         add(chunk, "forward", [chunk - 1] if chunk else [])

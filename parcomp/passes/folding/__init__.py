@@ -1,1 +1,1 @@
-"""Searching on a step whose equal layers are folded, and carrying the winner over to all of them."""
+"""Searching on a step whose equal layers are folded, and carrying the winner over to them all."""

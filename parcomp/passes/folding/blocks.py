@@ -55,7 +55,9 @@ class Blocks:
         else:  # No cut could fall between the equal layers.
             blocks = blocks[:1]
         self.sequence = [block for block, _ in blocks]
-        self.stream_bytes = float(np.median([_input_bytes(graph, firsts[b]) for b in self.sequence]))
+        self.stream_bytes = float(
+            np.median([_input_bytes(graph, firsts[b]) for b in self.sequence])
+        )
         """What passes from one block to the next, for the whole batch."""
         self._known_borders: dict[int, list[int]] = {}
         self._names = [fold.whole.name(origin) for _, origin in blocks]

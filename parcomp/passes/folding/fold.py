@@ -97,7 +97,11 @@ class Fold:
         graph, joins = self.whole, {}
         for node in graph.computed:
             operands = graph.operands[node]
-            if node in self._layer_of or len(operands) != 2 or len(graph.signatures[node].specs) > 1:
+            if (
+                node in self._layer_of
+                or len(operands) != 2
+                or len(graph.signatures[node].specs) > 1
+            ):
                 continue
             for total, term in (operands, operands[::-1]):
                 is_outside = total in joins or total not in self._layer_of
@@ -176,7 +180,10 @@ class Fold:
             elif known := [x for x in inputs if origins[x] != _UNKNOWN]:
                 maker = max(known, key=lambda x: origins[x] in self._layer_of)
                 loop = graph.op(node).label if graph.is_port(node) else None
-                origins[node], parts[node] = origins[maker], self._number(look, parts[maker], loop, 0)
+                origins[node], parts[node] = (
+                    origins[maker],
+                    self._number(look, parts[maker], loop, 0),
+                )
             else:
                 parts[node] = self._number(look)
         for node in reversed(graph.computed):

@@ -62,7 +62,9 @@ class Forecast:
         least, most = search.everything(), search.nothing()
         frontier = [least] if options.recompute == "full" else [most]
         if options.recompute == AUTO:
-            frontier = list(map(search.within, np.linspace(least.peak, most.peak, _FRONTIER_POINTS)))
+            frontier = list(
+                map(search.within, np.linspace(least.peak, most.peak, _FRONTIER_POINTS))
+            )
         self._activations = sorted(each.peak * evenly - self._state for each in frontier)
         self._replays = sorted((each.seconds * evenly for each in frontier), reverse=True)
         """The seconds of the replays that leave each of `_activations`, for the whole batch."""
