@@ -27,6 +27,9 @@ from parcomp.search.outcome import Outcome
 from parcomp.search.timed.descent import CandidatePlan
 from parcomp.search.timed.search import Planner
 
+_MARGIN = 0.005
+"""The share of the limit that is left free, as a plan that measures too large is lowered again."""
+
 
 class FoldedStep(NamedTuple):
     """A fold, and with stages the way in which its blocks are dealt to them."""
@@ -52,6 +55,7 @@ class FoldedPlanner(Planner):
 
     def __init__(self, step: FoldedStep, graph: Graph, options: Options, prices: Prices) -> None:
         super().__init__(graph, options, lambda: lowered_peak(self.whole), prices)
+        self.descent.memory_limit = int(self.memory_limit * (1 - _MARGIN))
         self.fold, self._stages, self._trace = step.fold, step.stages, step.fold.trace(graph)
         self._placed: tuple[Planner, CandidatePlan] | None = None
         self.placed_seconds = math.nan
