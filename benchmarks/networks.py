@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -27,12 +28,60 @@ class _Network:
     def dense(self, name: str, x: Any, inputs: int, outputs: int) -> Any:
         return self.b.matmul(x, self.weight(f"{name}.weight", inputs, outputs), name=name)
 
+    def conv(self, name: str, x: Any, inputs: int, outputs: int, size: int, stride: int) -> Any:
+        kernel = self.weight(f"{name}.weight", outputs, inputs, size, size)
+        return self.b.conv2d(x, kernel, stride=stride, padding="same", name=name)
+
+    def batch_norm(self, name: str, x: Any, channels: int) -> Any:
+        roles = {"gamma": "parameter", "beta": "parameter", "mean": "buffer", "var": "buffer"}
+        vectors = [self.argument(f"{name}.{k}", (channels,), "f32", r) for k, r in roles.items()]
+        return self.b.batch_norm(x, *vectors, training=True, name=f"{name}.norm")
+
     def module(self, logits: Any, labels: Any, ndim: int) -> Any:
         """With the mean cross-entropy as its result."""
         b, dims = self.b, tuple(range(ndim))
         scores = b.log_softmax(b.to(logits, "f32"), dim=ndim)
         picked = b.gather(scores, labels, dims=(ndim,), batch=tuple((d, d) for d in dims))
         return parcomp.build(b, self.arguments, [b.neg(b.reduce_mean(picked, axes=dims))])
+
+
+@dataclass(frozen=True)
+class Perceptron:
+    """A classifier with these widths, from its input to its classes. Equal ones are residual."""
+
+    widths: tuple[int, ...]
+    dtype: str = "bf16"
+
+    def build(self, batch: int) -> Any:
+        net = _Network(self.dtype)
+        x = net.argument("x", (batch, self.widths[0]), self.dtype, "data")
+        labels = net.argument("labels", (batch,), "i32", "data")
+        for layer, (inputs, outputs) in enumerate(itertools.pairwise(self.widths)):
+            y = net.b.tanh(net.dense(f"layers.{layer}", x, inputs, outputs))
+            x = net.b.add(x, y) if inputs == outputs else y
+        return net.module(x, labels, 1)
+
+
+@dataclass(frozen=True)
+class ConvNet:
+    """A plain stack of convolutions, every second of which halves the image."""
+
+    channels: tuple[int, ...]
+    image: int
+    normalized: bool
+    classes: int = 1000
+    dtype: str = "bf16"
+
+    def build(self, batch: int) -> Any:
+        net = _Network(self.dtype)
+        x = net.argument("images", (batch, 3, self.image, self.image), self.dtype, "data")
+        labels = net.argument("labels", (batch,), "i32", "data")
+        for layer, (inputs, outputs) in enumerate(itertools.pairwise((3, *self.channels))):
+            name = f"layers.{layer}"
+            x = net.conv(name, x, inputs, outputs, 3, stride=1 + layer % 2)
+            x = net.b.relu(net.batch_norm(name, x, outputs) if self.normalized else x)
+        pooled = net.b.reduce_mean(x, axes=(2, 3))
+        return net.module(net.dense("head", pooled, self.channels[-1], self.classes), labels, 1)
 
 
 @dataclass(frozen=True)
@@ -145,11 +194,7 @@ class WideResNet:
         b = net.b
 
         def conv(name: str, x: Any, inputs: int, outputs: int, size: int, stride: int = 1) -> Any:
-            kernel = net.weight(f"{name}.weight", outputs, inputs, size, size)
-            y = b.conv2d(x, kernel, stride=stride, padding="same", name=name)
-            roles = {"gamma": "parameter", "beta": "parameter", "mean": "buffer", "var": "buffer"}
-            vectors = [net.argument(f"{name}.{k}", (outputs,), "f32", r) for k, r in roles.items()]
-            return b.batch_norm(y, *vectors, training=True, name=f"{name}.norm")
+            return net.batch_norm(name, net.conv(name, x, inputs, outputs, size, stride), outputs)
 
         x = net.argument("images", (batch, 3, self.image, self.image), self.dtype, "data")
         labels = net.argument("labels", (batch,), "i32", "data")

@@ -19,7 +19,7 @@ from parcomp.cost.step import StepCostModel
 from parcomp.ir.function import Function
 from parcomp.search.timed import recipes
 from parcomp.search.timed.choices import all_replicated
-from parcomp.search.timed.cost_graph import CostGraph
+from parcomp.search.timed.cost_graph import CostGraph, Weights
 from parcomp.search.timed.mesh import mesh_of
 from parcomp.solver import solve
 
@@ -56,7 +56,9 @@ def exact_seconds(program: parcomp.Program) -> float:
         candidates = cost_graph.candidates(mesh, blank, open_axes, keep_current=False)
         # Overlappable communication is either hidden or not, and each case is a linear problem.
         for exposed_fraction in (1 - cluster.overlap, 1):
-            solution = solve(cost_graph.problem(candidates, exposed_fraction), work=10**11)
+            solution = solve(
+                cost_graph.problem(candidates, Weights(1, exposed_fraction)), work=10**11
+            )
             assert solution.optimal, "the graph is too wide for an exact search"
             placements = [own.placements[i] for own, i in zip(candidates, solution.choices)]
             best.append(model.estimate(placements[: len(model.infos)]).time.seconds)

@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from parcomp.sharding.layout import (
     Axes,
@@ -129,7 +130,14 @@ class Rule:
         """The positions of the factors that some result lacks."""
         assert not (inner and more_results), "an op with inner factors has one result"
         self.inner = tuple(map(self.factors.index, inner))
-        self._layouts: dict[Placement, tuple[Layout, ...] | None] = {}
+        limits = tuple([(f.size, f.contiguous, f.even) for f in self.factors])
+        structure = type(self), limits, self.slots, tuple(self._reduced_in), reduce, linear
+        self.twin = _BY_STRUCTURE.setdefault(structure, self)
+        """The rule that stands for all that give every placement the same layouts as this one, as
+        those of `exp` and `tanh` on one shape do. They share what is derived for any of them."""
+        self._layouts: dict[Placement, tuple[Layout, ...] | None] = (
+            {} if self.twin is self else self.twin._layouts
+        )
 
     def _absent_from(self, dims: Sequence[Dim]) -> Dims:
         kept = {part for dim in dims for part in _parts(dim)}
@@ -202,6 +210,9 @@ class Rule:
                     if self.allows(trial := Placement(factors, placement.partial), devices):
                         placement = trial
         return placement
+
+
+_BY_STRUCTURE: WeakValueDictionary[tuple, Rule] = WeakValueDictionary()
 
 
 def _parts(dim: Dim) -> tuple[Factor | int, ...]:

@@ -18,7 +18,7 @@ import numpy as np
 from parcomp.cost.node_info import Role
 from parcomp.cost.step import StepCostModel
 from parcomp.cost.value_groups import Use, ValueGroup
-from parcomp.search.timed.axis_candidates import AxisCandidates, CandidateGenerator
+from parcomp.search.timed.axis_candidates import AxisCandidates, CandidateGenerator, SlotLayouts
 from parcomp.search.timed.copies import copy_info
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import Spec
@@ -28,6 +28,8 @@ _UNITS_PER_SECOND = 1e12
 """The solver takes integers, so costs are whole picoseconds."""
 _MAX_COST = 1e16
 """Costs are capped well below the solver's `FORBIDDEN`, so that sums of them fit in 64 bits."""
+_VARIABLES_A_KIND = 10
+"""Pricing the table of one kind of edge takes as long as handling this many variables."""
 
 
 class _Demand(NamedTuple):
@@ -61,18 +63,18 @@ class _EdgeKind(NamedTuple):
     runs: int
 
 
-class _ReshardTable(NamedTuple):
-    """Seconds for each pair of a source layout and a target layout."""
+class Weights(NamedTuple):
+    """What one more second of each adds to the step. Other communication counts in full."""
 
-    compute: np.ndarray
-    communication: np.ndarray
+    compute: float
+    overlappable: float
 
 
 class CostGraph:
     """The first variables are the model's node groups. The others are copies (see copies.py).
 
     A follower's variable has no choice and no edges: those meet at its leader's instead.
-    `candidates` is `CandidateGenerator.generate` for these variables.
+    `candidates` and `carried_over` are those of a `CandidateGenerator` for these variables.
     """
 
     def __init__(self, model: StepCostModel, plain_boundaries: bool) -> None:
@@ -93,13 +95,27 @@ class CostGraph:
         self._leader_of = [*model.leader_of, *range(len(model.infos), len(self.infos))]
         """For each variable, the one whose choice lays out its value."""
         self._followers = [n for n, leader in enumerate(self._leader_of) if leader != n]
-        self._edges, self._edge_kinds = self._edges_between_leaders()
+        edges, kinds = self._edges_between_leaders()
+        self._edge_kinds = kinds
+        self._ends = [
+            (source, kinds[kind].value_slot, target, kinds[kind].demand.slot, kind)
+            for source, target, kind in edges
+        ]
+        """For each edge, the variable and the slot at each end, and the number of its kind."""
+        self._edges = np.array(edges, np.int32).reshape(-1, 3)[:, :2]
         self._is_source = [info.role is Role.SOURCE for info in self.infos]
-        self.candidates = CandidateGenerator(self.infos, model.prices, plain_boundaries).generate
+        generator = CandidateGenerator(self.infos, model.prices, plain_boundaries)
+        self.candidates, self.carried_over = generator.generate, generator.carried_over
+        self._edge_table = cache(self._price_edge)
         self._reshard_table = cache(self._price_reshards)
 
     def __len__(self) -> int:
         return len(self.infos)
+
+    @property
+    def size(self) -> int:
+        """A number to which the time of one replan is about proportional."""
+        return 1 + len(self.infos) + _VARIABLES_A_KIND * len(self._edge_kinds)
 
     def _add_edges(self, values: ValueGroup) -> None:
         """As in the lowering, a partial value is reduced once, and a gather serves one phase.
@@ -177,95 +193,90 @@ class CostGraph:
     def problem(
         self,
         candidates: Sequence[AxisCandidates],
-        exposed_fraction: float,
+        weights: Weights,
         live_counts: np.ndarray | None = None,
     ) -> Problem:
         """The solver's problem over these candidates, with no memory limit yet.
 
-        Overlappable communication counts by `exposed_fraction`. A candidate's memory is its shard
-        times `live_counts`, which says how many values of each node group are held at the peak.
+        A candidate's memory is its shard times `live_counts`, which says how many values of each
+        node group are held at the peak.
         """
         counts = [len(own.placements) for own in candidates]
-        seconds = _concatenated(own.seconds for own in candidates) * np.repeat(self._runs, counts)
-        edges, tables = self._edge_costs(candidates, exposed_fraction)
+        starts = _offsets(counts)
+        compute, communication, shard_bytes = _stacked([own.prices for own in candidates]).T
+        seconds = (weights.compute * compute + communication) * np.repeat(self._runs, counts)
         usages = None
         if live_counts is not None:
             live = np.bincount(self._holders, live_counts, len(candidates))
             live[self._is_source] = 0
-            usages = _integers(self._live_bytes(candidates, live))
-        table_seconds = _concatenated(table.ravel() for table in tables)
+            usages = shard_bytes * np.repeat(live, counts)
+            self._charge_followers_to_leaders(usages, candidates, starts, live)
+        table_numbers, tables = self._edge_tables(candidates)
+        table_seconds = _stacked(tables) @ (weights.compute, weights.overlappable, 1)
         return Problem(
-            node_start=_offsets(counts),
+            node_start=starts,
             node_costs=_integers(seconds * _UNITS_PER_SECOND),
-            edges=np.array(edges, np.int32).reshape(-1, 3),
-            table_start=_offsets([table.size for table in tables]),
+            edges=np.column_stack([self._edges, np.array(table_numbers, np.int32)]),
+            table_start=_offsets(list(map(len, tables))),
             table_costs=_integers(table_seconds * _UNITS_PER_SECOND),
-            usages=usages,
+            usages=None if usages is None else _integers(usages),
         )
 
-    def _live_bytes(self, candidates: Sequence[AxisCandidates], live: np.ndarray) -> np.ndarray:
-        """For each candidate, the bytes of the live values of its variable and of its followers.
-
-        `live` counts those values for each variable.
-        """
-        counts = [len(own.placements) for own in candidates]
-        total = _concatenated(own.shard_bytes for own in candidates) * np.repeat(live, counts)
-        starts, shard_bytes = _offsets(counts), self.model.prices.shard_bytes
+    def _charge_followers_to_leaders(
+        self,
+        usages: np.ndarray,
+        candidates: Sequence[AxisCandidates],
+        starts: np.ndarray,
+        live: np.ndarray,
+    ) -> None:
+        """`live` counts the values of each variable, and `starts` says where its usages start."""
+        shard_bytes = self.model.prices.shard_bytes
         for follower in self._followers:
             info, leader = self.infos[follower], self._leader_of[follower]
-            total[starts[follower]] = 0
+            usages[starts[follower]] = 0
             if live[follower]:
-                layouts = candidates[leader].layouts[info.value_slot]
+                layouts = candidates[leader].slots[info.value_slot].layouts
                 sizes = np.array([shard_bytes(info.spec, layout) for layout in layouts])
-                total[starts[leader] : starts[leader + 1]] += live[follower] * sizes
-        return total
+                usages[starts[leader] : starts[leader + 1]] += live[follower] * sizes
 
-    def _edge_costs(
-        self, candidates: Sequence[AxisCandidates], exposed_fraction: float
-    ) -> tuple[list[tuple[int, int, int]], list[np.ndarray]]:
-        """The source, target and table number of each edge, and the tables, which edges share."""
-        edges = []
-        tables: list[np.ndarray] = []
-        table_numbers: dict[tuple, int] = {}
-        for source, target, kind in self._edges:
-            key = candidates[source], candidates[target], kind
-            if key not in table_numbers:
-                table_numbers[key] = len(tables)
-                tables.append(self._edge_table(*key, exposed_fraction))
-            edges.append((source, target, table_numbers[key]))
-        return edges, tables
+    def _edge_tables(
+        self, candidates: Sequence[AxisCandidates]
+    ) -> tuple[list[int], list[np.ndarray]]:
+        """The number of each edge's table, and the tables, which edges share."""
+        slots = [own.slots for own in candidates]
+        numbers: dict[tuple[SlotLayouts, SlotLayouts, int], int] = {}
+        of_edges = [
+            numbers.setdefault((slots[source][made], slots[target][needed], kind), len(numbers))
+            for source, made, target, needed, kind in self._ends
+        ]
+        return of_edges, list(itertools.starmap(self._edge_table, numbers))
 
-    def _edge_table(
-        self, source: AxisCandidates, target: AxisCandidates, kind: int, exposed_fraction: float
-    ) -> np.ndarray:
-        spec, value_slot, overlappable, bucketed, demand, runs = self._edge_kinds[kind]
-        made, needed = source.layouts[value_slot], target.layouts[demand.slot]
-        if demand.is_result:
-            needed = tuple(demand.pin or layout.without_partial for layout in needed)
-        table = self._reshard_table(spec, made, needed, bucketed, demand.gathers)
-        exposed = exposed_fraction if overlappable else 1
-        return runs * (table.compute + table.communication * exposed)
+    def _price_edge(self, made: SlotLayouts, needed: SlotLayouts, kind: int) -> np.ndarray:
+        """For each pair of candidates, a step's seconds of local work, of overlappable
+        communication and of other communication."""
+        spec, _, overlappable, bucketed, demand, runs = self._edge_kinds[kind]
+        table = self._reshard_table(spec, made, needed, bucketed, demand._replace(slot=0))
+        return table * (runs, runs * overlappable, runs * (not overlappable))
 
     def _price_reshards(
-        self,
-        spec: Spec,
-        sources: tuple[Layout, ...],
-        targets: tuple[Layout, ...],
-        bucketed: bool,
-        gathers: int,
-    ) -> _ReshardTable:
-        reshard = self.model.prices.reshard
-        compute, communication = [], []
-        for source in sources:
-            runs = 1 if source.partial else gathers  # A reduction serves all phases.
-            prices = [reshard(spec, source, target, bucketed) for target in targets]
-            compute.append([runs * price.compute for price in prices])
-            communication.append([runs * price.communication for price in prices])
-        return _ReshardTable(np.array(compute), np.array(communication))
+        self, spec: Spec, made: SlotLayouts, needed: SlotLayouts, bucketed: bool, demand: _Demand
+    ) -> np.ndarray:
+        targets = needed.layouts
+        if demand.is_result:
+            targets = tuple(demand.pin or layout.without_partial for layout in targets)
+        reshard, rows = self.model.prices.reshard, []
+        for source in made.layouts:
+            runs = 1 if source.partial else demand.gathers  # A reduction serves all phases.
+            for target in targets:
+                price = reshard(spec, source, target, bucketed)
+                communication = runs * price.communication
+                rows.append((runs * price.compute, communication, communication))
+        return np.array(rows)
 
 
-def _concatenated(arrays: Iterable[np.ndarray]) -> np.ndarray:
-    return np.concatenate([np.zeros(0), *arrays])
+def _stacked(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    """The rows of all, which have three columns."""
+    return np.concatenate([np.zeros((0, 3)), *arrays])
 
 
 def _offsets(sizes: Sequence[int]) -> np.ndarray:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,7 @@ from parcomp.cost.step import Estimate
 from parcomp.cost.step_time import exposed_fraction
 from parcomp.search.timed.axis_candidates import AxisCandidates
 from parcomp.search.timed.choices import AxisChoices, all_replicated, on_finer_mesh
-from parcomp.search.timed.cost_graph import CostGraph
+from parcomp.search.timed.cost_graph import CostGraph, Weights
 from parcomp.search.timed.mesh import Mesh
 from parcomp.search.timed.recipes import Recipe
 from parcomp.sharding.rule import Placement
@@ -25,8 +24,11 @@ from parcomp.support import progress
 _SOLVER_WORK = 30_000_000
 """The budget for one problem, in units of about a nanosecond. Unlike a time limit, it gives the
 same plan on every machine."""
-_SOLVER_GAP = 1e-6
-"""The solver may stop this close to its bound, which is well below `_LEAST_GAIN`."""
+_WORK_A_VARIABLE = 35_000
+"""A replan gets at least this much for each variable. With less, the solver ends on a large graph
+before it has found any change that takes many ops at once."""
+_RECIPE_GAP, _REPLAN_GAP = 1e-6, 5e-4
+"""The solver may stop this close to its bound."""
 _LEAST_GAIN = 1e-5
 """A smaller relative improvement does not count, so that near ties do not prolong the search."""
 _PROPOSALS = 3
@@ -34,6 +36,8 @@ _PROPOSALS = 3
 _SLACK_DIVISOR = 8
 """An axis that cannot make a plan fit frees all but an eighth of what it could. The last bytes
 cost the most time, and another axis may free them for less."""
+_MOST_SATURATION = 0.9
+"""Work that hides communication is never taken to be quite free, or any amount of it would do."""
 _OUTERMOST = 0
 """The position in a mesh of the axis with the largest stride."""
 
@@ -131,6 +135,18 @@ class CoordinateDescent:
         """`plan` with its outermost axis planned anew, whatever memory it takes."""
         return self._plan(plan.mesh, *self._fastest(plan.mesh, plan.choices, {_OUTERMOST: recipe}))
 
+    def rearranged(
+        self, plan: CandidatePlan, mesh: Mesh, sources: Sequence[int], recipe: Recipe
+    ) -> CandidatePlan:
+        """A plan on `mesh`, whose axis `i` does what axis `sources[i]` does in `plan`."""
+        moved = {own: tuple(own[axis] for axis in sources) for own in set(plan.choices)}
+        wanted = [moved[own] for own in plan.choices]
+        candidates = self.cost_graph.carried_over(mesh, wanted, recipe)
+        if all(len(own) == 1 for own in candidates):
+            return self._plan(mesh, candidates, [0] * len(candidates))
+        problem = self.cost_graph.problem(candidates, self._weights(self._saturation(plan)))
+        return self._plan(mesh, candidates, _solve(problem))
+
     def _fastest(
         self, mesh: Mesh, choices: Sequence[AxisChoices], open_axes: Mapping[int, Recipe]
     ) -> tuple[list[AxisCandidates], list[int]]:
@@ -139,32 +155,29 @@ class CoordinateDescent:
         There is no plan yet to take the exposed fraction from, so the overlap is taken to be full.
         """
         candidates = self.cost_graph.candidates(mesh, choices, open_axes, keep_current=False)
-        problem = self.cost_graph.problem(candidates, exposed_fraction=1 - self._overlap)
-        return candidates, _solve(problem)
+        problem = self.cost_graph.problem(candidates, self._weights(0))
+        return candidates, solve(problem, work=_SOLVER_WORK, gap=_RECIPE_GAP).choices.tolist()
 
-    def descend(
-        self, plan: CandidatePlan, recipe: Recipe, axes_at_once: int = 1, sweeps: int = 2
-    ) -> CandidatePlan:
-        """Replans each set of `axes_at_once` axes in turn, from the innermost.
+    def descend(self, plan: CandidatePlan, recipe: Recipe, sweeps: int = 2) -> CandidatePlan:
+        """Replans each axis in turn, from the innermost.
 
-        It ends after `sweeps` over all sets, or once no set gains. A deadline or Ctrl-C ends it
+        It ends after `sweeps` over all axes, or once none gains. A deadline or Ctrl-C ends it
         too, and the best plan so far is returned.
         """
-        axes = range(len(plan.mesh))
-        axis_sets = list(itertools.combinations(axes, min(axes_at_once, len(axes))))
-        exhausted = 0  # How many sets in a row have nothing more to give.
-        for axis_set in axis_sets[::-1] * sweeps:
-            if exhausted >= len(axis_sets) or self.out_of_time:
+        axes = list(reversed(range(len(plan.mesh))))
+        exhausted = 0  # How many axes in a row have nothing more to give.
+        for axis in axes * sweeps:
+            if exhausted >= len(axes) or self.out_of_time:
                 break
             try:
-                replanned = self.replan(plan, axis_set, recipe)
+                replanned = self.replan(plan, [axis], recipe)
             except KeyboardInterrupt:
                 self.deadline = -math.inf
                 break
             if replanned is plan:
                 exhausted += 1
             elif self.fits(replanned):
-                # This set has given all it can, until another one changes the plan.
+                # This axis has given all it can, until another one changes the plan.
                 exhausted = 1
             else:
                 # It held back some memory that it could free (see `_SLACK_DIVISOR`).
@@ -173,19 +186,25 @@ class CoordinateDescent:
         return plan
 
     def replan(self, plan: CandidatePlan, axes: Sequence[int], recipe: Recipe) -> CandidatePlan:
-        """The solver's best proposal for `axes`, or `plan` itself if none improves on it."""
+        """The solver's best proposal for `axes`, or `plan` itself if none improves on it.
+
+        If a proposal saturates the links and `plan` does not, or the reverse, the best plan lies
+        near the edge of saturation, which the next proposals find by bisection.
+        """
         candidates = self.candidates_around(plan, axes, recipe)
         best = latest = plan
+        saturation, step = self._saturation(plan), 1.0
         for _ in range(_PROPOSALS):
-            proposal = self._propose(latest, candidates)
+            proposal = self._propose(latest, candidates, saturation)
             if self._improves(proposal, best):
                 best = proposal
-            if proposal is latest:
-                break
-            same_overlap = self._exposed_fraction(proposal) == self._exposed_fraction(latest)
-            if self.fits(proposal) and same_overlap:
+            miss = self._saturation(proposal) - saturation
+            if not miss and (proposal is latest or self.fits(proposal)):
                 # What the solver assumed of memory and of overlap came true.
                 break
+            if miss:
+                step /= 2
+                saturation += math.copysign(step, miss)
             latest = proposal
         return best
 
@@ -197,7 +216,10 @@ class CoordinateDescent:
         return self.cost_graph.candidates(plan.mesh, plan.choices, open_axes, keep_current=True)
 
     def problem_around(
-        self, plan: CandidatePlan, candidates: Sequence[AxisCandidates]
+        self,
+        plan: CandidatePlan,
+        candidates: Sequence[AxisCandidates],
+        saturation: float | None = None,
     ) -> tuple[Problem, list[int]]:
         """The solver's problem with overlap and memory as they are near `plan`, and its picks.
 
@@ -209,14 +231,17 @@ class CoordinateDescent:
         if peak.time not in self._live_at_peaks:
             self._live_at_peaks[peak.time] = self.model.memory.live_counts(peak.time)
         blend = np.mean([self._live_at_peaks[peak.time], *self._live_at_peaks.values()], axis=0)
-        problem = self.cost_graph.problem(candidates, self._exposed_fraction(plan), blend)
+        weights = self._weights(self._saturation(plan) if saturation is None else saturation)
+        problem = self.cost_graph.problem(candidates, weights, blend)
         picks = [own.placements.index(p) for own, p in zip(candidates, plan.placements)]
         usage_limit = problem.peak(picks) + self.memory_limit - peak.bytes
         return dataclasses.replace(problem, usage_limit=max(usage_limit, 0)), picks
 
-    def _propose(self, plan: CandidatePlan, candidates: Sequence[AxisCandidates]) -> CandidatePlan:
+    def _propose(
+        self, plan: CandidatePlan, candidates: Sequence[AxisCandidates], saturation: float
+    ) -> CandidatePlan:
         """The solver's answer, which is `plan` itself if it changes nothing."""
-        problem, start = self.problem_around(plan, candidates)
+        problem, start = self.problem_around(plan, candidates, saturation)
         try:
             picks = _solve(problem, start)
         except Infeasible as error:
@@ -224,9 +249,16 @@ class CoordinateDescent:
             picks = _solve(dataclasses.replace(problem, usage_limit=error.least_usage + slack))
         return plan if picks == start else self._plan(plan.mesh, candidates, picks)
 
-    def _exposed_fraction(self, plan: CandidatePlan) -> float:
-        return exposed_fraction(plan.estimate.time, self._overlap)
+    def _saturation(self, plan: CandidatePlan) -> float:
+        """1 if the plan has more communication than its work can hide, and otherwise 0."""
+        return float(exposed_fraction(plan.estimate.time, self._overlap) == 1)
+
+    def _weights(self, saturation: float) -> Weights:
+        """As the links saturate, communication ceases to be hidden, and work is hidden instead."""
+        compute = 1 - _MOST_SATURATION * saturation
+        return Weights(compute, overlappable=1 - self._overlap * compute)
 
 
 def _solve(problem: Problem, start: list[int] | None = None) -> list[int]:
-    return solve(problem, work=_SOLVER_WORK, gap=_SOLVER_GAP, start=start).choices.tolist()
+    work = max(_SOLVER_WORK, _WORK_A_VARIABLE * len(problem))
+    return solve(problem, work=work, gap=_REPLAN_GAP, start=start).choices.tolist()

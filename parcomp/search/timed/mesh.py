@@ -9,8 +9,10 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
+from parcomp.analysis.strategies import divisors
 from parcomp.sharding.layout import Axes, Axis
 
 Mesh = Axes
@@ -44,3 +46,24 @@ def subdivided(mesh: Mesh, borders: Iterable[int], max_axes: int) -> Mesh:
         if len(finer) <= max_axes:
             mesh = finer
     return mesh
+
+
+class Rearrangement(NamedTuple):
+    mesh: Mesh
+    sources: tuple[int, ...]
+    """For each of its axes, the axis of the old mesh whose role it takes."""
+    distance: float
+    """From 1 up. It counts the doublings of a role's size, and an exchange of places as one."""
+
+
+def rearrangements(mesh: Mesh) -> Iterator[Rearrangement]:
+    """The meshes in which two axes share out their devices anew, or change places, or both."""
+    for i, j in itertools.combinations(range(len(mesh)), 2):
+        both = mesh[i].size * mesh[j].size
+        for size, exchanged in itertools.product(divisors(both)[1:-1], (False, True)):
+            sizes, sources = [axis.size for axis in mesh], list(range(len(mesh)))
+            sizes[i], sizes[j] = size, both // size
+            if exchanged:
+                sources[i], sources[j] = j, i
+            if distance := abs(math.log2(size / mesh[sources[i]].size)) + exchanged:
+                yield Rearrangement(mesh_of(*sizes), tuple(sources), max(distance, 1))
