@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from parcomp.analysis.graph import Graph
+from parcomp.analysis.graph import Graph, Use
 from parcomp.analysis.sub_factors import IndexKind, SubFactors, analyze_sub_factors
 from parcomp.ir.function import Argument
 from parcomp.ir.op import Signature
@@ -81,7 +81,7 @@ def node_infos(
     analysis = analyze_sub_factors(graph)
     has_batch = graph.descendants(analysis.batch_arguments)
     roles = _roles(graph, has_batch, needed)
-    in_memory = _values_in_memory(graph)
+    in_memory = values_in_memory(graph, graph.uses)
     may_be_partial = _may_be_partial(graph, fixed)
     gradients = _gradients(graph)
     weight_ports = _weight_ports(graph, analysis.of_node)
@@ -94,7 +94,7 @@ def node_infos(
             sub_factors=analysis.of_node[node],
             role=role,
             phase=graph.phases[node] if is_op else None,
-            materialized=_materialized_slots(graph, node, in_memory)
+            materialized=materialized_slots(graph, node, in_memory)
             if is_op and not is_follower
             else (),
             may_be_partial=may_be_partial[node],
@@ -126,30 +126,28 @@ def _roles(graph: Graph, has_batch: Sequence[bool], needed: Sequence[bool]) -> l
     return roles
 
 
-def _read_from_memory(graph: Graph) -> list[bool]:
+def _read_from_memory(graph: Graph, uses: Sequence[Sequence[Use]]) -> list[bool]:
     """For each value, whether some user cannot take it straight from the kernel that makes it."""
-    is_read = [len(uses) > 1 for uses in graph.uses]
+    is_read = [len(own) > 1 for own in uses]
     for node in graph.outputs:
         is_read[node] = True
-    for loop in graph.loops:
-        for port in (*loop.inputs, *loop.results):
-            is_read[graph.operands[port][0]] = True
-    for user in reversed(graph.computed):
-        rule = graph.signatures[user].rule
-        reads_memory = rule.flops or rule.inner or (rule.view and is_read[user])
-        for operand in graph.operands[user]:
-            if reads_memory or graph.phases[operand] != graph.phases[user]:
-                is_read[operand] = True
+    ports = {port for loop in graph.loops for port in (*loop.inputs, *loop.results)}
+    for node in reversed(range(len(graph))):
+        for user, _ in () if is_read[node] else uses[node]:
+            rule = graph.signatures[user].rule
+            reads_memory = rule.flops or rule.inner or (rule.view and is_read[user])
+            if reads_memory or user in ports or graph.phases[node] != graph.phases[user]:
+                is_read[node] = True
     return is_read
 
 
-def _values_in_memory(graph: Graph) -> list[bool]:
-    """For each value, whether it is written to memory.
+def values_in_memory(graph: Graph, uses: Sequence[Sequence[Use]]) -> list[bool]:
+    """For each value, whether it is written to memory, if it has these `uses`.
 
     Engines fuse an op into its only user, unless the op is a reduction, either is a contraction
     or reduces inside like a norm, or they lie in different phases.
     """
-    is_read = _read_from_memory(graph)
+    is_read = _read_from_memory(graph, uses)
     in_memory = [node < graph.first_op for node in range(len(graph))]
     for node in graph.followers:
         in_memory[node] = True
@@ -182,7 +180,7 @@ def _accumulates_contraction(graph: Graph, node: int) -> bool:
     return is_carried and contracts
 
 
-def _materialized_slots(graph: Graph, node: int, in_memory: Sequence[bool]) -> tuple[bool, ...]:
+def materialized_slots(graph: Graph, node: int, in_memory: Sequence[bool]) -> tuple[bool, ...]:
     rule = graph.signatures[node].rule
     if rule.view:
         return ()

@@ -14,6 +14,8 @@ from parcomp.support.units import counted, show_bytes, show_seconds
 
 _WORTH_STAGES = 0.25
 _STAGES_HINT = "much of the step waits for other hosts, so --stages auto may be faster"
+_WHOLE_PERCENT = 10
+"""From here on, a percentage has no decimals."""
 _TINY_SHARE = 0.002
 """A row that costs less than this share of all is left out of a folded table."""
 
@@ -77,11 +79,21 @@ def title(plan: Plan) -> str:
     return f"{subject} for {machine}, by the {plan.cost_model} cost model"
 
 
+def _no_plan_faster(plan: Plan) -> str:
+    """By steps a second, and rounded up, so that it is true of the step's time too."""
+    percent = 100 * max(plan.cost / plan.lower_bound - 1, 0)
+    digits = 1 if percent < _WHOLE_PERCENT else 0
+    rounded = math.ceil(percent * 10**digits) / 10**digits
+    return f"no plan is more than {rounded:.{digits}f}% faster"
+
+
 def _standing(plan: Plan) -> str:
     if plan.optimal:
         return f"optimal among {plan.space}"
     if not plan.lower_bound:
         return "not proven optimal"
+    if plan.rows.cost_unit is Unit.SECONDS:
+        return f"and {_no_plan_faster(plan)} among {plan.space}"
     gap = math.ceil(max(1 - plan.lower_bound / plan.cost, 0) * 1e4) / 1e4
     return f"not proven optimal; gap {gap:.2%} to a lower bound on {plan.space}"
 

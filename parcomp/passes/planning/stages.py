@@ -35,7 +35,7 @@ def _flops(op: Op) -> int:
     return op.signature.rule.flops
 
 
-def _without_heavy_loops(function: Function) -> Function:
+def without_heavy_loops(function: Function) -> Function:
     least = _HEAVY_LOOP * sum(map(_flops, function.ops))
     if heavy := {op for op in function.ops if op.has_body and _flops(op) > least}:
         flatten(function, unrolls=heavy.__contains__)
@@ -89,7 +89,7 @@ def cut_into_stages(
         message = "this step already runs in micro-batches, so it cannot be cut into stages"
         raise ParcompError(f"{message}; leave out the pass split-batch", function.place)
     infer_phases(Graph(function), assume_step=True)
-    function = _without_heavy_loops(function)
+    function = without_heavy_loops(function)
     chunks = stages * PipelineRecord(schedule, tuple(names)).chunks_a_stage(stages)
     ops = cuts.markable_ops(function, chunks)
     if len(ops) < chunks:

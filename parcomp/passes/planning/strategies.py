@@ -21,6 +21,7 @@ from parcomp.passes.base import Pass
 from parcomp.passes.folding.fold import Fold
 from parcomp.passes.folding.stage_search import FoldedStageSearch
 from parcomp.passes.memory.rewrites import replay, split_in_time
+from parcomp.passes.planning.bound import with_bound
 from parcomp.passes.planning.cost_models import CostModel, TimeModel, cost_model_of
 from parcomp.passes.planning.pricing import Pricing, complete, record
 from parcomp.passes.planning.stage_search import StageSearch
@@ -103,6 +104,7 @@ class StrategyPass(Pass):
             )
         if isinstance(self.model, TimeModel):
             _warn_of_classic_options(pricing.graph, self.options)
+            pricing = with_bound(pricing, function if self.searches else None)
         if planned.module is not function.module:
             function.take_body(planned)
             function.module.attributes.update(planned.module.attributes)
