@@ -96,7 +96,7 @@ def chain(layers):
     for weight in weights:
         x = b.matmul(x, weight)
     arguments = [parcomp.Argument(f"w{n}", "parameter") for n in range(layers)]
-    loss = b.reduce_sum(x, axes=(0, 1))
+    loss = b.reduce_sum(b.mul(x, x), axes=(0, 1))
     return parcomp.build(b, [parcomp.Argument("x", "batch"), *arguments], [loss])
 
 

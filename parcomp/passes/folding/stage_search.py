@@ -180,8 +180,7 @@ class FoldedStageSearch(StageSearch):
                 for name, each in table.items()
             }
 
-        bounds = (search.least_seconds / search.function.stages for search in self._searches)
-        outcome = replace(best.outcome, lower_bound=min(best.outcome.lower_bound, *bounds))
+        outcome = best.outcome
         if any(search.trials for search in self._searches):
             outcome = replace(outcome, baselines=baselines)
         return Pricing(best.graph, outcome, self.model)

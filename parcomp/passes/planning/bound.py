@@ -15,6 +15,7 @@ from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import MICRO_BATCHES, Rewrites
 from parcomp.ir.rewriting import cloned
+from parcomp.passes.folding.fold import Fold
 from parcomp.passes.memory.recompute import has_marks
 from parcomp.passes.memory.rewrites import replay, split_in_time
 from parcomp.passes.memory.split_batch import batch_size
@@ -60,19 +61,21 @@ def _of_search(
         graph = _as_asked(step, options, may_replay)
         return LeastWork(graph, prices, may_replay and "backward" in graph.phases)
 
-    if options.stages == AUTO:
-        hosts = function.ranks // prices.cluster.links[0].size
-        is_open["stages of whole hosts"] = hosts > 1
-        if hosts > 1 and any(op.has_body for op in function.ops):
-            function = without_heavy_loops(_clone(function))
-        seconds = least_step_seconds(least_work(function), 1, hosts)
+    hosts, stages = function.ranks // prices.cluster.links[0].size, found.stages
+    is_open["stages of whole hosts"] = options.stages == AUTO and hosts > 1
+    is_open["schedules"] = options.stages != AUTO and stages > 1 and options.schedule == AUTO
+    if is_open["stages of whole hosts"]:
+        seconds = least_step_seconds(least_work(_unrolled(function)), 1, hosts)
+    elif stages == 1:
+        seconds = least_step_seconds(least_work(function), 1, 1)
+    elif options.schedule in (AUTO, INTERLEAVED) and Fold.of(function):
+        # The search may deal out many small chunks, which leave next to no fill.
+        seconds = least_step_seconds(least_work(_unrolled(function)), stages, stages)
     else:
-        is_open["schedules"] = options.schedule == AUTO and found.stages > 1
         works = list(map(least_work, _cut(function, found, options, prices)))
         graph = works[0].graph
-        if count == AUTO:
-            count = batch_size(graph, factor_groups(graph)) if found.stages > 1 else 1
-        seconds = min(_seconds(work, max(int(count), 1)) for work in works)
+        most = batch_size(graph, factor_groups(graph)) if count == AUTO else int(count)
+        seconds = min(_seconds(work, max(most, 1)) for work in works)
     *others, last = (name for name, value in is_open.items() if value)
     return seconds, f"all {', '.join(others)}{' and ' * bool(others)}{last} of this program"
 
@@ -88,10 +91,14 @@ def _clone(function: Function) -> Function:
     return Function(cloned(function.module))
 
 
+def _unrolled(function: Function) -> Function:
+    """As a pipeline runs it."""
+    has_loops = any(op.has_body for op in function.ops)
+    return without_heavy_loops(_clone(function)) if has_loops else function
+
+
 def _cut(function: Function, found: Function, options: Options, prices: Prices) -> list[Function]:
     """The step as the plan cuts it, and as the other schedules that are open would."""
-    if found.stages == 1:
-        return [function]
     record = PipelineRecord.of(found)
     steps = [cut_into_stages(_clone(function), found.stages, record.schedule, prices, record.cuts)]
     if options.schedule == AUTO:

@@ -427,11 +427,6 @@ class JointSearch:
         if isinstance(planner, FoldedPlanner):
             graph, self.finished_seconds = planner.whole, planner.placed_seconds
         graph.store()
-        least_seconds = self.least_seconds / self.function.stages
-        others = [trial for trial in self.trials if trial.planner is not planner]
-        if others or least_seconds < outcome.lower_bound:
-            bound = min(least_seconds, outcome.lower_bound)
-            optimal = outcome.optimal and bound == outcome.lower_bound
-            baselines = partial(self.baselines, planner)
-            outcome = replace(outcome, lower_bound=bound, optimal=optimal, baselines=baselines)
+        if any(trial.planner is not planner for trial in self.trials):
+            outcome = replace(outcome, baselines=partial(self.baselines, planner))
         return Pricing(graph, outcome, self.model)

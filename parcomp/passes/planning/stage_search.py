@@ -219,6 +219,4 @@ class StageSearch:
         def baselines() -> dict[str, Baseline]:
             return best_baselines([plan.outcome.baselines() for plan in self.plans])
 
-        bound = min(plan.outcome.lower_bound for plan in self.plans)
-        outcome = replace(best.outcome, lower_bound=bound, baselines=baselines)
-        return Pricing(best.graph, outcome, self.model)
+        return Pricing(best.graph, replace(best.outcome, baselines=baselines), self.model)
