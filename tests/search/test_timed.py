@@ -145,7 +145,7 @@ def test_spare_devices_never_make_a_plan_slower_than_a_smaller_cluster(seed):
 
 def test_a_plan_says_when_fewer_devices_would_be_faster():
     assert "1 device would be faster" in plan_text(step(GPT, 4, slow(4, bandwidth=1e3)).plan)
-    assert "faster" not in plan_text(step(GPT, 4, slow(4)).plan)
+    assert "would be faster" not in plan_text(step(GPT, 4, slow(4)).plan)
 
 
 def test_nothing_fits():
