@@ -50,6 +50,7 @@ class TimeSplit:
         """Splits `indices` in the nodes of `region`."""
         self.graph, self.trips, self.axis = graph, trips, Axis(trips, 1)
         self.layouts: dict[int, tuple[Layout, ...]] = {}
+        self._results: dict[Op, list[int]] = {}
         self.needed = graph.ancestors(graph.outputs)
         for node in graph.computed:
             if self.needed[node] and node in region:
@@ -61,6 +62,7 @@ class TimeSplit:
                 self._complete_loop(graph.loop_of(op))
             elif self._adds_terms(graph.node_of(op.result)):
                 self._keep_pending(graph.node_of(op.result))
+        self._reads = {op: list(self._reads_by(op)) for op in self.ops}
         self.loop_count, self.reasons = self._count_loops()
         self.loops_of: dict[Op, set[int]] = {}
         """For each op in the loops, those in which it runs."""
@@ -74,8 +76,10 @@ class TimeSplit:
         return bool(op.inputs or op.has_body) and any(self.needed[n] for n in self.results(op))
 
     def results(self, op: Op) -> list[int]:
-        nodes = map(self.graph.node_of, op.results)
-        return [node for node in nodes if self.needed[node]]
+        if op not in self._results:
+            nodes = map(self.graph.node_of, op.results)
+            self._results[op] = [node for node in nodes if self.needed[node]]
+        return self._results[op]
 
     def is_split(self, op: Op) -> bool:
         return self.graph.leaders[self.results(op)[0]] in self.layouts
@@ -90,7 +94,7 @@ class TimeSplit:
         layouts = self.layouts.get(graph.leaders[node]) or self._unsplit(node)
         return list(map(Read, graph.operands[node], layouts))
 
-    def reads(self, op: Op) -> Iterator[Read]:
+    def _reads_by(self, op: Op) -> Iterator[Read]:
         """The op's uses of values that are no sources."""
         graph = self.graph
         for node in graph.loop_of(op).inputs if op.has_body else [graph.node_of(op.result)]:
@@ -210,7 +214,7 @@ class TimeSplit:
         count = 0
         for op in self.ops:
             level, is_split = 0, self.is_split(op)
-            for read in self.reads(op):
+            for read in self._reads[op]:
                 ready = earliest.get(read.node, 0)
                 if self.given(read.node) and not (is_split and self.is_direct(read)):
                     ready += 1
@@ -237,7 +241,7 @@ class TimeSplit:
                 self.loops_of[op], first = loops, min(loops)
             else:
                 self.runs_before[op] = first = min(deadlines.values())
-            for read in self.reads(op):
+            for read in self._reads[op]:
                 if is_split and self.is_direct(read):
                     needed_in.setdefault(read.node, set()).update(loops)
                 else:

@@ -136,28 +136,26 @@ class LoopBuilder:
     def __init__(self, b: Builder | None = None) -> None:
         self.b = b or Builder()
         self._initial: list[Value] = []
+        self._carries: list[Value] = []
         self._slices: dict[Value, Value] = {}
         self._invariants: dict[Value, Value] = {}
-
-    def _input(self, spec: Spec, position: int) -> Value:
-        return self.b.block.insert_arg(tensor_type(spec), position)
 
     def carry(self, initial: Value) -> Value:
         """The body's input for a value that starts as `initial`."""
         self._initial.append(initial)
-        return self._input(spec_of(initial), len(self._initial) - 1)
+        self._carries.append(self.b.input(spec_of(initial)))
+        return self._carries[-1]
 
     def slice(self, stack: Value) -> Value:
         """The body's input for this trip's element of `stack`."""
         if stack not in self._slices:
-            position = len(self._initial) + len(self._slices)
-            self._slices[stack] = self._input(element_of(spec_of(stack)), position)
+            self._slices[stack] = self.b.input(element_of(spec_of(stack)))
         return self._slices[stack]
 
     def invariant(self, value: Value) -> Value:
         """The body's input for a value from outside the loop."""
         if value not in self._invariants:
-            self._invariants[value] = self._input(spec_of(value), len(self.b.block.args))
+            self._invariants[value] = self.b.input(spec_of(value))
         return self._invariants[value]
 
     def finish(
@@ -170,6 +168,7 @@ class LoopBuilder:
         reverse: bool = False,
     ) -> Op:
         """Appends the loop to `outer`. `carried` has the next value of each carry, in order."""
+        self.b.order_inputs([*self._carries, *self._slices.values(), *self._invariants.values()])
         operands = [*self._initial, *self._slices, *self._invariants]
         yielded = [*carried, *stacked]
         attrs = {"trips": trips, "carries": len(carried), "slices": len(self._slices)}

@@ -68,7 +68,7 @@ def spec_of_type(type_: Attribute) -> Spec:
 
 
 def spec_of(value: Value) -> Spec:
-    return _SPECS.get(id(value.type)) or spec_of_type(value.type)
+    return _SPECS.get(id(value._type)) or spec_of_type(value.type)
 
 
 _WORD = re.compile(r"[a-z_][a-z0-9_]*")

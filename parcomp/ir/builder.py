@@ -10,7 +10,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import UNKNOWN_LOC, FileLineColLoc, IntAttr, StringAttr
 from xdsl.dialects.utils import AbstractYieldOperation
-from xdsl.ir import Attribute, Block, Region
+from xdsl.ir import Attribute, Block, BlockArgument, Region
 from xdsl.irdl import irdl_op_definition, traits_def
 from xdsl.traits import IsTerminator
 
@@ -85,7 +85,18 @@ class Builder:
         self._sources: dict[Signature, Value] = {}
 
     def input(self, spec: Spec) -> Value:
-        return self.block.insert_arg(tensor_type(spec), len(self.block.args))
+        """What `insert_arg` does at the end of the list, but without a loop over it in Python."""
+        block = self.block
+        block._args += (BlockArgument(tensor_type(spec), block, len(block.args), UNKNOWN_LOC),)
+        return block.args[-1]
+
+    def order_inputs(self, inputs: Sequence[Value]) -> None:
+        """`inputs` lists all of the block's, in their new order."""
+        arguments = [value for value in inputs if isinstance(value, BlockArgument)]
+        assert len(arguments) == len(self.block.args)
+        for index, argument in enumerate(arguments):
+            argument.index = index
+        self.block._args = tuple(arguments)
 
     def emit(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from xdsl.dialects.builtin import (
@@ -114,17 +114,21 @@ def from_attribute(attribute: Attribute) -> Any:
     return getattr(attribute, "data", attribute)
 
 
+@lru_cache(maxsize=1 << 15)
+def _encoded_record(record: Argument | Result) -> DictionaryAttr:
+    """Each pass that builds a new function writes the same thousands of records again."""
+    defaults = _defaults(type(record))
+    given = ((key, value) for key, value in vars(record).items() if value != defaults[key])
+    return DictionaryAttr({_FIELDS[key][0]: _shared_attribute(value) for key, value in given})
+
+
+@cache
+def _defaults(kind: type) -> dict[str, Any]:
+    return {field.name: field.default for field in fields(kind)}
+
+
 def _encoded(records: Iterable[Argument | Result]) -> ArrayAttr[DictionaryAttr]:
-    return ArrayAttr(
-        DictionaryAttr(
-            {
-                _FIELDS[field.name][0]: _shared_attribute(value)
-                for field in fields(record)
-                if (value := getattr(record, field.name)) != field.default
-            }
-        )
-        for record in records
-    )
+    return ArrayAttr(map(_encoded_record, records))
 
 
 def _decoded(kind: Any, attributes: Mapping[str, Attribute], **defaults: Any) -> Any:

@@ -296,7 +296,8 @@ class Op(Operation, metaclass=_OpKind):
     @property
     def label(self) -> str:
         """The name by which pins and plans know the op."""
-        return self.attribute("name", "")
+        name: Any = self.attributes.get("name")
+        return "" if name is None else name.data
 
     @property
     def origin(self) -> str:
@@ -305,7 +306,8 @@ class Op(Operation, metaclass=_OpKind):
 
     @property
     def phase(self) -> str:
-        return self.attribute("phase", "forward")
+        phase: Any = self.attributes.get("phase")
+        return "forward" if phase is None else phase.data
 
     @property
     def placement(self) -> Placement | None:

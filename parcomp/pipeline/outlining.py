@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.dialects.control import IndexOp
@@ -93,22 +95,25 @@ class _Outliner:
         return list(arguments.values())
 
 
-def _donors(tasks: Tasks, task: Task, last_readers: dict[tuple[Value, int], Task]) -> dict:
-    """For each result of the step that the task makes, the argument whose buffer it may take."""
-    function, donors = tasks.function, {}
+def _donors(tasks: Tasks) -> dict[Task, dict[Value, Instance]]:
+    """For each task and each result of the step, the argument whose buffer that may take."""
+    function = tasks.function
+    last_readers: dict[Value, dict[int, Task]] = defaultdict(dict)
+    for task in tasks.tasks:
+        for read in task.reads:
+            last_readers[read.value][task.stage] = task
+    donors: dict[Task, dict[Value, Instance]] = defaultdict(dict)
     returned = set(function.outputs)
     for output, result in zip(function.outputs, function.results):
-        if result.updates is not None and not task.in_loop:
-            argument = function.inputs[result.updates]
-            if last_readers.get((argument, task.stage)) is task and argument not in returned:
-                donors[output] = Instance(argument, 0)
+        if result.updates is None or (argument := function.inputs[result.updates]) in returned:
+            continue
+        for task in last_readers[argument].values():
+            if not task.in_loop:
+                donors[task][output] = Instance(argument, 0)
     return donors
 
 
 def outlined(bundles: Bundles) -> list[ModuleOp]:
     """One module a task. A result `updates` the carried sum or the argument that it replaces."""
-    tasks = bundles.tasks
-    last_readers = {(read.value, task.stage): task for task in tasks.tasks for read in task.reads}
-    return [
-        _Outliner(bundles, task).module(_donors(tasks, task, last_readers)) for task in tasks.tasks
-    ]
+    donors = _donors(bundles.tasks)
+    return [_Outliner(bundles, task).module(donors[task]) for task in bundles.tasks.tasks]

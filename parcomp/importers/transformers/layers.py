@@ -131,7 +131,8 @@ def _call(
     submodules, inputs = dict(layer.named_modules()), _tensors((args, kwargs))
     kinds = {name: type(module) for name, module in submodules.items()}
     state = _state(layer)
-    outline = _outline((args, kwargs, state)), kinds, torch.is_grad_enabled()
+    with torch._C.DisableTorchFunction():  # Each look at a shape would pass through every mode.
+        outline = _outline((args, kwargs, state)), kinds, torch.is_grad_enabled()
     trace = next((trace for trace in traces if trace.stands_for(outline, submodules)), None)
     if trace is None:
 

@@ -39,6 +39,11 @@ def _partners(axes: Axes) -> frozenset[int]:
 
 
 @lru_cache(maxsize=1 << 12)
+def _first_partners(devices: frozenset[int], axes: Axes) -> frozenset[int]:
+    return frozenset(r for r in devices if all(r // a.stride % a.size == 0 for a in axes))
+
+
+@lru_cache(maxsize=1 << 12)
 def _group_fault(signature: Signature, devices: int) -> str | None:
     attrs = signature.attrs
     lists = [attrs[key] for key in ("over", "to") if key in attrs]
@@ -59,7 +64,7 @@ def _after_reduction(op: Op, pending: Pending) -> Pending:
         raise op.error("reduces over devices that hold copies, not parts; remove it or fix over")
     if attrs["reduce"] != reduce:
         raise op.error(f"takes the {attrs['reduce']} of a pending {reduce}; fix reduce")
-    rest = frozenset(r for r in devices if all(r // a.stride % a.size == 0 for a in attrs["over"]))
+    rest = _first_partners(devices, attrs["over"])
     return (rest, reduce) if len(rest) > 1 else _SETTLED
 
 

@@ -55,6 +55,8 @@ class _UpdateBuilder:
         self.placed = all(argument.layout for argument in self.arguments)
         self.outputs: list[Value] = []
         self.results: list[Result] = []
+        self._names = {argument.name for argument in self.arguments}
+        self._updated: set[int] = set()
         self.b = function.reopen()
 
     def emit(
@@ -68,7 +70,7 @@ class _UpdateBuilder:
         return expand(self.b, template, inputs, name, origin, "update", boundary, devices)
 
     def state(self, name: str, spec: Spec, like: int | None) -> tuple[int, Value]:
-        if any(argument.name == name for argument in self.function.arguments):
+        if name in self._names:
             raise ParcompError(
                 f"the optimizer's state needs the name {name!r}; rename that argument"
             )
@@ -78,9 +80,10 @@ class _UpdateBuilder:
         return len(self.arguments) - 1, self.b.input(spec)
 
     def updates(self, node: int, value: Value) -> None:
-        if any(result.updates == node for result in self.results):
+        if node in self._updated:
             name = self.arguments[node].name
             raise ParcompError(f"two objectives update {name!r}; give each its own wrt")
+        self._updated.add(node)
         self.outputs.append(value)
         self.results.append(Result(updates=node))
 
