@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from xdsl.dialects.builtin import (
@@ -117,14 +117,9 @@ def from_attribute(attribute: Attribute) -> Any:
 @lru_cache(maxsize=1 << 15)
 def _encoded_record(record: Argument | Result) -> DictionaryAttr:
     """Each pass that builds a new function writes the same thousands of records again."""
-    defaults = _defaults(type(record))
+    defaults = {field.name: field.default for field in fields(record)}
     given = ((key, value) for key, value in vars(record).items() if value != defaults[key])
     return DictionaryAttr({_FIELDS[key][0]: _shared_attribute(value) for key, value in given})
-
-
-@cache
-def _defaults(kind: type) -> dict[str, Any]:
-    return {field.name: field.default for field in fields(kind)}
 
 
 def _encoded(records: Iterable[Argument | Result]) -> ArrayAttr[DictionaryAttr]:
@@ -182,7 +177,8 @@ class Function(Body):
 
     def take_body(self, other: Function) -> None:
         """Replaces the function by another module's, which loses it."""
-        other.func.detach()
+        if other.func.parent:
+            other.func.detach()
         self._install(other.func)
 
     def _install(self, func: FuncOp) -> None:

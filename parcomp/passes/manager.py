@@ -38,6 +38,7 @@ from parcomp.passes.planning.pricing import (
     price,
     take_recorded,
 )
+from parcomp.passes.planning.rehearsal import Rehearsed, take_over, take_rehearsed
 from parcomp.passes.settings import module_options
 from parcomp.support import progress
 
@@ -116,6 +117,7 @@ class _Run:
         self.placed: ModuleOp | None = None
         """Otherwise the placed module, to be priced if someone asks."""
         self.before_shard: ModuleOp | None = None
+        self._rehearsed: list[Rehearsed] = []
 
     def _is_placed(self) -> bool:
         return SUMMARY in self.module.attributes and not Function(self.module).is_local
@@ -129,7 +131,11 @@ class _Run:
         self._hold_placed()
         decided = _decisions(before) if self._is_placed() and not step.keeps_plan else None
         attributes = dict(module.attributes)
-        step.transform(Function(module))
+        if self._rehearsed and self._rehearsed[0].step == step:
+            take_over(Function(module), self._rehearsed.pop(0))
+        else:
+            self._rehearsed = []
+            step.transform(Function(module))
         self.ran.append(step)
         self._check(step)
         if isinstance(step, ShardPass):
@@ -137,6 +143,7 @@ class _Run:
             self.before_shard = ModuleOp([before.func], attributes)
         if pricing := take_recorded(module):
             self.pricing, self.placed = pricing, None
+            self._rehearsed = take_rehearsed(pricing.graph)
         elif decided and self._is_placed() and decided != _decisions(Function(module)):
             forget_statistics(Function(module))
             self.pricing = self.placed = None

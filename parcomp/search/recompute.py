@@ -89,14 +89,14 @@ class RecomputeSearch:
         can_replay = np.array([each.can_replay for each in self._activations], bool)
         return self._replays(np.where(wanted, np.where(can_replay, _REPLAY, _KEEP), _DROP))
 
-    def within(self, limit: float, work: int = _SOLVER_WORK) -> Replays:
+    def within(self, limit: float, gap: float = _SOLVER_GAP) -> Replays:
         """The cheapest replays with a peak of at most `limit`, or else the leanest."""
         nothing, everything = self.nothing(), self.everything()
         if nothing.peak <= limit or not everything.nodes:
             return nothing
         limit = max(limit, everything.peak)
         try:
-            solution = solve(self._problem(limit), work=work, gap=_SOLVER_GAP)
+            solution = solve(self._problem(limit), work=_SOLVER_WORK, gap=gap)
         except Infeasible:
             return everything
         if solution.cost >= FORBIDDEN:

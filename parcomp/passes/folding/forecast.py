@@ -29,7 +29,7 @@ from parcomp.sharding.routes import Traffic
 
 _REDUCTIONS_A_BLOCK = 2.5
 """Tensor parallelism reduces once in each pass, and the backward pass gathers an input again."""
-_FRONTIER_POINTS, _FRONTIER_WORK = 7, 5_000_000
+_FRONTIER_POINTS, _FRONTIER_GAP = 7, 0.15
 _FOR_BUFFERS = 0.06
 """The share of the limit that goes to the buffers of single ops and collectives."""
 _WAITING_GRADIENTS = 1.5
@@ -63,7 +63,7 @@ class Forecast:
         frontier = [least] if options.recompute == "full" else [most]
         if options.recompute == AUTO:
             limits = np.linspace(least.peak, most.peak, _FRONTIER_POINTS)
-            frontier = [search.within(limit, _FRONTIER_WORK) for limit in limits]
+            frontier = [search.within(limit, _FRONTIER_GAP) for limit in limits]
         self._activations = sorted(each.peak * evenly - self._state for each in frontier)
         self._replays = sorted((each.seconds * evenly for each in frontier), reverse=True)
         """The seconds of the replays that leave each of `_activations`, for the whole batch."""

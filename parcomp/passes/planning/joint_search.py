@@ -392,7 +392,8 @@ class JointSearch:
         leanest = prepared.replays.everything()
         for plan in sorted((trial.plan, *trial.planner.starts), key=lambda plan: plan.seconds):
             room = self.limit * (1 - _SAFETY) - (plan.peak_bytes - now.peak)
-            if room < leanest.peak or plan.seconds - now.seconds >= promised:
+            at_best = plan.seconds - (now.seconds if room > now.peak else 0)
+            if room < leanest.peak or at_best >= promised or not self._could_gain(at_best):
                 continue
             replays = prepared.replays.within(room)
             if (seconds := plan.seconds - now.seconds + replays.seconds) < promised:

@@ -14,7 +14,8 @@ from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.passes.base import run_passes
 from parcomp.passes.lowering.pipeline import Pipeline
-from parcomp.passes.planning.cost_models import CostModel, cost_model_of, lowered_copy
+from parcomp.passes.planning.cost_models import CostModel, cost_model_of
+from parcomp.passes.planning.rehearsal import rehearse
 from parcomp.passes.settings import resolve
 from parcomp.search.outcome import Outcome
 
@@ -33,7 +34,7 @@ class Pricing(NamedTuple):
 
 
 def lowered_peak(graph: Graph) -> int:
-    lowered = lowered_copy(graph)
+    lowered = rehearse(graph)
     if lowered.stages > 1:
         return Pipeline(lowered.module, finished=False).fullest.peak
     return int(memory_profile(lowered).max())
