@@ -12,10 +12,10 @@ from parcomp.analysis.strategies import strategy_of
 from parcomp.api import plan_file
 from parcomp.api.options import AUTO
 from parcomp.api.plan_rows import PlanRows
-from parcomp.dialects.dist import DistOp
+from parcomp.api.timing import beside_plan
+from parcomp.dialects.dist import DistOp, traffic_of
 from parcomp.dialects.nn.base import Fused
 from parcomp.errors import ParcompError, suggest
-from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import MICRO_BATCHES, RECOMPUTE
 from parcomp.ir.op import Signature, place_of
@@ -28,11 +28,13 @@ from parcomp.pipeline.record import PipelineRecord
 from parcomp.search.classic.collectives import Priced
 from parcomp.search.outcome import Alternative, Baseline
 from parcomp.sharding.layout import Axes, Axis
-from parcomp.sharding.routes import traffic
 from parcomp.sharding.rule import RESULT
-from parcomp.sharding.spec import ITEMSIZE, Dims
+from parcomp.sharding.spec import Dims
 from parcomp.support.files import StrPath, write_text
 from parcomp.support.units import show_bytes, show_seconds
+
+_ROUNDING = 1 + 1e-9
+"""Two sums of the same seconds may differ by this factor."""
 
 
 class Collective(NamedTuple):
@@ -68,9 +70,7 @@ def collectives_of(lowered: Function) -> list[Collective]:
     found = []
     for op in lowered.walk():
         if isinstance(op, DistOp) and op.communicates:
-            before, after = spec_of(op.inputs[0]), op.signature.spec
-            moved = traffic(op.kind, op.signature.attrs, before.shape, after.shape)
-            width = ITEMSIZE[after.dtype]
+            moved, width = traffic_of(op)
             reason = (
                 f"{_WHY.get(op.kind, 'reshards')}: {op.attribute('reason', 'as the program says')}"
             )
@@ -129,9 +129,10 @@ class Plan:
         self.devices: int = function.ranks
         self.cost_model: str = self._model.name
         self.cluster = self._model.cluster
-        self.cost: float = self._outcome.cost
-        self.lower_bound: float = self._outcome.lower_bound
-        self.optimal: bool = self._outcome.optimal
+        self.cost: float = self.rows.timing.seconds if self.rows.timing else self._outcome.cost
+        # An estimate that reaches the bound proves nothing if the schedule falls short of it.
+        self.optimal: bool = self._outcome.optimal and self.cost <= self._outcome.cost * _ROUNDING
+        self.lower_bound: float = self.cost if self.optimal else self._outcome.lower_bound
         self.space: str = self._outcome.space
         self.step_seconds: float | None = self.cost if self.cluster else None
         self.micro_batches: int = self._graph.function.setting(MICRO_BATCHES, 1)
@@ -231,7 +232,8 @@ class Plan:
     @cached_property
     def baselines(self) -> dict[str, Baseline]:
         """The expert recipes under the same time model; empty under the classic model."""
-        return self._outcome.baselines()
+        estimated = self._outcome.baselines().items()
+        return {name: beside_plan(each, self._outcome.cost, self.cost) for name, each in estimated}
 
     @property
     def memory(self) -> int | None:
@@ -251,13 +253,28 @@ class Plan:
             steps = [node for node in graph.computed if graph.origin(node) == op]
             if op in self._composites and steps:
                 # The step that reads the composite's first operand shows how that is split.
-                return self._outcome.alternatives(steps[0])
+                return self._alternatives(steps[0])
             raise ParcompError(f"there is no op {op!r}; {suggest(op, nodes)}", graph.function.place)
-        return self._outcome.alternatives(nodes[op])
+        return self._alternatives(nodes[op])
+
+    def _alternatives(self, node: int) -> list[Alternative]:
+        """The change that each makes is estimated, and added to the plan's own cost."""
+        found = self._outcome.alternatives(node)
+        if self.rows.timing is None:
+            return found
+        return [each._replace(cost=self.cost + (each.cost - found[0].cost)) for each in found]
 
     def save(self, path: StrPath) -> None:
         """Writes a plan file, which the option `plan` reads."""
         write_text(path, plan_file.to_text(self._graph, self._options))
+
+    def save_trace(self, path: StrPath) -> None:
+        """Writes the step's timeline, which Perfetto opens."""
+        from parcomp.report.trace import trace_text
+
+        if self.rows.timing is None:
+            raise ParcompError("the classic cost model has no times to trace; give a cluster")
+        write_text(path, trace_text(self.rows.timing.stages))
 
     def to_json(self) -> dict[str, Any]:
         """What `parcomp plan --json` prints."""

@@ -18,12 +18,12 @@ from parcomp.analysis.tensor_kinds import TensorKinds
 from parcomp.api import plan_words
 from parcomp.api.module_names import ModuleNames, folded, pattern_of
 from parcomp.api.options import given
+from parcomp.api.timing import Timing, timing_of, with_collectives
 from parcomp.cost.cluster import data_sheet_rate
 from parcomp.cost.prices import Prices
 from parcomp.ir.function import Function
 from parcomp.ir.op import PHASES, Signature, place_of
 from parcomp.passes.lowering.pipeline import Pipeline
-from parcomp.passes.planning.cost_models import lowered_copy
 from parcomp.passes.planning.pricing import Pricing
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.routes import Traffic
@@ -138,7 +138,15 @@ class PlanRows:
         """None without stages."""
         if self._graph.function.stages == 1:
             return None
-        return Pipeline((self._final if self._final.is_local else lowered_copy(self._graph)).module)
+        return Pipeline(with_collectives(self._graph, self._final).module)
+
+    @cached_property
+    def timing(self) -> Timing | None:
+        """None without a cluster."""
+        if self._prices is None:
+            return None
+        program = self.pipeline or with_collectives(self._graph, self._final)
+        return timing_of(self._graph, self._outcome.work(), self._prices, program)
 
     @cached_property
     def faster_on_fewer(self) -> tuple[int, float] | None:
@@ -223,7 +231,9 @@ class PlanRows:
     @cached_property
     def clauses(self) -> list[str]:
         """The plan in the words of the field."""
-        stages = [plan_words.pipeline_clause(self.pipeline)] if self.pipeline else []
+        stages = []
+        if self.pipeline and self.timing:
+            stages = [plan_words.pipeline_clause(self.pipeline, self.timing.bubble)]
         return stages + plan_words.clauses(self.kinds, self._names)
 
     @property

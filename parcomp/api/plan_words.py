@@ -234,10 +234,10 @@ def workload(graph: Graph, options: Options) -> str | None:
     return f"{size:,} parameters, {batch:,} sequences x {seq:,} tokens a step, {training}"
 
 
-def pipeline_clause(pipeline: Pipeline) -> str:
+def pipeline_clause(pipeline: Pipeline, bubble: float) -> str:
     devices, schedule = counted(pipeline.devices, "device"), pipeline.tasks.record.schedule
     stages = f"a pipeline of {pipeline.stages} stages of {devices}"
-    return f"{stages}, {schedule} schedule, {pipeline.bubble:.1%} bubble"
+    return f"{stages}, {schedule} schedule, {bubble:.1%} bubble"
 
 
 def clauses(kinds: TensorKinds, names: ModuleNames) -> list[str]:

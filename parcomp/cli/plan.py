@@ -22,12 +22,15 @@ _TENSORS_IN_JSON = 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="PLAN.json", help="write a plan file")
     parser.add_argument("--report", metavar="PLAN.html", help="write a self-contained page")
+    parser.add_argument("--trace", metavar="FILE", help="write the step's timeline for Perfetto")
     parser.add_argument("--export-problem", metavar="FILE", help="write the solver's problem")
     parser.add_argument("--all", action="store_true", help="list every op, collective and tensor")
     flags.add_model(parser)
 
 
-def _write_report(args: argparse.Namespace, plan: Plan, remedies: Sequence[str] = ()) -> None:
+def _write_pictures(args: argparse.Namespace, plan: Plan, remedies: Sequence[str] = ()) -> None:
+    if args.trace:
+        plan.save_trace(args.trace)
     if args.report:
         from parcomp.report.page import plan_page
 
@@ -36,7 +39,7 @@ def _write_report(args: argparse.Namespace, plan: Plan, remedies: Sequence[str] 
 
 def _explain(args: argparse.Namespace, refusal: Refusal) -> None:
     leanest, remedies = refusal.leanest, list(map(str, refusal.advice))
-    _write_report(args, leanest, remedies)
+    _write_pictures(args, leanest, remedies)
     if args.output == "-":
         return
     if args.json:
@@ -66,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
         raise
     if args.output:
         write_output(args.output, plan_file.to_text(plan._graph, plan._options))
-    _write_report(args, plan)
+    _write_pictures(args, plan)
     if args.export_problem:
         from parcomp.solver.iopddl import write_problem
 

@@ -7,6 +7,7 @@ import math
 import os
 import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from parcomp.cost import cluster_file
@@ -41,7 +42,7 @@ class Cluster:
     launch: float = cluster_file.DEFAULT_LAUNCH
     """Seconds that any collective takes to start."""
     overlap: float = cluster_file.DEFAULT_OVERLAP
-    """The share of gradient and weight traffic that can hide behind computation."""
+    """The share of its speed that computation keeps while a collective runs beside it."""
 
     @property
     def devices(self) -> int:
@@ -184,3 +185,28 @@ def from_toml(text: str, path: str) -> Cluster:
     if cluster.devices > MAX_DEVICES:
         raise ParcompError(f"the links join over {MAX_DEVICES:,} devices; make them smaller", path)
     return cluster
+
+
+def _preset_named(name: str) -> Cluster | None:
+    match = re.fullmatch(r"([\w-]+):([1-9]\d{0,8})x([1-9]\d{0,8})", name)
+    if not match or match[1] not in PRESETS:
+        return None
+    return _sized(match[1], int(match[2]), int(match[3]))
+
+
+def as_text(cluster: Cluster) -> str:
+    """The cluster in a form that needs no file: a preset's name, or else TOML.
+
+    It is empty for one that was built in Python with figures that no file may have.
+    """
+    text = cluster.name if _preset_named(cluster.name) == cluster else cluster.to_toml()
+    try:
+        from_text(text)
+    except ParcompError:
+        return ""
+    return text
+
+
+@lru_cache(maxsize=16)
+def from_text(text: str) -> Cluster:
+    return _preset_named(text) or from_toml(text, "cluster")

@@ -10,12 +10,10 @@ import numpy as np
 from parcomp.cost.priced_plan import PricedPlan
 from parcomp.cost.step import StepCostModel
 from parcomp.cost.step_time import StepTimer
-from parcomp.pipeline.record import Duration, PipelineRecord
+from parcomp.pipeline.record import NANOSECONDS, Duration, PipelineRecord
 from parcomp.pipeline.scheduler import makespan, order_of
 from parcomp.pipeline.tasks import Task, Tasks
 from parcomp.sharding.rule import Placement
-
-NANOSECONDS = 1e9
 
 
 class PipelineTime(NamedTuple):

@@ -111,6 +111,10 @@ class StepTimer:
         seconds = runs * (communication + saved_latency)
         hops = _Collectives(when, stretches.of_node[node], start, due, seconds, weight)
         hops = _in_buckets(hops, stretches.bodies[hops.stretch], runs, latency, share)
+        # Where no products run, what follows a reduction is the update that waits for it.
+        is_awaited = (latency > 0) & ~stretches.has_products[hops.stretch]
+        when, due = np.where(is_awaited, _AT_ONCE, when), np.where(is_awaited, start, due)
+        hops = hops._replace(when=when, due=due)
 
         # An op waits for the collectives inside it, such as those for its halos.
         ops = np.flatnonzero(inside)

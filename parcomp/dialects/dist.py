@@ -17,7 +17,8 @@ from parcomp.ir.builder import register
 from parcomp.ir.op import Op, require, signature_of
 from parcomp.sharding import shards
 from parcomp.sharding.layout import Axes, Layout, coordinate, count, fits, groups, with_coordinate
-from parcomp.sharding.spec import FLOATS, Dims, DType, Spec, dtype_of
+from parcomp.sharding.routes import Traffic, traffic
+from parcomp.sharding.spec import FLOATS, ITEMSIZE, Dims, DType, Spec, dtype_of
 
 Arrays = Sequence[np.ndarray]
 
@@ -274,6 +275,13 @@ class BarrierOp(MarkerOp):
 
 def is_collective(op: Op) -> bool:
     return isinstance(op, DistOp) and op.communicates
+
+
+def traffic_of(collective: Op) -> tuple[Traffic, int]:
+    """What it moves, and the bytes of one element."""
+    signature, kind = collective.signature, collective.name.removeprefix("dist.")
+    before, after = signature.operands[0], signature.spec
+    return traffic(kind, signature.attrs, before.shape, after.shape), ITEMSIZE[after.dtype]
 
 
 def is_async(op: Op) -> bool:

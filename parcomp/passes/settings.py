@@ -16,7 +16,7 @@ from parcomp.api.options import (
     given,
     objectives_of,
 )
-from parcomp.cost.cluster import Cluster
+from parcomp.cost.cluster import Cluster, from_text
 from parcomp.dialects.dist import ReshardOp
 from parcomp.errors import ParcompError, ParcompWarning, suggest
 from parcomp.ir.function import DEFAULT_DEVICES, Function
@@ -136,7 +136,9 @@ class Lowering:
     bucket_bytes: int | None = None
     """The size up to which the reductions of gradients are merged."""
     memory_limit: int | None = None
-    """The peak memory that merging them must not exceed."""
+    """The peak memory that merging and scheduling them must not exceed."""
+    cluster: str = ""
+    """The hardware that they are scheduled for, as `cluster.as_text` gives it."""
 
     @staticmethod
     def of(function: Function) -> Lowering:
@@ -151,11 +153,23 @@ class Lowering:
                 raise ParcompError(message, function.place)
             if defaults[key] is None:
                 valid, wanted = type(value) is int and value > 0, "a number of bytes"
+            elif key == "cluster":
+                valid, wanted = type(value) is str, 'a cluster such as "h100:8x8"'
             else:
                 valid, wanted = type(value) is bool, "true or false"
             if not valid:
                 raise ParcompError(f"{key} in {LOWERING} must be {wanted}", function.place)
         return Lowering(**stored)
+
+    def cluster_for(self, function: Function) -> Cluster:
+        """A schedule is right on any hardware, so without a record the default will do."""
+        if not self.cluster:
+            return Cluster.preset(DEFAULT_PRESET, function.devices)
+        try:
+            return from_text(self.cluster)
+        except ParcompError as error:
+            message = f"the cluster in {LOWERING} is damaged ({error.message}); plan again"
+            raise ParcompError(message, function.place) from None
 
     def store(self, function: Function) -> None:
         function.set(LOWERING, {key: value for key, value in asdict(self).items() if value})

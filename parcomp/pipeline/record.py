@@ -12,6 +12,8 @@ from parcomp.ir.function import Function
 
 PIPELINE = "dist.pipeline"
 ONE_F_ONE_B, INTERLEAVED, ZERO_BUBBLE = SCHEDULES = ("1f1b", "interleaved", "zero-bubble")
+NANOSECONDS = 1e9
+"""In a second."""
 _INTERLEAVED_CHUNKS = 2
 _NonNegative = Annotated[int, msgspec.Meta(ge=0)]
 

@@ -9,12 +9,14 @@ from importlib.resources import files
 
 from parcomp.api.plan import Collective, Plan
 from parcomp.api.plan_rows import ArgumentRow, OpRow, Tensor, Unit
+from parcomp.cost.timeline import COMPUTE, EXPOSED, LINK, SEND, Repeat, Timeline
 from parcomp.errors import printable
 from parcomp.ir.op import PHASES
 from parcomp.report import facts
 from parcomp.report.facts import WORDING, counted, kind_text, repeated, shape_text
 from parcomp.report.folding import runs
-from parcomp.report.pictures import Span, layout_picture, memory_chart, stage_chart
+from parcomp.report.pictures import layout_picture, memory_chart
+from parcomp.report.timeline_chart import KINDS, drawn_stages, timeline_chart
 from parcomp.sharding.layout import count
 from parcomp.sharding.routes import Traffic
 from parcomp.support.units import show_bytes, show_seconds
@@ -31,13 +33,7 @@ _COLLECTIVE_COLUMN = {
     Unit.BYTES: ("sent", show_bytes),
 }
 """For each unit that collectives are ranked in, the title of their column and how to write it."""
-_TASK_WORDS = {
-    "forward": "forward",
-    "backward": "backward",
-    "weight_gradients": "weight gradients",
-    "update": "update",
-    "once": "once a step",
-}
+_SPAN_WORDS = {EXPOSED: "waiting for a collective", SEND: "sends between stages"}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -122,21 +118,45 @@ def _baselines(plan: Plan) -> str:
     return f'<section id="baselines"><h2>Beside the expert recipes</h2>{table}</section>'
 
 
+def _longest_body(stages: Sequence[Timeline]) -> Repeat | None:
+    """A run of the loop or the task that takes the most of the step, if it has collectives."""
+    seconds: dict[Timeline, float] = {}
+    first: dict[Timeline, Repeat] = {}
+    for repeat in (repeat for stage in stages for repeat in stage.repeats):
+        if repeat.inner.busy(LINK):
+            seconds[repeat.inner] = seconds.get(repeat.inner, 0) + repeat.end - repeat.start
+            first.setdefault(repeat.inner, repeat)
+    return first[max(seconds, key=seconds.__getitem__)] if seconds else None
+
+
 def _timeline(plan: Plan) -> str:
-    if (pipeline := plan.rows.pipeline) is None:
+    timing = plan.rows.timing
+    if timing is None or not timing.seconds:
         return ""
-    tasks = pipeline.tasks.tasks
-    spans = [Span(tasks[n].stage, tasks[n].phase, start, end) for n, _, start, end in pipeline.jobs]
-    phases = dict.fromkeys(task.phase for task in tasks)
+    used = {
+        kind if stream == COMPUTE else stream
+        for stage in timing.stages
+        for stream, kind in stage.totals
+    }
     legend = "".join(
-        f'<span><i class="task-{phase}"></i>{words}</span>'
-        for phase, words in _TASK_WORDS.items()
-        if phase in phases
+        f'<span><i class="span-{kind}"></i>{_SPAN_WORDS.get(kind, kind)}</span>'
+        for kind in KINDS
+        if kind in used
     )
-    note = f"What each stage does over the step. The gaps are the bubble, {pipeline.bubble:.1%}."
-    head = f'<h2>The pipeline</h2><p class="faint">{note}</p>'
-    chart = stage_chart(spans, plan.stages, plan.cost)
-    return f'<section id="timeline">{head}{chart}<div class="legend">{legend}</div></section>'
+    note = "What a device does, as modelled. The lower row is its traffic."
+    note += f" It waits for collectives for {timing.exposed:.1%} of the step."
+    if plan.stages > 1:
+        note += f" The gaps are the pipeline's bubble, {timing.bubble:.1%}."
+    if (drawn := len(drawn_stages(plan.stages))) < plan.stages:
+        note += f" Of the {plan.stages} stages, {drawn} are drawn."
+    parts = [f'<h2>The step over time</h2><p class="faint">{note}</p>']
+    parts.append(timeline_chart(timing.stages, "The streams of each stage over the step"))
+    parts.append(f'<div class="legend">{legend}</div>')
+    if closer := _longest_body(timing.stages):
+        what = closer.name if plan.stages > 1 else f"one trip of the loop {closer.name}"
+        parts.append(f'<p class="faint">A closer look at {_text(what)}:</p>')
+        parts.append(timeline_chart([closer.inner], "The streams during one run"))
+    return f'<section id="timeline">{"".join(parts)}</section>'
 
 
 def _memory(plan: Plan) -> str:

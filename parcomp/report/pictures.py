@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
 
 from parcomp.sharding.layout import Layout, count, held
 from parcomp.sharding.spec import Dims
-from parcomp.support.units import show_bytes, show_seconds
+from parcomp.support.units import show_bytes
 
 _SIDE, _THIN = 40, 10
 _MOST_LINES = 12
 _WIDTH, _HEIGHT, _LEFT, _TOP = 1000, 170, 78, 22
-_ROW, _MOST_ROWS_HIGH, _MOST_LABELS = 22, 400, 16
-_LEAST_WIDTH = 0.4
-"""Of a bar in the timeline. Drawing every thinner task would only make the page large."""
-
-
-class Span(NamedTuple):
-    stage: int
-    phase: str
-    start: int
-    end: int
 
 
 def _runs(size: int, layout: Layout, dim: int | None, side: int) -> list[tuple[float, float]]:
@@ -91,32 +80,6 @@ def memory_chart(held_bytes: np.ndarray, phase_starts: Mapping[str, int], limit:
         parts.append(f'<text x="{min(x + 4, _WIDTH - 60):.1f}" y="{_TOP - 7}">{phase}</text>')
     label = f"Memory over the step, with a peak of {show_bytes(peak)}"
     box = f"0 0 {_WIDTH} {_TOP + _HEIGHT + 10}"
-    return (
-        f'<svg class="chart" viewBox="{box}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
-    )
-
-
-def stage_chart(spans: Sequence[Span], stages: int, seconds: float) -> str:
-    """A row for each stage, and in it a bar for each run of a task. `spans` are in time order."""
-    row = min(_ROW, _MOST_ROWS_HIGH / stages)
-    scale = (_WIDTH - _LEFT) / (max((span.end for span in spans), default=0) or 1)
-    bars: dict[str, list[str]] = {}
-    drawn_until = [0.0] * stages
-    for stage, phase, start, end in spans:
-        left, right = max(start * scale, drawn_until[stage]), end * scale
-        if right - left >= _LEAST_WIDTH:
-            bar = f"M{_LEFT + left:.1f} {stage * row:.1f}H{_LEFT + right:.1f}v{0.9 * row:.1f}"
-            bars.setdefault(phase, []).append(f"{bar}H{_LEFT + left:.1f}Z")
-            drawn_until[stage] = right
-    parts = [f'<path class="task-{phase}" d="{"".join(own)}"/>' for phase, own in bars.items()]
-    for stage in range(0, stages, -(-stages // _MOST_LABELS)):
-        place = f'x="{_LEFT - 6}" y="{(stage + 0.45) * row:.1f}" dy="4" text-anchor="end"'
-        parts.append(f"<text {place}>stage {stage}</text>")
-    bottom = stages * row + 14
-    parts.append(f'<text x="{_LEFT}" y="{bottom:.0f}">0</text>')
-    parts.append(f'<text x="{_WIDTH}" y="{bottom:.0f}" text-anchor="end">')
-    parts.append(f"{show_seconds(seconds)}</text>")
-    box, label = f"0 0 {_WIDTH} {bottom + 6:.0f}", "The tasks of each stage over the step"
     return (
         f'<svg class="chart" viewBox="{box}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
     )

@@ -65,6 +65,8 @@ class Outcome:
     """From a node to its share of `cost`."""
     alternatives: Callable[[int], list[Alternative]]
     """From a node to its own placement, and then the others from the cheapest."""
+    work: Callable[[], list[float]] = list
+    """Under the time model, each node's seconds of local work in a step."""
     baselines: Callable[[], dict[str, Baseline]] = dict
     faster_on_fewer: Callable[[], tuple[int, float] | None] = lambda: None
     """A smaller number of devices that would be faster, and the seconds on those."""

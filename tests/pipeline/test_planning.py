@@ -63,7 +63,7 @@ def test_the_order_that_runs_takes_the_predicted_time(schedule):
 
 def test_more_micro_batches_shrink_the_bubble_and_1f1b_bounds_their_memory():
     few, many = (planned(schedule="1f1b", micro_batches=n, mode="data-parallel") for n in (2, 8))
-    assert many.plan.rows.pipeline.bubble < 0.6 * few.plan.rows.pipeline.bubble
+    assert many.plan.rows.timing.bubble < 0.6 * few.plan.rows.timing.bubble
     activations = [x.plan.memory_by_kind["activations"] for x in (few, many)]
     assert activations[1] < activations[0] / 3
 

@@ -18,7 +18,7 @@ from parcomp.pipeline.bundles import Bundles
 from parcomp.pipeline.instructions import Key, stage_instructions
 from parcomp.pipeline.memory import StageMemory, stage_memory
 from parcomp.pipeline.outlining import outlined
-from parcomp.pipeline.scheduler import makespan, order_of
+from parcomp.pipeline.scheduler import order_of
 from parcomp.pipeline.tasks import Tasks
 from parcomp.sharding.spec import Spec
 
@@ -91,9 +91,3 @@ class Pipeline:
         new = [each for each, result in zip(made, results) if result.updates is None]
         fits = sum(spec.nbytes for _, spec in (*held, *new)) <= self.fullest.peak
         return held + new if fits else held
-
-    @property
-    def bubble(self) -> float:
-        """The share of the step for which the mean stage waits."""
-        busy = sum(job.end - job.start for job in self.jobs)
-        return 1 - busy / (self.stages * makespan(self.jobs)) if busy else 0.0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
+from parcomp.cost.prices import Prices
 from parcomp.dialects.dist import MarkerOp, ReshardOp, is_async, is_collective
 from parcomp.errors import ParcompError
 from parcomp.ir.flattening import without_calls
@@ -16,9 +17,8 @@ from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.lowering.barriers import place_barriers
 from parcomp.passes.lowering.base import LoweringPass
-from parcomp.passes.lowering.prefetch import prefetch
+from parcomp.passes.lowering.overlap import overlap_collectives
 from parcomp.passes.lowering.verify_lowered import check_waits
-from parcomp.passes.lowering.waits import place_waits
 from parcomp.passes.settings import Lowering
 
 
@@ -26,13 +26,12 @@ from parcomp.passes.settings import Lowering
 class SchedulePass(LoweringPass):
     """Lets collectives overlap the work after them, and guards what is repeated to save memory.
 
-    The gather of a weight moves before the products that precede it, as far as the program's peak
-    of memory allows.
-
-    A collective with work between it and its first real use becomes `async`, and gets a
-    `dist.wait` before that use; the ops that unpack a bucket move there too. The wait comes sooner
-    if another group's collective starts, or if memory would rise above the program's peak or the
-    limit in `dist.lowering`. A program that has waits keeps them as they are.
+    Ops that compute keep their order, and a list scheduler fills the time beside them. The gather
+    of a weight moves up, and the reduction of a gradient may move down, to where the link is free.
+    A collective with work beside it becomes `async`, and gets a `dist.wait` before its first real
+    use; the ops that unpack a bucket move there too. The wait comes sooner if another group's
+    collective starts, or if memory is short. The peak may rise by a few buffers, but never over the
+    limit in `dist.lowering`, and not at all without one. A program that has waits keeps them.
 
     An op that repeats an earlier one whose result was freed, such as a weight's second gather or a
     recomputed activation, reads its operands through a `dist.optimization_barrier`, together with
@@ -59,8 +58,9 @@ class SchedulePass(LoweringPass):
 def _schedule(function: Function, memory_limit: int | None = None) -> None:
     collectives = [op for op in function.walk() if is_collective(op)]
     if collectives and not any(map(is_async, collectives)):
-        prefetch(function)
-        place_waits(Function(function.module), memory_limit or Lowering.of(function).memory_limit)
+        lowering = Lowering.of(function)
+        prices = Prices(lowering.cluster_for(function))
+        overlap_collectives(function, prices, memory_limit or lowering.memory_limit)
     place_barriers(Function(function.module))
 
 

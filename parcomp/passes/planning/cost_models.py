@@ -12,7 +12,7 @@ from parcomp.analysis.peak_tensors import Held, held_at_peak
 from parcomp.analysis.tensor_kinds import TensorKinds
 from parcomp.api import plan_file
 from parcomp.api.options import Options
-from parcomp.cost.cluster import Cluster
+from parcomp.cost.cluster import Cluster, as_text
 from parcomp.cost.prices import DEFAULT_BUCKET_BYTES
 from parcomp.ir.function import Function
 from parcomp.ir.rewriting import cloned
@@ -131,6 +131,7 @@ class TimeModel(CostModel):
             plain_boundaries=self.options.plain_boundaries,
             bucket_bytes=self.options.fusion_bytes or DEFAULT_BUCKET_BYTES,
             memory_limit=self.options.memory_limit or int(self.cluster.memory),
+            cluster=as_text(self.cluster),
         )
 
     def split_by_batch(self, graph: Graph, batch_sizes: Collection[int]) -> None:

@@ -291,6 +291,7 @@ class Planner:
             peak_memory=plan.peak_bytes,
             op_cost=self.op_seconds,
             alternatives=lambda node: alternatives(self.graph, self.prices, node, plan.mesh),
+            work=lambda: self.model.timer.load(self.model.priced(plan.placements)).work.tolist(),
             baselines=self.baselines,
             faster_on_fewer=lambda: self.faster_on_fewer(plan),
         )

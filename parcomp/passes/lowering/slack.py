@@ -1,0 +1,188 @@
+"""How far each collective of a body may move, and how much work lies along its way."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from enum import Enum
+from functools import cache
+from typing import NamedTuple
+
+from parcomp.analysis.liveness import is_view
+from parcomp.cost.prices import Prices
+from parcomp.dialects.dist import DistOp, ExchangeOp, is_collective, traffic_of
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.op import Body, Op, Signature
+from parcomp.sharding.layout import Axes, Layout, as_set
+
+_PREPARING = {"nn.cast", "nn.pad", "nn.slice", "dist.slice"}
+"""With views and constants, these get a shard ready for its collective, and so move up with it."""
+_UNPACKING = {
+    f"nn.{name}" for name in ("slice", "concat", "pad", "cast", "add", "mul", "div", "select")
+} | {"dist.slice"}
+"""With views, these cut a bucket up, scale its gradients and add them to a loop's sums. That is
+no reason to wait for it."""
+_PRODUCTS_AFTER_URGENT = 2
+"""A collective that must end within this many products, and cannot start sooner, is urgent."""
+_PRODUCTS_AHEAD = 4
+_LONGEST_AHEAD = 3
+"""A collective may move up past that many products, or past work of this many times the longest
+collective of the body. Starting it sooner would only hold memory."""
+_LEAST_OVERLAP = 0.5
+"""Overlapping does no harm, so it is tried also on a cluster that claims to gain nothing by it."""
+
+
+class Kind(Enum):
+    COLLECTIVE = "collective"
+    PRODUCT = "product"
+    LOOP = "loop"
+    KERNEL = "kernel"
+    FREE = "free"
+    """A view, a constant or a slice, which no collective can hide behind."""
+
+
+class OpTraits(NamedTuple):
+    kind: Kind
+    seconds: float
+    """Only roughly, as fusion is ignored. For a collective, those of the work that would hide it."""
+    prepares: bool
+    unpacks: bool
+
+
+class Traits:
+    """What the scheduler knows of each op. Equal ops are looked at once."""
+
+    def __init__(self, prices: Prices) -> None:
+        self._prices = prices
+        self._known: dict[Signature, OpTraits] = {}
+        self.of_loop = cache(self._of_loop)
+
+    def of(self, op: Op) -> OpTraits:
+        if op.has_body:
+            return self.of_loop(op)
+        if (known := self._known.get(op.signature)) is None:
+            known = self._known[op.signature] = self._of_op(op)
+        return known
+
+    def _of_loop(self, loop: Op) -> OpTraits:
+        trip = sum([self.of(op).seconds for op in loop.body.ops])
+        return OpTraits(Kind.LOOP, loop.signature.attrs["trips"] * trip, False, False)
+
+    def _of_op(self, op: Op) -> OpTraits:
+        signature, cluster = op.signature, self._prices.cluster
+        if is_collective(op):
+            seconds = self._prices.collective(*traffic_of(op)).seconds
+            seconds *= max(cluster.overlap, _LEAST_OVERLAP)
+            return OpTraits(Kind.COLLECTIVE, seconds, True, True)
+        prepares, unpacks = op.name in _PREPARING, op.name in _UNPACKING
+        if not op.inputs or is_view(op):
+            return OpTraits(Kind.FREE, 0, True, True)
+        if isinstance(op, DistOp):
+            return OpTraits(Kind.FREE, 0, prepares, unpacks)
+        seconds = max(spec.nbytes for spec in signature.tensors) / cluster.memory_bandwidth
+        if op.declared_by == "rule" and (flops := signature.rule.flops):
+            seconds = max(seconds, flops / cluster.rate(signature.operands[0].dtype))
+            return OpTraits(Kind.PRODUCT, seconds, False, False)
+        return OpTraits(Kind.KERNEL, seconds, prepares, unpacks)
+
+
+def group_of(collective: Op) -> Axes:
+    """The axes of the process group that it uses."""
+    attrs = collective.signature.attrs
+    if isinstance(collective, ExchangeOp):
+        return as_set(Layout(attrs["source"]).axes)
+    return attrs["over"]
+
+
+class Slack:
+    """Ops are known by their positions in the body. Its end has the position after the last.
+
+    An *urgent* collective has next to no choice of when to run. The work between two of those is a
+    *window*: any other collective that outlasts its window holds the urgent one up.
+    """
+
+    def __init__(self, body: Body, traits: Traits) -> None:
+        self.ops = ops = body.ops
+        self.traits = list(map(traits.of, ops))
+        self.kinds = [each.kind for each in self.traits]
+        position: dict[object, int] = {op: i for i, op in enumerate(ops)}
+        self.makers = [[position[x.owner] for x in op.inputs if x.owner in position] for op in ops]
+        self.collectives = [i for i, kind in enumerate(self.kinds) if kind is Kind.COLLECTIVE]
+        self.follows = self._find_followers(position)
+        """Whether the op is a collective, or only unpacks what collectives give."""
+        self.due = self._find_deadlines()
+        """The first op that really needs what the op gives."""
+        self.work = [
+            0 if follows else each.seconds for each, follows in zip(self.traits, self.follows)
+        ]
+        self.clock = list(itertools.accumulate(self.work, initial=0.0))
+        """The seconds of work before each position."""
+        heavy = (Kind.PRODUCT, Kind.LOOP)
+        self.products = [i for i, kind in enumerate(self.kinds) if kind in heavy]
+        self.urgent: set[int] = set()
+        self.release: dict[int, int] = {}
+        """For each other collective, the first position at which it may start."""
+        self.horizon = 0.0
+        self._find_releases()
+        talking = [i for i in self.products if ops[i].has_body and groups_in(ops[i])]
+        self._window_ends = sorted([*self.urgent, *talking, len(ops)])
+
+    def _find_followers(self, position: dict[object, int]) -> list[bool]:
+        follows = [False] * len(self.ops)
+
+        def is_at_hand(value: Value) -> bool:
+            maker = position.get(value.owner)
+            if maker is None or follows[maker]:
+                return True
+            return not self.ops[maker].inputs or not spec_of(value).shape
+
+        for i, (kind, _, _, unpacks) in enumerate(self.traits):
+            if kind is Kind.COLLECTIVE:
+                follows[i] = True
+            elif unpacks and any([follows[maker] for maker in self.makers[i]]):
+                follows[i] = all(map(is_at_hand, self.ops[i].inputs))
+        return follows
+
+    def _find_deadlines(self) -> list[int]:
+        due = [len(self.ops)] * len(self.ops)
+        for i in reversed(range(len(self.ops))):
+            needed_at = due[i] if self.follows[i] else i
+            for maker in self.makers[i]:
+                due[maker] = min(due[maker], needed_at)
+        return due
+
+    def _find_releases(self) -> None:
+        ready: list[int] = []
+        for makers in self.makers:
+            after = [ready[maker] if self.traits[maker].prepares else maker + 1 for maker in makers]
+            ready.append(max(after, default=0))
+        for i in self.collectives:
+            can_move_up = self.products_between(ready[i], i) > 0
+            if not can_move_up and self.products_between(i, self.due[i]) <= _PRODUCTS_AFTER_URGENT:
+                self.urgent.add(i)
+        others = [i for i in self.collectives if i not in self.urgent]
+        self.horizon = _LONGEST_AHEAD * max([self.traits[i].seconds for i in others], default=0)
+        for i in others:
+            by_time = bisect.bisect_right(self.clock, self.clock[i] - self.horizon) - 1
+            earlier = bisect.bisect_left(self.products, i) - _PRODUCTS_AHEAD
+            by_count = self.products[earlier] if earlier >= 0 else 0
+            self.release[i] = max(ready[i], min(by_time, by_count))
+
+    def products_between(self, start: int, stop: int) -> int:
+        return bisect.bisect_left(self.products, stop) - bisect.bisect_left(self.products, start)
+
+    def work_ahead(self, position: int, products: int) -> float:
+        """The work from `position` until that many products have run and the next one starts."""
+        following = bisect.bisect_left(self.products, position) + products
+        end = self.products[following] if following < len(self.products) else len(self.ops)
+        return self.clock[end] - self.clock[position]
+
+    def windows_from(self, position: int, count: int) -> list[float]:
+        """The work that is left in the window of `position`, and in the next ones."""
+        first = bisect.bisect_left(self._window_ends, position)
+        borders = [position, *self._window_ends[first : first + count]]
+        return [self.clock[end] - self.clock[start] for start, end in itertools.pairwise(borders)]
+
+
+def groups_in(loop: Op) -> set[Axes]:
+    return {group_of(op) for op in loop.body.walk() if is_collective(op)}
