@@ -207,14 +207,17 @@ def _may_be_partial(graph: Graph, fixed: Sequence[Placement | None]) -> list[boo
 def _gradients(graph: Graph) -> list[bool]:
     """For each value, whether only the update waits for it.
 
-    In a loop, the way there may lead through the linear ops that sum or stack it.
+    The way there may lead through casts and views, and in a loop through the linear ops that sum
+    or stack it.
     """
     urgent = [False] * len(graph)
     pending: list[int] = []
 
     def passes_on(node: int) -> bool:
         in_loop = graph.trips[node] > 1 or graph.is_port(node)
-        return in_loop and graph.signatures[node].rule.linear
+        signature = graph.signatures[node]
+        only_converts = signature.rule.view or signature.kind.name == "nn.cast"
+        return only_converts or (in_loop and signature.rule.linear)
 
     for node, operands in enumerate(graph.operands):
         if graph.phases[node] != "update" and not passes_on(node):

@@ -52,6 +52,8 @@ class Price(NamedTuple):
     """The whole latency of its reductions, which those in one bucket pay once."""
     bucket_share: float = 0.0
     """How much of a bucket it would fill."""
+    group: int = 0
+    """A number for the process group of its last collective."""
 
 
 class CollectiveTime(NamedTuple):
@@ -97,6 +99,7 @@ class Prices:
         self.op = cache(self._op)
         self.reshard = cache(self._reshard)
         self._fan_outs = cache(self._count_fan_outs)
+        self._groups: dict[Axes, int] = {}
 
     def _count_fan_outs(self, axes: Axes) -> list[float]:
         """For each level of links, how many sets of the level below a collective joins."""
@@ -134,7 +137,9 @@ class Prices:
             return Price()
         itemsize = ITEMSIZE[held_spec(spec, source).dtype]
         communication = bytes_sent = saved_latency = reduction_latency = bucket_share = 0.0
+        group_number = 0
         for collective in reshard_traffic(spec.shape, source, target):
+            group_number = self._groups.setdefault(collective.axes, len(self._groups))
             latency, transfer = self.collective(collective, itemsize)
             paid_latency = latency
             if collective.kind in _REDUCTIONS:
@@ -152,7 +157,7 @@ class Prices:
         compute = sum(size * n for size, n in zip(sizes, passes)) / self.cluster.memory_bandwidth
         scratch_bytes = max(sizes[:-1], default=0)
         in_buckets = saved_latency, reduction_latency, bucket_share
-        return Price(compute, communication, bytes_sent, scratch_bytes, *in_buckets)
+        return Price(compute, communication, bytes_sent, scratch_bytes, *in_buckets, group_number)
 
     def _op(
         self, signature: Signature, placement: Placement, materialized: tuple[bool, ...]

@@ -20,6 +20,10 @@ from parcomp.cost.value_groups import Use, ValueGroup
 _AT_ONCE, _EARLY, _LATE = range(3)
 """When a collective can run: between the op that makes its operand and the one that reads it, as
 early as wanted like a weight's gather, or as late as wanted like a gradient's reduction."""
+_IDLE_AT_SWITCH = 0.5
+"""A collective ends, on average, halfway through an op."""
+_MOST_LOST_TO_SWITCHES = 0.25
+"""The scheduler sends several of one group in a row, so it loses no more than this share."""
 
 
 class StepTime(NamedTuple):
@@ -52,6 +56,7 @@ class _Collectives(NamedTuple):
     seconds: np.ndarray
     weight: np.ndarray
     """For how many it stands, in a folded step."""
+    group: np.ndarray
 
 
 class StepTimer:
@@ -86,7 +91,7 @@ class StepTimer:
 
     def time(self, plan: PricedPlan) -> StepTime:
         load = self.load(plan)
-        when, stretch, _, _, seconds, weight = load.collectives
+        when, stretch, _, _, seconds, weight, _ = load.collectives
         can_hide = (when != _AT_ONCE) & self.stretches.has_products[stretch]
         overlappable = (seconds * weight)[can_hide].sum()
         total, compute = self.stretch_seconds(load).sum(), load.weighted_work.sum()
@@ -97,19 +102,19 @@ class StepTimer:
         per_op = np.array([price[:3] for price in plan.op_prices]).reshape(-1, 3)
         work, inside, sent = per_op[self._group_of].T * self._node_runs
 
-        spans, prices = [np.zeros((5, 0), int)], [(0.0,) * 7]
+        spans, prices = [np.zeros((5, 0), int)], [(0.0,) * 8]
         for resharding in plan.reshardings:
             spans += self._spans_of(resharding)
             runs = resharding.producer.trips
             prices += [(runs, *hop[:3], *hop[4:]) for hop in resharding.hop_prices]
         when, node, start, due, value = np.concatenate(spans, axis=1)
         each = np.repeat(np.array(prices), [span.shape[1] for span in spans], axis=0)
-        runs, compute, communication, bytes_sent, saved_latency, latency, share = each.T
+        runs, compute, communication, bytes_sent, saved_latency, latency, share, group = each.T
         weights, weight = self._weights, self._traffic_weights[value]
         weighted_work = work * weights + np.bincount(node, runs * compute * weights[value], nodes)
         work = work + np.bincount(node, runs * compute, nodes)
         seconds = runs * (communication + saved_latency)
-        hops = _Collectives(when, stretches.of_node[node], start, due, seconds, weight)
+        hops = _Collectives(when, stretches.of_node[node], start, due, seconds, weight, group)
         hops = _in_buckets(hops, stretches.bodies[hops.stretch], runs, latency, share)
         # Where no products run, what follows a reduction is the update that waits for it.
         is_awaited = (latency > 0) & ~stretches.has_products[hops.stretch]
@@ -120,7 +125,7 @@ class StepTimer:
         ops = np.flatnonzero(inside)
         points = stretches.before_reading[ops]
         within = np.full(len(ops), _AT_ONCE), stretches.of_node[ops], points, points, inside[ops]
-        joined = [np.concatenate(pair) for pair in zip(hops, (*within, weights[ops]))]
+        joined = [np.concatenate(pair) for pair in zip(hops, (*within, weights[ops], 0 * ops))]
         collectives = _Collectives(*joined)
         collectives = _chosen(collectives, collectives.seconds > 0)
         all_sent = sent @ weights + (runs * weights[value]) @ bytes_sent
@@ -190,7 +195,22 @@ class StepTimer:
         weights = self._weights[stretches.order]
         windows = _usual_windows(stretches, np.maximum.accumulate(free), urgent.start, weights)
         needs = np.minimum(self._overlap * others.seconds, windows[others.stretch])
+        free_work -= self._lost_to_switches(load, others, free_work)
         return seconds - np.minimum(_hidden_work(stretches, free, others, needs), free_work.clip(0))
+
+    def _lost_to_switches(self, load: Load, others: _Collectives, free: np.ndarray) -> np.ndarray:
+        """For each stretch, the work beside which the link idles. Another group's collective can
+        start only between two ops, once the last group's have been awaited."""
+        stretch, count = others.stretch, len(self.stretches)
+        is_switch = (others.group[1:] != others.group[:-1]) & (stretch[1:] == stretch[:-1])
+        if not is_switch.any():
+            return np.zeros(count)
+        least = np.minimum(others.weight[1:], others.weight[:-1])
+        switches = np.bincount(stretch[1:], is_switch * least, count)
+        work = np.bincount(self.stretches.of_node, load.weighted_work, count)
+        squares = np.bincount(self.stretches.of_node, load.weighted_work * load.work, count)
+        usual_op = squares / np.where(work > 0, work, 1)
+        return np.minimum(_IDLE_AT_SWITCH * switches * usual_op, _MOST_LOST_TO_SWITCHES * free)
 
 
 def _chosen(collectives: _Collectives, index: np.ndarray) -> _Collectives:
