@@ -118,8 +118,7 @@ class StepTimer:
         hops = _in_buckets(hops, stretches.bodies[hops.stretch], runs, latency, share)
         # Where no products run, what follows a reduction is the update that waits for it.
         is_awaited = (latency > 0) & ~stretches.has_products[hops.stretch]
-        when, due = np.where(is_awaited, _AT_ONCE, when), np.where(is_awaited, start, due)
-        hops = hops._replace(when=when, due=due)
+        hops.when[is_awaited], hops.due[is_awaited] = _AT_ONCE, start[is_awaited]
 
         # An op waits for the collectives inside it, such as those for its halos.
         ops = np.flatnonzero(inside)

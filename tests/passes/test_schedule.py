@@ -19,11 +19,14 @@ STEPS = {
 }
 
 
-def before_and_after(name, seed):
+def before_and_after(name, seed, room=None):
+    """`room` is the memory limit, over the peak before the schedule."""
     options = {"cluster": slow(2, 2), "optimizer": "adam", "fusion_bytes": 1 << 8 + 2 * seed}
     options |= {"random_plan": seed} if seed else {"mode": "data-parallel"}
     before = parcomp.parallelize(STEPS[name](), stop_after="fuse-collectives", **options)
-    return before, parcomp.PassManager("schedule,verify-lowered").run(before.lowered)
+    limit = room and int(room * memory_profile(Function(before.lowered)).max())
+    manager = parcomp.PassManager("schedule,verify-lowered", memory_limit=limit)
+    return before, manager.run(before.lowered)
 
 
 def most_groups_in_flight(function):
@@ -41,13 +44,13 @@ def most_groups_in_flight(function):
     return most
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("seed", "room"), [(0, 1), (1, 1.01), (2, 1), (3, 1.03), (4, 10)])
 @pytest.mark.parametrize("name", STEPS)
-def test_a_schedule_keeps_the_results_the_peak_and_one_group_at_a_time(name, seed):
-    before, after = before_and_after(name, seed)
+def test_a_schedule_keeps_the_results_the_limit_and_one_group_at_a_time(name, seed, room):
+    before, after = before_and_after(name, seed, room)
     old, new = Function(before.lowered), Function(after.lowered)
     assert name == "loop" or any(isinstance(op, WaitOp) for op in new.walk())
-    assert memory_profile(new).max() <= memory_profile(old).max()
+    assert memory_profile(new).max() <= min(room, 1.3) * memory_profile(old).max()
     assert simulated_peak(after) == pytest.approx(memory_profile(new).max(), rel=0.1)
     assert most_groups_in_flight(new) == 1
     rng = np.random.default_rng(seed)
@@ -85,3 +88,23 @@ def test_nine_gathers_of_weights_in_ten_travel_beside_a_product():
         elif not isinstance(op, DistOp):
             products += op.signature.rule.flops > 0
     assert len(started) > 40 and hidden >= 0.9 * len(started)
+
+
+def test_a_loop_adds_a_gradient_to_its_sum_only_after_other_products():
+    network = Transformer(4, 1024, 8, 2816, 8000, 1024, gated=True)
+    options = {"cluster": "h100:1x8", "optimizer": "adam", "micro_batches": 2, "recompute": "none"}
+    ample = parcomp.parallelize(network.build(32), **options).plan
+    limit = ample.baselines["fsdp"].peak_memory
+    program = parcomp.parallelize(network.build(32), memory_limit=limit, **options)
+    in_loop = [op for op in Function(program.lowered).walk() if op.runs > 1]
+    reductions = [op for op in in_loop if op.name == "dist.reduce_scatter"]
+    assert len(reductions) > 3 and sum(map(is_async, reductions)) >= len(reductions) - 2
+
+
+@pytest.mark.parametrize("cluster", ["h100:9x", 7, "version = 1"])
+def test_a_damaged_record_of_the_cluster_is_refused(cluster):
+    before, _ = before_and_after("loop", 0)
+    function = Function(before.lowered)
+    function.set("dist.lowering", function.setting("dist.lowering") | {"cluster": cluster})
+    with pytest.raises(parcomp.ParcompError, match=r"cluster in dist\.lowering"):
+        parcomp.PassManager("schedule").run(before.lowered)

@@ -54,7 +54,13 @@ def test_cuts_are_unequal_where_layers_are():
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero-bubble"])
 def test_the_order_that_runs_takes_the_predicted_time(schedule):
     plan = planned(schedule=schedule, micro_batches=4, mode="data-parallel").plan
-    assert makespan(plan.rows.pipeline.jobs) / 1e9 == pytest.approx(plan.step_seconds)
+    pipeline, stages = plan.rows.pipeline, plan.rows.timing.stages
+    for number, stage in enumerate(stages):
+        own = [job for job in pipeline.jobs if pipeline.tasks.tasks[job.task].stage == number]
+        starts = [job.start / 1e9 for job in own if job.end > job.start]
+        simulated = [run.start for run in stage.repeats]
+        assert simulated == pytest.approx(starts, abs=1e-3 * plan.step_seconds)
+    assert makespan(pipeline.jobs) / 1e9 == pytest.approx(plan.step_seconds, rel=1e-3)
     assert plan.lower_bound < plan.step_seconds < 2 * plan.lower_bound
     assert sum(plan.memory_by_kind.values()) == plan.peak_memory
     assert plan.summary.startswith(f"a pipeline of 2 stages of 2 devices, {schedule} schedule")

@@ -60,7 +60,7 @@ def hostile_module():
 def test_names_stay_text_in_a_browser(tmp_path):
     plan = parcomp.parallelize(hostile_module(), cluster="a100:1x4").plan
     page = in_browser(plan_page(plan, HOSTILE), tmp_path)
-    assert page.sections == ["verdict", "baselines", "memory", "model", "collectives"]
+    assert page.sections == ["verdict", "baselines", "timeline", "memory", "model", "collectives"]
     assert not {"script", "img", "link"} & set(page.tags)
     assert not [key for key, _ in page.attributes if key.startswith("on") or key in ("src", "href")]
     assert f"{HOSTILE}:7:1" in page.text

@@ -44,7 +44,7 @@ class Kind(Enum):
 class OpTraits(NamedTuple):
     kind: Kind
     seconds: float
-    """Only roughly, as fusion is ignored. For a collective, those of the work that would hide it."""
+    """Only roughly, as fusion is ignored. For a collective, those of the work that hides it."""
     prepares: bool
     unpacks: bool
 
