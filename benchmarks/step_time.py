@@ -26,6 +26,7 @@ def xla_tables(args):
 def torch_tables(args):
     """In a process of its own, since its ranks are forked and JAX has threads."""
     command = [sys.executable, Path(__file__).with_name("step_time_torch.py"), "--json"]
+    command += ["--steps", str(args.steps), *["--cpu-time"] * args.cpu_time]
     rows = json.loads(subprocess.check_output(command))
     return [list(table) for _, table in itertools.groupby(rows, lambda row: row["model"])]
 
@@ -51,8 +52,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", choices=engines, help="only this one")
     parser.add_argument("--cluster", help="plan for XLA with this file from parcomp calibrate")
-    parser.add_argument("--steps", type=int, default=20, help="how many to time on XLA")
-    parser.add_argument("--cpu-time", action="store_true", help="time XLA by CPU time, if busy")
+    parser.add_argument("--steps", type=int, default=20, help="how many to time")
+    parser.add_argument("--cpu-time", action="store_true", help="time by CPU time, if busy")
     args = parser.parse_args()
     met = [
         report(engine, rows[0]["model"], rows)

@@ -8,6 +8,7 @@ import copy
 import ctypes
 import gc
 import json
+import random
 import statistics
 import time
 from pathlib import Path
@@ -91,7 +92,7 @@ class HeapWatch(TorchDispatchMode):
         return result
 
 
-def compare_on_rank(name, steps, cluster):
+def compare_on_rank(name, steps, cluster, clock):
     module, *batch = made(MODELS[name])
     own = [x.chunk(dist.get_world_size())[dist.get_rank()] for x in batch]
     ours = parcomp.torch.parallelize(module, tuple(batch), cluster=cluster)
@@ -103,13 +104,14 @@ def compare_on_rank(name, steps, cluster):
     }
     del ours
     seconds, sent, losses = ({plan: [] for plan in trainers} for _ in range(3))
-    for _ in range(WARM_UP_STEPS + steps):
-        for plan in trainers:
+    for step in range(WARM_UP_STEPS + steps):
+        # A plan finds the heap and the caches as the last one left them, so the order varies.
+        for plan in random.Random(step).sample(list(trainers), len(trainers)):
             dist.barrier()
-            start, written = time.perf_counter(), bytes_written()
+            start, written = clock(), bytes_written()
             losses[plan] = trainers[plan]()
             dist.barrier()
-            seconds[plan].append(time.perf_counter() - start)
+            seconds[plan].append(clock() - start)
             sent[plan].append(bytes_written() - written)
     for loss in losses.values():
         dist.all_reduce(loss)
@@ -127,15 +129,15 @@ def compare_on_rank(name, steps, cluster):
     return rows
 
 
-def measure(ranks=4, steps=20, cluster=None):
+def measure(ranks=4, steps=20, cluster=None, models=MODELS, clock=time.perf_counter):
     """A row for each model and plan. Of the ranks' figures, the greatest is given."""
     from step_time_torch import compare_on_rank  # By a name that the ranks can import.
 
     with LocalRanks(ranks, preload=["step_time_torch", "torch._dynamo"]) as started:
         return [
             {key: max(row[key] for row in rows) for key in rows[0]}
-            for name in MODELS
-            for rows in zip(*started.call(compare_on_rank, name, steps, cluster))
+            for name in models
+            for rows in zip(*started.call(compare_on_rank, name, steps, cluster, clock))
         ]
 
 
@@ -145,14 +147,18 @@ def main():
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--cluster", help="plan with this file from parcomp calibrate")
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
+    parser.add_argument("--model", choices=MODELS, help="only this one")
+    parser.add_argument("--cpu-time", action="store_true", help="time by CPU time, if busy")
     args = parser.parse_args()
-    rows = measure(args.ranks, args.steps, args.cluster)
+    models = [args.model] if args.model else list(MODELS)
+    clock = time.process_time if args.cpu_time else time.perf_counter
+    rows = measure(args.ranks, args.steps, args.cluster, models, clock)
     if args.json:
         print(json.dumps(rows))
         return
     from step_time import report
 
-    for name in MODELS:
+    for name in models:
         report("torch", name, [row for row in rows if row["model"] == name])
 
 

@@ -93,7 +93,7 @@ def _standing(plan: Plan) -> str:
     if not plan.lower_bound:
         return "not proven optimal"
     if plan.rows.cost_unit is Unit.SECONDS:
-        return f"and {_no_plan_faster(plan)} among {plan.space}"
+        return f"and {_no_plan_faster(plan)} ({plan.space.removesuffix(' of this program')})"
     gap = math.ceil(max(1 - plan.lower_bound / plan.cost, 0) * 1e4) / 1e4
     return f"not proven optimal; gap {gap:.2%} to a lower bound on {plan.space}"
 
