@@ -53,6 +53,20 @@ def ranks():
         yield started
 
 
+@pytest.fixture(params=["directly", "round a ring"])
+def both_ways(request, monkeypatch):
+    """The tensors here are small, so they would never take the way of large ones and of GPUs."""
+    written = engine.step_source
+
+    def without_direct_sends(*args, **kwargs):
+        source = written(*args, **kwargs)
+        assert "\nDIRECT_BYTES = " in source
+        return f"{source}DIRECT_BYTES = -1\n"
+
+    if request.param != "directly":
+        monkeypatch.setattr(engine, "step_source", without_direct_sends)
+
+
 def drawn(dtype, shape, count=6):
     rng = np.random.default_rng(0)
     if dtype in FLOATS:
@@ -101,12 +115,12 @@ def all_collectives(b, x, over, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_collectives_in_every_dtype(ranks, dtype):
+def test_collectives_in_every_dtype(ranks, both_ways, dtype):
     check(ranks, lambda b, x: all_collectives(b, x, GROUPS[1], dtype), drawn(dtype, (6, 12)))
 
 
 @pytest.mark.parametrize("over", GROUPS, ids=str)
-def test_collectives_keep_the_order_of_the_group(ranks, over):
+def test_collectives_keep_the_order_of_the_group(ranks, both_ways, over):
     def build(b, x):
         turned = b.transpose(x, perm=(1, 0))
         return [*all_collectives(b, turned, over, "f32"), b.dist_offset(over=over, step=5)]
@@ -114,7 +128,7 @@ def test_collectives_keep_the_order_of_the_group(ranks, over):
     check(ranks, build, drawn("f32", (6, 12)))
 
 
-def test_collectives_of_scalars_broadcasts_and_empty_tensors(ranks):
+def test_collectives_of_scalars_broadcasts_and_empty_tensors(ranks, both_ways):
     def build(b, x):
         over = GROUPS[0]
         wide, empty = (b.broadcast(x, dims=(), shape=shape) for shape in ((6, 6), (0, 6)))
@@ -129,7 +143,7 @@ def test_collectives_of_scalars_broadcasts_and_empty_tensors(ranks):
     check(ranks, build, drawn("i32", ()))
 
 
-def test_a_buffer_is_not_overwritten_while_a_collective_reads_it(ranks):
+def test_a_buffer_is_not_overwritten_while_a_collective_reads_it(ranks, both_ways):
     def build(b, x):
         y = b.neg(x)
         moving = b.dist_all_gather(y, over=GROUPS[0], dim=0)
