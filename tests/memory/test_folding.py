@@ -9,7 +9,7 @@ import parcomp
 from parcomp.analysis.equal_layers import equal_layers
 from parcomp.analysis.graph import Graph
 from parcomp.ir.function import Function
-from parcomp.passes.folding import fold
+from parcomp.passes.folding import stage_search
 from parcomp.passes.folding.planner import FoldedPlanner
 from parcomp.passes.planning import pricing
 from tests.search.test_timed import slow
@@ -21,7 +21,7 @@ ROWS = 16
 def placed(monkeypatch):
     """Folds small steps too. It lists the estimates of each plan that is unfolded: the folded
     seconds and peak, and then the seconds of all layers and their peak once lowered."""
-    monkeypatch.setattr(fold, "_FEWEST_OPS", 0)
+    monkeypatch.setattr(stage_search, "_needs_many_trials", lambda *_: True)
     place, found = FoldedPlanner._place, []
 
     def noting(self, plan, always_measure=False):

@@ -23,8 +23,7 @@ from parcomp.pipeline.chunks import marked_chunks
 
 FIRST, MIDDLE, LAST = KEPT = (0, 1, -1)
 """The layers that are kept, by their positions in the run."""
-_FEWEST_LAYERS, _FEWEST_OPS = 8, 2500
-"""A smaller step is searched whole, which takes no longer and lets each layer differ."""
+_FEWEST_LAYERS = 8
 _UNKNOWN = -1
 
 
@@ -62,8 +61,8 @@ class Fold:
 
     @staticmethod
     def of(function: Function) -> Fold | None:
-        """None unless the step is large and has many equal layers."""
-        if len(function.ops) < _FEWEST_OPS or marked_chunks(function):
+        """None unless the step has many equal layers, and is not cut into chunks yet."""
+        if marked_chunks(function):
             return None
         graph = Graph(function)
         if "backward" not in graph.phases:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
+from parcomp.analysis.liveness import memory_profile
 from parcomp.analysis.strategies import divisors
 from parcomp.api.options import AUTO
 from parcomp.ir.function import Function
@@ -29,6 +30,9 @@ from parcomp.pipeline.record import INTERLEAVED, PipelineRecord, most_deferred
 from parcomp.search.outcome import Baseline, OutOfMemory, best_baselines
 from parcomp.support import progress
 
+_FEWEST_OPS = 2500
+_AMPLE_MEMORY = 0.5
+"""A step that takes under this share of the limit, if split evenly, is seldom rewritten."""
 _CHUNKS_A_STAGE = (2, 3, 4, 5, 6, 8)
 """Each further chunk shrinks the bubble less, and adds tasks and messages."""
 _MOST_SHARING_HOSTS = 2
@@ -40,6 +44,22 @@ _HOPELESS = 1.3
 """The walk without stages pauses at a plan that takes this many times a pipeline's forecast."""
 _MOST_UNEVEN = 1.15
 """Cuts are worked out only for shapes that would be within this ratio of the best if even."""
+
+
+def search_for(function: Function, model: TimeModel) -> StageSearch:
+    """The folded search where it can be had and saves time, and otherwise that of the whole."""
+    if _needs_many_trials(function, model) and (fold := Fold.of(function)):
+        return FoldedStageSearch(function, model, fold)
+    return StageSearch(function, model)
+
+
+def _needs_many_trials(function: Function, model: TimeModel) -> bool:
+    """One trial is as quick on the whole step, where each layer may also differ."""
+    if len(function.ops) < _FEWEST_OPS:
+        return False
+    limit = model.options.memory_limit or model.cluster.memory
+    is_ample = memory_profile(function).max() / function.ranks < _AMPLE_MEMORY * limit
+    return model.options.stages != 1 or not is_ample
 
 
 class FoldedStageSearch(StageSearch):

@@ -18,13 +18,11 @@ from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import RECOMPUTE, Rewrites
 from parcomp.passes.base import Pass
-from parcomp.passes.folding.fold import Fold
-from parcomp.passes.folding.stage_search import FoldedStageSearch
+from parcomp.passes.folding.stage_search import search_for
 from parcomp.passes.memory.rewrites import replay, split_in_time
 from parcomp.passes.planning.bound import with_bound
 from parcomp.passes.planning.cost_models import CostModel, TimeModel, cost_model_of
 from parcomp.passes.planning.pricing import Pricing, complete, record
-from parcomp.passes.planning.stage_search import StageSearch
 from parcomp.passes.planning.stages import cut_into_stages
 from parcomp.passes.settings import module_options
 from parcomp.pipeline.record import ONE_F_ONE_B
@@ -145,10 +143,7 @@ class SearchStrategiesPass(StrategyPass):
     def transform(self, function: Function) -> None:
         if isinstance(self.model, TimeModel):
             self.model.lowering().store(function)
-            if fold := Fold.of(function):
-                self.keep(function, FoldedStageSearch(function, self.model, fold).run())
-            else:
-                self.keep(function, StageSearch(function, self.model).run())
+            self.keep(function, search_for(function, self.model).run())
         else:
             super().transform(function)
 
