@@ -34,6 +34,14 @@ def phase_of(op: Op) -> str | None:
     return "forward" if len(phases) == 1 else None
 
 
+def is_sent(op: Op) -> bool:
+    """Whether its result passes to another chunk of a pipeline, which could not replay it."""
+    if (chunk := op.attribute("chunk")) is None:
+        return False
+    readers = (use.operation for result in op.results for use in result.uses)
+    return any(isinstance(x, Op) and x.attribute("chunk", chunk) != chunk for x in readers)
+
+
 def activations(graph: Graph, depends_on_data: Sequence[bool]) -> list[Activation]:
     """Those of the function, and of each loop that holds a whole step, as micro-batches do."""
     bodies = [graph.function, *(loop.op.body for loop in graph.loops)]
@@ -86,19 +94,12 @@ class _Block:
         for first, end in itertools.pairwise([0, *starts]):
             yield from self._in_layer(self.forward[first:end], end)
 
-    def _is_sent(self, op: Op) -> bool:
-        """Whether it passes to another chunk of a pipeline, which could not replay it."""
-        if (chunk := op.attribute("chunk")) is None:
-            return False
-        readers = (self.graph.op(user) for node in self._results(op) for user in self._users(node))
-        return any(reader.attribute("chunk", chunk) != chunk for reader in readers)
-
     def _in_layer(self, ops: Sequence[Op], end: int) -> Iterator[Activation]:
         inner = []
         for op in ops:
             results = self._results(op)
             leaves = any(n in self.outputs or self._last_forward_use(n) >= end for n in results)
-            leaves = leaves or self._is_sent(op)
+            leaves = leaves or is_sent(op)
             if not op.has_body and not leaves and self.needed[results[0]]:
                 inner.append(results)
         reads = [user for results in inner for n in results for user in self._backward_users(n)]

@@ -54,9 +54,9 @@ class Folding(NamedTuple):
     embedding or a head holds up every stage, and counts once for each."""
     parts: list[int]
     """Equal for the nodes that play one part in the layers, which are placed alike."""
-    visits: np.ndarray
-    """For each node, the first and the last node of the stretch of the weighted layer's nodes
-    that does the same work. The layers that are left out would run next to that stretch."""
+    visit_ends: np.ndarray
+    """For each node, the end of the *visit* that does the same work: a run of the weighted layer's
+    nodes, such as its backward pass. A node outside the layers has itself."""
     stages: dict[int, np.ndarray]
     """For the stages that may be the fullest, what share of the nodes like each one is theirs."""
 

@@ -121,15 +121,15 @@ class StepMemory:
         """The lifetimes of the nodes' buffers and of those that folding left out, with the position
         in `nodes` and the number of each.
 
-        The layers that are left out take no time here. So their buffers are held between two
-        visits of the weighted layer, and one that does not outlast a visit is never seen.
+        The layers that are left out run in no time, right after each visit of the weighted layer.
+        So their buffers come and go then, and one that does not outlast a visit is never seen.
         """
         positions = np.arange(len(nodes))
         if self._folding is None:
             return Lifetimes(first, last), positions, np.ones(len(nodes))
-        weights, visits = self._folding.weights[nodes], self._folding.visits
-        made = np.where(first == 0, 0, visits[first, 1] + 1)
-        freed = np.where(last == self._end, last, visits[last, 0] - 1)
+        weights, ends = self._folding.weights[nodes], self._folding.visit_ends
+        made = np.where(first == 0, 0, ends[first] + 1)
+        freed = np.where(last == self._end, last, ends[last])
         more = (weights > 1) & (made <= freed)
         return (
             Lifetimes(np.append(first, made[more]), np.append(last, freed[more])),

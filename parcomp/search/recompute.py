@@ -62,6 +62,9 @@ class RecomputeSearch:
         # Only the moments at which some activation starts or stops waiting differ to the solver.
         held = model.memory.least_profile(graph.devices)
         idle = np.array([each.idle for each in self._activations], int).reshape(-1, 2)
+        if graph.folding:  # The layers that are left out wait until the weighted one is done.
+            until = graph.folding.visit_ends[idle[:, 1]] + 1
+            idle[:, 1] = np.where(graph.weights[nodes] > 1, until, idle[:, 1])
         moments = np.unique([0, *idle.ravel()])
         self._idle = np.searchsorted(moments, idle)
         self._other_bytes = np.zeros(len(moments))

@@ -196,14 +196,14 @@ class Fold:
         """For the folded step, after any rewrites."""
         layers = list(map(self.stand_in, trace.origins))
         weights = np.array([self.weight if layer == MIDDLE else 1 for layer in layers])
-        stretches: list[list[int]] = [[]]
+        visits: list[list[int]] = [[]]
         for node in range(graph.first_op, len(graph)):
             if layers[node] == MIDDLE:
-                stretches[-1].append(node)
-            elif layers[node] is not None and stretches[-1]:
-                stretches.append([])
-        visit_of = {trace.parts[n]: (nodes[0], nodes[-1]) for nodes in stretches for n in nodes}
-        visits = [visit_of.get(part, (node, node)) for node, part in enumerate(trace.parts)]
-        ends = np.array([layer is None for layer in layers])
-        traffic_weights = np.where(ends, graph.function.stages, weights)
-        return Folding(weights, traffic_weights, trace.parts, np.array(visits), stages={})
+                visits[-1].append(node)
+            elif layers[node] is not None and visits[-1]:
+                visits.append([])
+        end_of = {trace.parts[node]: visit[-1] for visit in visits for node in visit}
+        visit_ends = np.array([end_of.get(part, node) for node, part in enumerate(trace.parts)])
+        is_outside = np.array([layer is None for layer in layers])
+        traffic_weights = np.where(is_outside, graph.function.stages, weights)
+        return Folding(weights, traffic_weights, trace.parts, visit_ends, stages={})

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from parcomp.analysis.activations import is_sent
 from parcomp.analysis.equal_layers import look_of
 from parcomp.analysis.graph import Graph
 from parcomp.api.options import AUTO, Options
@@ -14,7 +15,6 @@ from parcomp.cost.folded_pipeline import Deal, FoldedPipeline
 from parcomp.cost.prices import Prices
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import Rewrites
-from parcomp.ir.op import Op
 from parcomp.ir.rewriting import cloned
 from parcomp.passes.folding.blocks import Blocks
 from parcomp.passes.folding.fold import Fold
@@ -27,7 +27,7 @@ from parcomp.search.outcome import Outcome
 from parcomp.search.timed.descent import CandidatePlan
 from parcomp.search.timed.search import Planner
 
-_MARGIN = 0.005
+_MARGIN, _MARGIN_WITH_STAGES = 0.002, 0.01
 """The share of the limit that is left free, as a plan that measures too large is lowered again."""
 
 
@@ -55,7 +55,8 @@ class FoldedPlanner(Planner):
 
     def __init__(self, step: FoldedStep, graph: Graph, options: Options, prices: Prices) -> None:
         super().__init__(graph, options, lambda: lowered_peak(self.whole), prices)
-        self.descent.memory_limit = int(self.memory_limit * (1 - _MARGIN))
+        margin = _MARGIN_WITH_STAGES if step.stages else _MARGIN
+        self.descent.memory_limit = int(self.memory_limit * (1 - margin))
         self.fold, self._stages, self._trace = step.fold, step.stages, step.fold.trace(graph)
         self._placed: tuple[Planner, CandidatePlan] | None = None
         self.placed_seconds = math.nan
@@ -93,7 +94,7 @@ class FoldedPlanner(Planner):
             for node in whole.computed
             if (stand_in(trace.origins[node]), trace.parts[node]) in replayed
         )
-        mark(op for op in ops if not _is_sent(op))
+        mark(op for op in ops if not is_sent(op))
 
     def _planner_of_whole(self) -> Planner:
         return Planner(self.whole, self.options, self.measure, self.prices)
@@ -148,10 +149,3 @@ class FoldedPlanner(Planner):
             baselines=self.baselines,
             faster_on_fewer=lambda: self.faster_on_fewer(plan),
         )
-
-
-def _is_sent(op: Op) -> bool:
-    """Whether it passes to another chunk, which could not replay it."""
-    chunk = op.attribute("chunk")
-    readers = (use.operation for result in op.results for use in result.uses)
-    return any(isinstance(x, Op) and x.attribute("chunk", chunk) != chunk for x in readers)

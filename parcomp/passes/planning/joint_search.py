@@ -62,6 +62,8 @@ _LOGITS_SHARE = 0.05
 """The share of the limit to which parts should bring those down."""
 _LARGE_LOGITS_SHARE = 0.25
 """Above this share, the loss is tried in parts before it is tried whole."""
+_PARTS_TRAFFIC = 2
+"""With their traffic, the parts of a loss cost about this many times their extra work."""
 _MOST_LOSS_PARTS = 32
 """Each part adds to the whole gradient of the last weight, which then takes most of the time."""
 
@@ -75,8 +77,12 @@ class _Trial(NamedTuple):
     form: _Form
     planner: Planner
     plan: CandidatePlan
-    replay_seconds: float
-    """The work of the replays that the search chose."""
+    replays: Replays | None
+    """Those that the search chose."""
+
+    @property
+    def replay_seconds(self) -> float:
+        return self.replays.seconds if self.replays else 0
 
     @property
     def sort_key(self) -> tuple[int, float]:
@@ -195,9 +201,9 @@ class JointSearch:
             return FoldedPlanner(self._folded, graph, options, self._prices)
         return Planner(graph, options, lambda: lowered_peak(graph), self._prices)
 
-    def _try(self, form: _Form, planner: Planner, replay_seconds: float = 0) -> _Trial:
+    def _try(self, form: _Form, planner: Planner, replays: Replays | None = None) -> _Trial:
         progress.doing(f"trial {len(self.trials) + 1}, micro-batches: {form.micro_batches}")
-        self.trials.append(_Trial(form, planner, planner.fastest_plan(), replay_seconds))
+        self.trials.append(_Trial(form, planner, planner.fastest_plan(), replays))
         if planner.descent.out_of_time:
             self.deadline = -math.inf
         return self.trials[-1]
@@ -294,10 +300,28 @@ class JointSearch:
                 break
             if not self._explore(self._forms(count)[0]) and self._best:
                 break
-        for count in [self._best.form.micro_batches] if self._best else self._counts[::-1]:
+        for count in self._near_best_counts() or self._counts[::-1]:
             for form in self._forms(count):
                 if form.loss_parts == 1 or self._more_memory_helps():
                     self._explore(form)
+
+    def _near_best_counts(self) -> list[int]:
+        """Those of the trials that fit and that another form of the loss may make the best."""
+        fitting = sorted((x for x in self.trials if x.fits), key=lambda trial: trial.plan.seconds)
+        near = [
+            trial
+            for trial in fitting
+            if trial is fitting[0]
+            or (trial.form.loss_parts > 1 and self._could_gain(self._without_parts(trial)))
+        ]
+        return list(dict.fromkeys(trial.form.micro_batches for trial in near))
+
+    def _without_parts(self, trial: _Trial) -> float:
+        """What the trial would take at best with its loss whole."""
+        parted, whole = self._prepare(trial.form), self._prepare(trial.form._replace(loss_parts=1))
+        if parted is None or whole is None:
+            return math.inf
+        return trial.plan.seconds - _PARTS_TRAFFIC * (parted.least_seconds - whole.least_seconds)
 
     def _extreme_forms(self) -> list[_Form]:
         """One of these holds the least: the most loops keep the fewest activations, and without a
@@ -378,7 +402,7 @@ class JointSearch:
     def _trial_with(self, form: _Form, prepared: _Prepared, replays: Replays) -> _Trial:
         if self._plain and self._plain.form == form and not replays.nodes:
             return self._plain
-        return self._try(form, self._planner_with(prepared, replays), replays.seconds)
+        return self._try(form, self._planner_with(prepared, replays), replays)
 
     def _planner_with(self, prepared: _Prepared, replays: Replays) -> Planner:
         names = [prepared.graph.name(node) for node in replays.nodes]
@@ -408,13 +432,40 @@ class JointSearch:
         prepared = min(usable, key=lambda each: each.replays.everything().peak)
         return self._planner_with(prepared, prepared.replays.everything())
 
+    def _with_more_replays(self, trial: _Trial, placed: CandidatePlan | None) -> list[_Trial]:
+        """For a trial that measured too large, if other placements could not cheaply save that."""
+        prepared, limit = self._prepare(trial.form), trial.planner.descent.memory_limit
+        is_cheap = placed and placed.seconds < trial.plan.seconds * (1 + _NOTABLE_GAIN)
+        if is_cheap or not prepared or not trial.replays:
+            return []
+        replays = prepared.replays.within(trial.replays.peak - (trial.plan.peak_bytes - limit))
+        if replays.nodes == trial.replays.nodes:
+            return []
+        planner = self._planner_with(prepared, replays)
+        planner.descent.memory_limit = limit
+        return [self._try(trial.form, planner, replays)]
+
     def _finish_best(self) -> Pricing:
         """The best trial that fits once lowered. If none does, it raises for the leanest plan."""
         ranked = sorted(self.trials, key=lambda trial: trial.sort_key)
+        best: tuple[float, Planner, CandidatePlan] | None = None
         # The estimate of the nearest miss may be too high.
-        for trial in ranked[: sum(trial.fits for trial in ranked) + 1]:
+        pending, may_retry = ranked[: sum(trial.fits for trial in ranked) + 1], True
+        while pending:
+            trial = pending.pop(0)
+            # A plan that measured too large has been made leaner, and may have lost its lead.
+            if best and (not trial.fits or trial.sort_key[1] > best[0] * (1 - _NOTABLE_GAIN)):
+                break
             if placed := trial.planner.place_within_limit(trial.plan):
-                return self._finish(trial.planner, placed)
+                seconds = trial.planner.step_seconds(placed)
+                if best is None or seconds < best[0]:
+                    best = seconds, trial.planner, placed
+            if may_retry and trial.fits and placed is not trial.plan:
+                pending += self._with_more_replays(trial, placed)
+                pending.sort(key=lambda trial: trial.sort_key)
+                may_retry = False
+        if best:
+            return self._finish(*best[1:])
         planner = self._leanest_planner()
         return self._finish(planner, planner.place_leanest())
 
