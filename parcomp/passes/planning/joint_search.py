@@ -434,9 +434,9 @@ class JointSearch:
 
     def _with_more_replays(self, trial: _Trial, placed: CandidatePlan | None) -> list[_Trial]:
         """For a trial that measured too large, if other placements could not cheaply save that."""
-        prepared, limit = self._prepare(trial.form), trial.planner.descent.memory_limit
+        limit = trial.planner.descent.memory_limit
         is_cheap = placed and placed.seconds < trial.plan.seconds * (1 + _NOTABLE_GAIN)
-        if is_cheap or not prepared or not trial.replays:
+        if is_cheap or not trial.replays or not (prepared := self._prepare(trial.form)):
             return []
         replays = prepared.replays.within(trial.replays.peak - (trial.plan.peak_bytes - limit))
         if replays.nodes == trial.replays.nodes:
