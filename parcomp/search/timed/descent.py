@@ -58,6 +58,9 @@ class CandidatePlan(NamedTuple):
     def peak_bytes(self) -> int:
         return self.estimate.peak.bytes
 
+    def dominates(self, other: CandidatePlan) -> bool:
+        return self.seconds <= other.seconds and self.peak_bytes <= other.peak_bytes
+
     def on_mesh(self, finer: Mesh) -> CandidatePlan:
         """The same plan, on a mesh that has all the borders of its own and more."""
         moved = {own: on_finer_mesh(own, self.mesh, finer) for own in set(self.choices)}
@@ -82,6 +85,8 @@ class CoordinateDescent:
         self._overlap = self.model.prices.cluster.overlap
         self._live_at_peaks: dict[int, np.ndarray] = {}
         """For each time at which some plan has peaked, the live counts then."""
+        self.front: list[CandidatePlan] = []
+        """The plans so far than which no other is both faster and leaner."""
 
     @property
     def out_of_time(self) -> bool:
@@ -112,7 +117,10 @@ class CoordinateDescent:
         placements = [own.placements[pick] for own, pick in zip(candidates, picks)]
         estimate = self.model.estimate(placements[: len(self.model.infos)])
         progress.count_plan()
-        return CandidatePlan(mesh, choices, placements, estimate)
+        plan = CandidatePlan(mesh, choices, placements, estimate)
+        if not any(other.dominates(plan) for other in self.front):
+            self.front = [*(other for other in self.front if not plan.dominates(other)), plan]
+        return plan
 
     def follow_recipes(self, mesh: Mesh, recipes: Sequence[Recipe]) -> CandidatePlan:
         """The fastest plan in which each axis keeps to its recipe, whatever memory it takes.

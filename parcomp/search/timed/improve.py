@@ -29,6 +29,8 @@ _HOPE_OF_LATER_START = 0.3
 """For a start that is not the best on its mesh."""
 _HOPE_OF_NEW_AXIS = 0.25
 """For an axis that has not been open since its line came to this mesh."""
+_HOPE_OF_SWEEP = 0.21
+"""For an axis that has been open, before another one changed the plan."""
 _HOPE_OF_LINK_BORDER = 0.2
 _HOPE_OF_OTHER_BORDER = 0.15
 _HOPE_OF_REARRANGING = 0.2
@@ -81,8 +83,16 @@ def improve(
     descent: CoordinateDescent, starts: Sequence[CandidatePlan], recipe: Recipe
 ) -> CandidatePlan:
     """A plan that is no worse than any of `starts`. What it changes keeps to `recipe`."""
-    best = _BestFirst(descent, starts, recipe).run()
-    return best if descent.fits(best) else descent.descend(best, recipe, sweeps=_SWEEPS_TO_FIT)
+    variety = min(len(divisors(descent.devices)) / _MANY_DIVISORS, 1)
+    most_effort = variety * _EFFORT_TIMES_SIZE / descent.cost_graph.size
+    return _BestFirst(descent, starts, recipe, most_effort).run()
+
+
+def adjust(
+    descent: CoordinateDescent, starts: Sequence[CandidatePlan], recipe: Recipe
+) -> CandidatePlan:
+    """As `improve` with the least effort, for a search that goes on under another limit."""
+    return _BestFirst(descent, starts, recipe, most_effort=0).run()
 
 
 def _inner_first(mesh: Mesh) -> tuple[int, ...]:
@@ -91,7 +101,11 @@ def _inner_first(mesh: Mesh) -> tuple[int, ...]:
 
 class _BestFirst:
     def __init__(
-        self, descent: CoordinateDescent, starts: Sequence[CandidatePlan], recipe: Recipe
+        self,
+        descent: CoordinateDescent,
+        starts: Sequence[CandidatePlan],
+        recipe: Recipe,
+        most_effort: float,
     ) -> None:
         self.descent, self.recipe, model = descent, recipe, descent.model
         self.best = min(starts, key=descent.sort_key)
@@ -103,8 +117,7 @@ class _BestFirst:
         self._met: set[tuple[Mesh, float]] = set()
         self._restarted: set[Mesh] = set()
         self._spent = 0.0
-        variety = min(len(divisors(descent.devices)) / _MANY_DIVISORS, 1)
-        self._most_effort = variety * _EFFORT_TIMES_SIZE / descent.cost_graph.size
+        self._most_effort = most_effort
         on_mesh: Counter[Mesh] = Counter()
         for start in sorted(starts, key=self._score):
             if not on_mesh[start.mesh]:
@@ -126,7 +139,9 @@ class _BestFirst:
                     move.make()
                 except KeyboardInterrupt:
                     self.descent.deadline = -math.inf
-        return self.best
+        if self.descent.fits(self.best):
+            return self.best
+        return self.descent.descend(self.best, self.recipe, sweeps=_SWEEPS_TO_FIT)
 
     def _budget(self) -> float:
         """The effort to spend in all, which is less where less is left to gain."""
@@ -178,7 +193,7 @@ class _BestFirst:
             if not self.descent.fits(plan):
                 pending.append(axis)  # It held back some memory that it could free.
         if pending:
-            hope = _HOPE_OF_NEW_AXIS if unopened else _HOPE_OF_LINK_BORDER + 0.01
+            hope = _HOPE_OF_NEW_AXIS if unopened else _HOPE_OF_SWEEP
             following = _Line(plan, tuple(pending), unopened, line.to_beat)
             self._offer(plan, hope, 1, partial(self._replan, following))
         elif score < line.to_beat * (1 - _NOTABLE_GAIN):

@@ -24,7 +24,7 @@ from parcomp.search.timed.baselines import ExpertPlan, best_of_each_recipe, expe
 from parcomp.search.timed.cost_graph import CostGraph
 from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
 from parcomp.search.timed.fewer_devices import best_on_fewer_devices
-from parcomp.search.timed.improve import improve, pinned_borders
+from parcomp.search.timed.improve import adjust, improve, pinned_borders
 from parcomp.search.timed.mesh import Mesh, mesh_of, mesh_with_borders
 from parcomp.sharding.layout import Layout, count, is_plain
 from parcomp.sharding.rule import Placement
@@ -248,9 +248,8 @@ class Planner:
             # The estimate was too low, so the search aims lower by as much, however long it takes.
             descent.memory_limit = plan.peak_bytes - (peak - limit) - limit // _MARGIN_DIVISOR
             descent.deadline = math.inf
-            leaner = improve(descent, [plan], self.recipe)
-            experts = [expert.plan for expert in self.baseline_plans]
-            plan = min([leaner, *experts], key=descent.sort_key)
+            leaner = min(descent.front, key=descent.sort_key)
+            plan = adjust(descent, [plan, leaner], self.recipe)
         return None
 
     def place_leanest(self) -> CandidatePlan:
