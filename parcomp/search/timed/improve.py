@@ -7,11 +7,10 @@ belongs to. A move promises to close some share of the gap between its plan and 
 
 from __future__ import annotations
 
-import heapq
 import itertools
 import math
 import operator
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -22,33 +21,41 @@ from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
 from parcomp.search.timed.mesh import Mesh, borders_of, rearrangements, subdivided
 from parcomp.search.timed.recipes import Recipe
 
-# The share of the gap that each kind of move hopes to close. benchmarks/search_rivals.py and
-# benchmarks/search_quality.py show what a change to these does.
-_HOPE_OF_START = 0.6
-_HOPE_OF_LATER_START = 0.3
-"""For a start that is not the best on its mesh."""
-_HOPE_OF_NEW_AXIS = 0.25
-"""For an axis that has not been open since its line came to this mesh."""
-_HOPE_OF_SWEEP = 0.21
-"""For an axis that has been open, before another one changed the plan."""
-_HOPE_OF_LINK_BORDER = 0.2
-_HOPE_OF_OTHER_BORDER = 0.15
-_HOPE_OF_REARRANGING = 0.2
-_HOPE_OF_RESTART = 0.12
-_HOPE_OF_PAIR = 0.1
 
+class _Kind(NamedTuple):
+    """A kind of move. benchmarks/search_rivals.py shows what a change to its numbers does."""
+
+    name: str
+    hope: float
+    """The share of the gap that it promises to close."""
+    effort: float
+    """In replans of one axis. Unlike a time limit, that gives the same plan on every machine."""
+    patience: float
+    """After this many moves of the kind in a row have given no better plan, its hope is half."""
+
+
+_START = _Kind("the first replan of a start", hope=0.6, effort=1, patience=math.inf)
+_NEW_AXIS = _Kind("an axis that its line has not opened", hope=0.3, effort=1, patience=20)
+_SWEEP = _Kind("an axis again, after another has gained", hope=0.21, effort=1, patience=10)
+_SUBDIVIDE = _Kind("subdivide", hope=0.2, effort=1, patience=6)
+_REARRANGE = _Kind("rearrange", hope=0.2, effort=0.4, patience=8)
+_RESTART = _Kind("restart", hope=0.3, effort=2, patience=4)
+_PAIR = _Kind("pair", hope=0.1, effort=12, patience=2)
+
+_SECOND_CHOICE = 0.5
+"""The part of its hope that is left to a start which is not the best on its mesh, and to a restart
+of a mesh with more than two axes."""
+_PLAIN_BORDER = 0.75
+"""The same for a border that is neither a level of links nor a pin's."""
 _NOTABLE_GAIN = 0.005
 """The share of the step that a move must promise, and must gain for its line to go on."""
 _MAX_AXES = 4
 _EXCESS_POWER = 2
 """A plan that is too large counts as slower by this power of its peak over the limit."""
 
-# Effort is counted in replans of one axis. Unlike a time limit, that gives the same plan on every
-# machine.
-_EFFORT_OF_REARRANGING, _EFFORT_OF_RESTART, _EFFORT_OF_PAIR = 0.35, 1.5, 12
 _LEAST_EFFORT = 10
 _EFFORT_TIMES_SIZE = 100_000
-"""A smaller `CostGraph.size` affords more replans. This is about two seconds of them."""
+"""A smaller `CostGraph.size` affords more replans. This is a few seconds of them."""
 _MANY_DIVISORS = 10
 """A number of devices with fewer divisors has fewer meshes, and gets less effort."""
 _SWEEPS_TO_FIT = 4
@@ -56,10 +63,11 @@ _SWEEPS_TO_FIT = 4
 
 
 class _Move(NamedTuple):
-    promise: float
-    number: int
-    """Breaks ties in favour of the earlier move."""
-    effort: float
+    kind: _Kind
+    score: float
+    """That of the plan from which it starts."""
+    share: float
+    """The part of its kind's hope that it has."""
     make: Callable[[], None]
 
 
@@ -109,44 +117,55 @@ class _BestFirst:
     ) -> None:
         self.descent, self.recipe, model = descent, recipe, descent.model
         self.best = min(starts, key=descent.sort_key)
+        self._most_effort, self._spent = most_effort, 0.0
         self._bound = model.least_seconds() * model.graph.devices / descent.devices
         sizes = (link.size for link in model.prices.cluster.links)
         self._link_borders = [*pinned_borders(model), *itertools.accumulate(sizes, operator.mul)]
         self._moves: list[_Move] = []
-        self._numbers = itertools.count()
+        self._failures: dict[_Kind, int] = defaultdict(int)
         self._met: set[tuple[Mesh, float]] = set()
         self._restarted: set[Mesh] = set()
-        self._spent = 0.0
-        self._most_effort = most_effort
-        on_mesh: Counter[Mesh] = Counter()
+        meshes = set()
         for start in sorted(starts, key=self._score):
-            if not on_mesh[start.mesh]:
-                self._open_line(start, _HOPE_OF_START)
+            if start.mesh not in meshes:
+                self._open_line(start, _START)
             elif len(start.mesh) > 1 or start is self.best:
-                self._open_line(start, _HOPE_OF_LATER_START)
-            on_mesh[start.mesh] += 1
+                self._open_line(start, _START, _SECOND_CHOICE)
+            meshes.add(start.mesh)
 
     def run(self) -> CandidatePlan:
         """A deadline or Ctrl-C ends it too, with the best plan so far."""
-        while self._moves and not self.descent.out_of_time:
-            move = heapq.heappop(self._moves)
-            fits = self.descent.fits(self.best)
-            if fits and move.promise > self.best.seconds * (1 - _NOTABLE_GAIN):
-                break
-            if self._spent + move.effort <= self._budget():
-                self._spent += move.effort
-                try:
-                    move.make()
-                except KeyboardInterrupt:
-                    self.descent.deadline = -math.inf
-        if self.descent.fits(self.best):
+        descent = self.descent
+        while not descent.out_of_time and (move := self._take_move()):
+            before = self._score(self.best)
+            try:
+                move.make()
+            except KeyboardInterrupt:
+                descent.deadline = -math.inf
+            has_gained = self._score(self.best) < before * (1 - _NOTABLE_GAIN)
+            self._failures[move.kind] = 0 if has_gained else self._failures[move.kind] + 1
+        if descent.fits(self.best):
             return self.best
-        return self.descent.descend(self.best, self.recipe, sweeps=_SWEEPS_TO_FIT)
+        return descent.descend(self.best, self.recipe, sweeps=_SWEEPS_TO_FIT)
 
-    def _budget(self) -> float:
-        """The effort to spend in all, which is less where less is left to gain."""
-        gap = 1 - self._bound / self.best.seconds if self.best.seconds else 0
-        return max(_LEAST_EFFORT, gap * self._most_effort)
+    def _take_move(self) -> _Move | None:
+        """The most promising that there is effort left for, if it promises enough."""
+        best = self.best
+        gap = 1 - self._bound / best.seconds if best.seconds else 0
+        effort_left = max(_LEAST_EFFORT, gap * self._most_effort) - self._spent
+        affordable = (move for move in self._moves if move.kind.effort <= effort_left)
+        move = min(affordable, key=self._promise, default=None)
+        if move is None:
+            return None
+        if self.descent.fits(best) and self._promise(move) > best.seconds * (1 - _NOTABLE_GAIN):
+            return None
+        self._moves.remove(move)
+        self._spent += move.kind.effort
+        return move
+
+    def _promise(self, move: _Move) -> float:
+        hope = move.share * move.kind.hope / (1 + self._failures[move.kind] / move.kind.patience)
+        return move.score - hope * (move.score - self._bound)
 
     def _score(self, plan: CandidatePlan) -> float:
         """Lower is better. A fast plan that is a little too large is worth working on."""
@@ -156,22 +175,20 @@ class _BestFirst:
         return plan.seconds * max(plan.peak_bytes / limit, 1) ** _EXCESS_POWER
 
     def _offer(
-        self, plan: CandidatePlan, hope: float, effort: float, make: Callable[[], None]
+        self, kind: _Kind, plan: CandidatePlan, make: Callable[[], None], share: float = 1
     ) -> None:
-        score = self._score(plan)
-        promise = score - hope * (score - self._bound)
-        heapq.heappush(self._moves, _Move(promise, next(self._numbers), effort, make))
+        self._moves.append(_Move(kind, self._score(plan), share, make))
 
-    def _is_new(self, plan: CandidatePlan) -> bool:
-        """Takes note of a plan. Lines often run into each other, and then one is enough."""
+    def _note(self, plan: CandidatePlan) -> bool:
+        """Whether the plan is new. Lines often run into each other, and then one is enough."""
         self.best = min(self.best, plan, key=self.descent.sort_key)
         key = plan.mesh, self._score(plan)
         is_new = key not in self._met
         self._met.add(key)
         return is_new
 
-    def _open_line(self, plan: CandidatePlan, hope: float) -> None:
-        if not plan.mesh or not self._is_new(plan):
+    def _open_line(self, plan: CandidatePlan, kind: _Kind, share: float = 1) -> None:
+        if not self._note(plan) or not plan.mesh:
             return
         axes = _inner_first(plan.mesh)
         orders = [axes]
@@ -179,44 +196,41 @@ class _BestFirst:
             # The first axis frees all the memory it can, even where another would pay less for it.
             orders.append(axes[::-1])
         for order in orders:
-            self._offer(plan, hope, 1, partial(self._replan, _Line(plan, order, frozenset(axes))))
+            line = _Line(plan, order, frozenset(axes))
+            self._offer(kind, plan, partial(self._replan, line), share)
 
     def _replan(self, line: _Line) -> None:
         axis, *pending = line.pending
         plan = self.descent.replan(line.plan, [axis], self.recipe)
-        if plan is not line.plan and not self._is_new(plan):
+        score, before = self._score(plan), self._score(line.plan)
+        if not self._note(plan) and score != before:
             return
-        score, unopened = self._score(plan), line.unopened - {axis}
-        gain = abs(1 - score / self._score(line.plan)) if score else 0
-        if gain > _NOTABLE_GAIN:
+        if abs(score - before) > _NOTABLE_GAIN * before:
             pending += [a for a in _inner_first(plan.mesh) if a != axis and a not in pending]
             if not self.descent.fits(plan):
                 pending.append(axis)  # It held back some memory that it could free.
         if pending:
-            hope = _HOPE_OF_NEW_AXIS if unopened else _HOPE_OF_SWEEP
-            following = _Line(plan, tuple(pending), unopened, line.to_beat)
-            self._offer(plan, hope, 1, partial(self._replan, following))
+            rest = _Line(plan, tuple(pending), line.unopened - {axis}, line.to_beat)
+            self._offer(_NEW_AXIS if rest.unopened else _SWEEP, plan, partial(self._replan, rest))
         elif score < line.to_beat * (1 - _NOTABLE_GAIN):
             self._branch(plan)
 
     def _branch(self, plan: CandidatePlan) -> None:
         """Offers the ways out of a plan that no single axis improves."""
-        mesh, devices = plan.mesh, self.descent.devices
+        mesh = plan.mesh
         finer_meshes: dict[Mesh, float] = {}
-        for border in (*self._link_borders, *divisors(devices)):
-            hope = _HOPE_OF_LINK_BORDER if border in self._link_borders else _HOPE_OF_OTHER_BORDER
-            finer_meshes.setdefault(subdivided(mesh, [border], _MAX_AXES), hope)
-        for finer, hope in finer_meshes.items():
+        for border in (*self._link_borders, *divisors(self.descent.devices)):
+            share = 1 if border in self._link_borders else _PLAIN_BORDER
+            finer_meshes.setdefault(subdivided(mesh, [border], _MAX_AXES), share)
+        for finer, share in finer_meshes.items():
             if finer != mesh:
-                self._offer(plan, hope, 1, partial(self._subdivide, plan, finer))
+                self._offer(_SUBDIVIDE, plan, partial(self._subdivide, plan, finer), share)
         for other, sources, distance in rearrangements(mesh):
-            move = partial(self._rearrange, plan, other, sources)
-            self._offer(plan, _HOPE_OF_REARRANGING / distance**0.5, _EFFORT_OF_REARRANGING, move)
-        if len(mesh) > 1 and mesh not in self._restarted:
-            self._restarted.add(mesh)
-            self._offer(plan, _HOPE_OF_RESTART, _EFFORT_OF_RESTART, partial(self._restart, mesh))
+            make = partial(self._rearrange, plan, other, sources)
+            self._offer(_REARRANGE, plan, make, 1 / math.sqrt(distance))
         for pair in itertools.combinations(_inner_first(mesh), 2):
-            self._offer(plan, _HOPE_OF_PAIR, _EFFORT_OF_PAIR, partial(self._pair, plan, pair))
+            self._offer(_PAIR, plan, partial(self._pair, plan, pair))
+        self._offer_restart(plan)
 
     def _subdivide(self, plan: CandidatePlan, finer: Mesh) -> None:
         """On a finer mesh, the two parts of one axis can do different things."""
@@ -225,17 +239,24 @@ class _BestFirst:
 
     def _rearrange(self, plan: CandidatePlan, mesh: Mesh, sources: Sequence[int]) -> None:
         moved = self.descent.rearranged(plan, mesh, sources, self.recipe)
-        self._open_line(moved, _HOPE_OF_NEW_AXIS)
+        self._open_line(moved, _NEW_AXIS)
+        self._offer_restart(moved)
+
+    def _offer_restart(self, plan: CandidatePlan) -> None:
+        """Once for each mesh. On a single axis, any replan is as good as a restart."""
+        if len(plan.mesh) > 1 and plan.mesh not in self._restarted:
+            self._restarted.add(plan.mesh)
+            share = 1 if len(plan.mesh) == 2 else _SECOND_CHOICE
+            self._offer(_RESTART, plan, partial(self._restart, plan.mesh), share)
 
     def _restart(self, mesh: Mesh) -> None:
         """Plans the mesh from nothing, so that no axis has a role that an expert gave it."""
-        self._open_line(
-            self.descent.follow_recipes(mesh, [self.recipe] * len(mesh)), _HOPE_OF_NEW_AXIS
-        )
+        plan = self.descent.follow_recipes(mesh, [self.recipe] * len(mesh))
+        self._open_line(plan, _START, _SECOND_CHOICE if len(mesh) > 2 else 1)
 
     def _pair(self, plan: CandidatePlan, axes: Sequence[int]) -> None:
         replanned = self.descent.replan(plan, axes, self.recipe)
         if self._score(replanned) < self._score(plan) * (1 - _NOTABLE_GAIN):
-            self._open_line(replanned, _HOPE_OF_NEW_AXIS)
+            self._open_line(replanned, _NEW_AXIS)
         else:
-            self._is_new(replanned)
+            self._note(replanned)

@@ -185,7 +185,7 @@ class Planner:
         mesh = self._mesh_of_pins()
         if len(mesh) < 2:
             return starts
-        return [*starts, self.descent.follow_recipes(mesh, [recipes.anything] * len(mesh))]
+        return [*starts, self.descent.follow_recipes(mesh, [self.recipe] * len(mesh))]
 
     def default_plan(self) -> CandidatePlan:
         """The plan of the modes that do not search: what no pin decides is split by batch."""
