@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -152,7 +153,7 @@ class CoordinateDescent:
         candidates = self.cost_graph.carried_over(mesh, wanted, recipe)
         if all(len(own) == 1 for own in candidates):
             return self._plan(mesh, candidates, [0] * len(candidates))
-        problem = self.cost_graph.problem(candidates, self._weights(self._saturation(plan)))
+        problem = self.cost_graph.problem(candidates, self._weights(self.saturation(plan)))
         return self._plan(mesh, candidates, _solve(problem))
 
     def _fastest(
@@ -201,12 +202,12 @@ class CoordinateDescent:
         """
         candidates = self.candidates_around(plan, axes, recipe)
         best = latest = plan
-        saturation, step = self._saturation(plan), 1.0
+        saturation, step = self.saturation(plan), 1.0
         for _ in range(_PROPOSALS):
             proposal = self._propose(latest, candidates, saturation)
             if self._improves(proposal, best):
                 best = proposal
-            miss = self._saturation(proposal) - saturation
+            miss = self.saturation(proposal) - saturation
             if not miss and (proposal is latest or self.fits(proposal)):
                 # What the solver assumed of memory and of overlap came true.
                 break
@@ -215,6 +216,20 @@ class CoordinateDescent:
                 saturation += math.copysign(step, miss)
             latest = proposal
         return best
+
+    def reweighed(
+        self, plan: CandidatePlan, axis: int, recipe: Recipe, saturation: float
+    ) -> CandidatePlan:
+        """The solver's proposal if the links were this saturated. It may be worse than `plan`."""
+        return self._propose(plan, self.candidates_around(plan, [axis], recipe), saturation)
+
+    @contextmanager
+    def limited_to(self, memory_limit: int) -> Iterator[None]:
+        usual, self.memory_limit = self.memory_limit, memory_limit
+        try:
+            yield
+        finally:
+            self.memory_limit = usual
 
     def candidates_around(
         self, plan: CandidatePlan, axes: Sequence[int], recipe: Recipe
@@ -239,7 +254,7 @@ class CoordinateDescent:
         if peak.time not in self._live_at_peaks:
             self._live_at_peaks[peak.time] = self.model.memory.live_counts(peak.time)
         blend = np.mean([self._live_at_peaks[peak.time], *self._live_at_peaks.values()], axis=0)
-        weights = self._weights(self._saturation(plan) if saturation is None else saturation)
+        weights = self._weights(self.saturation(plan) if saturation is None else saturation)
         problem = self.cost_graph.problem(candidates, weights, blend)
         picks = [own.placements.index(p) for own, p in zip(candidates, plan.placements)]
         usage_limit = problem.peak(picks) + self.memory_limit - peak.bytes
@@ -257,7 +272,7 @@ class CoordinateDescent:
             picks = _solve(dataclasses.replace(problem, usage_limit=error.least_usage + slack))
         return plan if picks == start else self._plan(plan.mesh, candidates, picks)
 
-    def _saturation(self, plan: CandidatePlan) -> float:
+    def saturation(self, plan: CandidatePlan) -> float:
         """1 if the plan has more communication than its work can hide, and otherwise 0."""
         return float(exposed_fraction(plan.estimate.time, self._overlap) == 1)
 

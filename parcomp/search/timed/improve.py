@@ -40,6 +40,8 @@ _SWEEP = _Kind("an axis again, after another has gained", hope=0.21, effort=1, p
 _SUBDIVIDE = _Kind("subdivide", hope=0.2, effort=1, patience=6)
 _REARRANGE = _Kind("rearrange", hope=0.2, effort=0.4, patience=8)
 _RESTART = _Kind("restart", hope=0.3, effort=2, patience=4)
+_REWEIGH = _Kind("reweigh", hope=0.25, effort=0.3, patience=4)
+_SQUEEZE = _Kind("squeeze", hope=0.15, effort=1, patience=3)
 _PAIR = _Kind("pair", hope=0.1, effort=12, patience=2)
 
 _SECOND_CHOICE = 0.5
@@ -50,14 +52,18 @@ _PLAIN_BORDER = 0.75
 _NOTABLE_GAIN = 0.005
 """The share of the step that a move must promise, and must gain for its line to go on."""
 _MAX_AXES = 4
+_SATURATIONS = (0, 0.5, 1)
+_SQUEEZED = 0.75
+"""The share of its memory that a plan is to keep when it is squeezed."""
 _EXCESS_POWER = 2
 """A plan that is too large counts as slower by this power of its peak over the limit."""
 
-_LEAST_EFFORT = 10
+_LEAST_EFFORT, _MOST_EFFORT = 10, 100
 _EFFORT_TIMES_SIZE = 100_000
 """A smaller `CostGraph.size` affords more replans. This is a few seconds of them."""
 _MANY_DIVISORS = 10
 """A number of devices with fewer divisors has fewer meshes, and gets less effort."""
+_UNLIMITED = 1 << 62
 _SWEEPS_TO_FIT = 4
 """The extra sweeps for a plan that is still too large, since the alternative is a refusal."""
 
@@ -90,10 +96,22 @@ def pinned_borders(model: StepCostModel) -> list[int]:
 def improve(
     descent: CoordinateDescent, starts: Sequence[CandidatePlan], recipe: Recipe
 ) -> CandidatePlan:
-    """A plan that is no worse than any of `starts`. What it changes keeps to `recipe`."""
+    """A plan that is no worse than any of `starts`. What it changes keeps to `recipe`.
+
+    The path of a long search turns on small things, so under each limit it would end somewhere
+    else. It therefore ignores the limit at first, and goes on only if its plan is too large.
+    """
     variety = min(len(divisors(descent.devices)) / _MANY_DIVISORS, 1)
-    most_effort = variety * _EFFORT_TIMES_SIZE / descent.cost_graph.size
-    return _BestFirst(descent, starts, recipe, most_effort).run()
+    most_effort = variety * min(_EFFORT_TIMES_SIZE / descent.cost_graph.size, _MOST_EFFORT)
+    search = _BestFirst(descent, starts, recipe, most_effort)
+    fastest = min(starts, key=lambda plan: plan.seconds)
+    if descent.memory_limit <= 0 or search.budget(fastest) < 2 * _LEAST_EFFORT:
+        return search.run()
+    with descent.limited_to(_UNLIMITED):
+        fastest = _BestFirst(descent, starts, recipe, most_effort).run()
+    if descent.fits(fastest):
+        return fastest
+    return _BestFirst(descent, [fastest, *descent.front, *starts], recipe, most_effort / 2).run()
 
 
 def adjust(
@@ -148,11 +166,15 @@ class _BestFirst:
             return self.best
         return descent.descend(self.best, self.recipe, sweeps=_SWEEPS_TO_FIT)
 
+    def budget(self, best: CandidatePlan) -> float:
+        """The effort to spend in all, which is less where less is left to gain."""
+        gap = 1 - self._bound / best.seconds if best.seconds else 0
+        return max(_LEAST_EFFORT, gap * self._most_effort)
+
     def _take_move(self) -> _Move | None:
         """The most promising that there is effort left for, if it promises enough."""
         best = self.best
-        gap = 1 - self._bound / best.seconds if best.seconds else 0
-        effort_left = max(_LEAST_EFFORT, gap * self._most_effort) - self._spent
+        effort_left = self.budget(best) - self._spent
         affordable = (move for move in self._moves if move.kind.effort <= effort_left)
         move = min(affordable, key=self._promise, default=None)
         if move is None:
@@ -231,6 +253,14 @@ class _BestFirst:
         for pair in itertools.combinations(_inner_first(mesh), 2):
             self._offer(_PAIR, plan, partial(self._pair, plan, pair))
         self._offer_restart(plan)
+        # Other weights can change only what overlappable communication adds to the gap.
+        time, gap = plan.estimate.time, plan.seconds - self._bound
+        share = min(time.overlappable / gap, 1) if gap > 0 else 0
+        others = [other for other in _SATURATIONS if other != self.descent.saturation(plan)]
+        for axis in range(len(mesh)):
+            self._offer(_SQUEEZE, plan, partial(self._squeeze, plan, axis))
+            for saturation in others:
+                self._offer(_REWEIGH, plan, partial(self._reweigh, plan, axis, saturation), share)
 
     def _subdivide(self, plan: CandidatePlan, finer: Mesh) -> None:
         """On a finer mesh, the two parts of one axis can do different things."""
@@ -254,9 +284,24 @@ class _BestFirst:
         plan = self.descent.follow_recipes(mesh, [self.recipe] * len(mesh))
         self._open_line(plan, _START, _SECOND_CHOICE if len(mesh) > 2 else 1)
 
+    def _squeeze(self, plan: CandidatePlan, axis: int) -> None:
+        """A leaner plan has split more weights, and from there other changes may gain."""
+        with self.descent.limited_to(int(_SQUEEZED * plan.peak_bytes)):
+            leaner = self.descent.replan(plan, [axis], self.recipe)
+        # Replanning the same axis first would only undo it.
+        others = tuple(other for other in _inner_first(plan.mesh) if other != axis)
+        if self._note(leaner):
+            line = _Line(leaner, (*others, axis), frozenset(), self._score(plan))
+            self._offer(_SWEEP, leaner, partial(self._replan, line))
+
+    def _reweigh(self, plan: CandidatePlan, axis: int, saturation: float) -> None:
+        self._follow_gain(plan, self.descent.reweighed(plan, axis, self.recipe, saturation))
+
     def _pair(self, plan: CandidatePlan, axes: Sequence[int]) -> None:
-        replanned = self.descent.replan(plan, axes, self.recipe)
-        if self._score(replanned) < self._score(plan) * (1 - _NOTABLE_GAIN):
-            self._open_line(replanned, _NEW_AXIS)
+        self._follow_gain(plan, self.descent.replan(plan, axes, self.recipe))
+
+    def _follow_gain(self, old: CandidatePlan, new: CandidatePlan) -> None:
+        if self._score(new) < self._score(old) * (1 - _NOTABLE_GAIN):
+            self._open_line(new, _NEW_AXIS)
         else:
-            self._note(replanned)
+            self._note(new)
