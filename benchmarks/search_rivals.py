@@ -13,7 +13,7 @@ import argparse
 import math
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,9 +24,9 @@ from parcomp.ir.function import Function
 from parcomp.search.outcome import OutOfMemory
 
 TOLERANCE = 1.05
-LIMIT_SHARES = (0.9, 0.75, 0.6, 0.45)
+LIMIT_SHARES = (0.9, 0.7, 0.5)
 """The limits that are tried, as shares of what the free plan holds."""
-PINS = 5
+PINS = 3
 HOSTS = ((1, 4), (1, 6), (1, 8), (2, 3), (2, 4), (2, 8), (3, 8), (5, 4), (8, 8), (12, 8), (64, 8))
 """The number of hosts, and the devices of each."""
 RESNET = Path(__file__).parents[1] / "examples" / "resnet50.mlir"
@@ -122,12 +122,14 @@ def _smaller_clusters(cluster: str) -> list[str]:
     return [f"{kind}:{hosts}x{devices}" for hosts, devices in sizes]
 
 
-def results(case: Case, seed: int = 0) -> list[Result]:
+def results(
+    case: Case, limit_shares: Sequence[float] = LIMIT_SHARES, pins: int = PINS
+) -> list[Result]:
     """The free plan, and then each plan that is found with less freedom."""
-    rng, free = random.Random(seed), parcomp.parallelize(case.module, **case.options)
+    rng, free = random.Random(0), parcomp.parallelize(case.module, **case.options)
     changes: list[dict[str, Any]] = []
-    changes += [{"memory_limit": int(share * free.plan.peak_memory)} for share in LIMIT_SHARES]
-    changes += [{"pins": _random_pins(rng, free)} for _ in range(PINS)]
+    changes += [{"memory_limit": int(share * free.plan.peak_memory)} for share in limit_shares]
+    changes += [{"pins": _random_pins(rng, free)} for _ in range(pins)]
     if not case.options.get("fully_use_devices", True):
         changes += [{"cluster": smaller} for smaller in _smaller_clusters(case.options["cluster"])]
     found = [Result({}, free.plan.step_seconds, free.plan.peak_memory)]

@@ -130,14 +130,14 @@ def test_the_size_that_a_refusal_names_is_accepted_as_a_limit(seed):
     assert parcomp.parallelize(module, memory_limit=limit, **options).plan.peak_memory <= limit
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_spare_devices_never_make_a_plan_slower_than_a_smaller_cluster(seed):
+@pytest.mark.parametrize(("seed", "many"), [(1, 4), (2, 3)])
+def test_spare_devices_never_make_a_plan_slower_than_a_smaller_cluster(seed, many):
     width, hidden = (int(n) for n in 16 * np.random.default_rng(seed).integers(1, 5, 2))
     module = Transformer(1, width, 2, hidden, 32, 4, dtype="f32").build(4)
     options = {"train": True, "fully_use_devices": False}
     large, small = (
         parcomp.parallelize(module, cluster=slow(2, hosts, bandwidth=3e7), **options)
-        for hosts in (4, 1)
+        for hosts in (many, 1)
     )
     assert large.plan.step_seconds <= small.plan.step_seconds
     assert large.verify().ok

@@ -82,6 +82,8 @@ class CoordinateDescent:
         are all of them unless told."""
         self.cost_graph, self.model = cost_graph, cost_graph.model
         self.devices = devices or self.model.graph.devices
+        self.least_seconds = self.model.least_seconds() * self.model.graph.devices / self.devices
+        """The work of the step, split evenly over those devices."""
         self.memory_limit, self.deadline = memory_limit, deadline
         self._overlap = self.model.prices.cluster.overlap
         self._live_at_peaks: dict[int, np.ndarray] = {}

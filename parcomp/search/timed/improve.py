@@ -101,12 +101,9 @@ def improve(
     The path of a long search turns on small things, so under each limit it would end somewhere
     else. It therefore ignores the limit at first, and goes on only if its plan is too large.
     """
-    variety = min(len(divisors(descent.devices)) / _MANY_DIVISORS, 1)
-    most_effort = variety * min(_EFFORT_TIMES_SIZE / descent.cost_graph.size, _MOST_EFFORT)
-    search = _BestFirst(descent, starts, recipe, most_effort)
-    fastest = min(starts, key=lambda plan: plan.seconds)
-    if descent.memory_limit <= 0 or search.budget(fastest) < 2 * _LEAST_EFFORT:
-        return search.run()
+    most_effort = _most_effort(descent)
+    if descent.memory_limit <= 0 or not is_long_search(descent, starts):
+        return _BestFirst(descent, starts, recipe, most_effort).run()
     with descent.limited_to(_UNLIMITED):
         fastest = _BestFirst(descent, starts, recipe, most_effort).run()
     if descent.fits(fastest):
@@ -119,6 +116,22 @@ def adjust(
 ) -> CandidatePlan:
     """As `improve` with the least effort, for a search that goes on under another limit."""
     return _BestFirst(descent, starts, recipe, most_effort=0).run()
+
+
+def is_long_search(descent: CoordinateDescent, starts: Sequence[CandidatePlan]) -> bool:
+    """Whether `improve` would spend much more effort than `adjust`."""
+    fastest = min(starts, key=lambda plan: plan.seconds)
+    return _gap(descent, fastest) * _most_effort(descent) >= 2 * _LEAST_EFFORT
+
+
+def _most_effort(descent: CoordinateDescent) -> float:
+    """What a search may spend if its best plan is as far from the bound as can be."""
+    variety = min(len(divisors(descent.devices)) / _MANY_DIVISORS, 1)
+    return variety * min(_EFFORT_TIMES_SIZE / descent.cost_graph.size, _MOST_EFFORT)
+
+
+def _gap(descent: CoordinateDescent, plan: CandidatePlan) -> float:
+    return 1 - descent.least_seconds / plan.seconds if plan.seconds else 0
 
 
 def _inner_first(mesh: Mesh) -> tuple[int, ...]:
@@ -136,7 +149,7 @@ class _BestFirst:
         self.descent, self.recipe, model = descent, recipe, descent.model
         self.best = min(starts, key=descent.sort_key)
         self._most_effort, self._spent = most_effort, 0.0
-        self._bound = model.least_seconds() * model.graph.devices / descent.devices
+        self._bound = descent.least_seconds
         sizes = (link.size for link in model.prices.cluster.links)
         self._link_borders = [*pinned_borders(model), *itertools.accumulate(sizes, operator.mul)]
         self._moves: list[_Move] = []
@@ -166,15 +179,10 @@ class _BestFirst:
             return self.best
         return descent.descend(self.best, self.recipe, sweeps=_SWEEPS_TO_FIT)
 
-    def budget(self, best: CandidatePlan) -> float:
-        """The effort to spend in all, which is less where less is left to gain."""
-        gap = 1 - self._bound / best.seconds if best.seconds else 0
-        return max(_LEAST_EFFORT, gap * self._most_effort)
-
     def _take_move(self) -> _Move | None:
         """The most promising that there is effort left for, if it promises enough."""
         best = self.best
-        effort_left = self.budget(best) - self._spent
+        effort_left = max(_LEAST_EFFORT, _gap(self.descent, best) * self._most_effort) - self._spent
         affordable = (move for move in self._moves if move.kind.effort <= effort_left)
         move = min(affordable, key=self._promise, default=None)
         if move is None:
@@ -253,11 +261,16 @@ class _BestFirst:
         for pair in itertools.combinations(_inner_first(mesh), 2):
             self._offer(_PAIR, plan, partial(self._pair, plan, pair))
         self._offer_restart(plan)
+        if self.descent.fits(plan):
+            self._offer_other_prices(plan)
+
+    def _offer_other_prices(self, plan: CandidatePlan) -> None:
+        """The solver's costs are true only near a plan, so others can lead to a better one."""
         # Other weights can change only what overlappable communication adds to the gap.
         time, gap = plan.estimate.time, plan.seconds - self._bound
         share = min(time.overlappable / gap, 1) if gap > 0 else 0
         others = [other for other in _SATURATIONS if other != self.descent.saturation(plan)]
-        for axis in range(len(mesh)):
+        for axis in range(len(plan.mesh)):
             self._offer(_SQUEEZE, plan, partial(self._squeeze, plan, axis))
             for saturation in others:
                 self._offer(_REWEIGH, plan, partial(self._reweigh, plan, axis, saturation), share)

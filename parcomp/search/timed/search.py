@@ -23,7 +23,7 @@ from parcomp.search.timed.alternatives import alternatives
 from parcomp.search.timed.baselines import ExpertPlan, best_of_each_recipe, expert_plans
 from parcomp.search.timed.cost_graph import CostGraph
 from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
-from parcomp.search.timed.fewer_devices import best_on_fewer_devices
+from parcomp.search.timed.fewer_devices import best_on_fewer_devices, best_recipe_on_fewer_devices
 from parcomp.search.timed.improve import adjust, improve, pinned_borders
 from parcomp.search.timed.mesh import Mesh, mesh_of, mesh_with_borders
 from parcomp.sharding.layout import Layout, count, is_plain
@@ -44,8 +44,6 @@ _MARGIN_DIVISOR = 200
 _MOSTLY_WAITING, _NOTABLY_FASTER = 4, 0.95
 """Fewer devices are suggested only for a plan that takes this many times its work, and only if
 they need less than this share of its time."""
-_HINT_RATIO = 4
-"""The counts that are tried for that lie this far apart, since nobody asked for the search."""
 _FEWER_DEFERRED = 3
 """Each number of weight gradients that may wait takes a lowering to measure, so few are tried."""
 _ROUNDING = 1e-12
@@ -151,11 +149,7 @@ class Planner:
             return min([best, *filter(descent.fits, starts)], key=self.step_seconds)
         if self.options.fully_use_devices or not self._may_spare_devices:
             return best
-
-        def search(fewer: CoordinateDescent) -> CandidatePlan:
-            return improve(fewer, [expert.plan for expert in expert_plans(fewer)], self.recipe)
-
-        return best_on_fewer_devices(descent, best, search, ratio=2)
+        return best_on_fewer_devices(descent, best, self.recipe)
 
     @property
     def _may_spare_devices(self) -> bool:
@@ -169,12 +163,8 @@ class Planner:
             or not self._may_spare_devices
         ):
             return None
-
-        def search(fewer: CoordinateDescent) -> CandidatePlan:
-            return min((expert.plan for expert in expert_plans(fewer)), key=fewer.sort_key)
-
         descent = CoordinateDescent(self.descent.cost_graph, self.memory_limit)
-        found = best_on_fewer_devices(descent, plan, search, ratio=_HINT_RATIO)
+        found = best_recipe_on_fewer_devices(descent, plan)
         is_faster = found.seconds < _NOTABLY_FASTER * plan.seconds
         return (count(found.mesh), found.seconds) if is_faster else None
 
