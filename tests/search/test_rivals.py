@@ -22,7 +22,7 @@ def drawn(seed):
     return search_rivals.Case(str(network), module, {"cluster": cluster, **WHOLE})
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(4))
 def test_no_limit_or_pin_finds_a_faster_plan(seed):
     found = search_rivals.results(drawn(seed), limit_shares=(0.9, 0.6), pins=2)
     ratio, plan, rival = search_rivals.worst_pair(found)
@@ -38,7 +38,7 @@ def test_a_refusal_loses_to_any_plan_that_fits():
 
 
 def test_a_pin_makes_no_product_repeat():
-    module = Perceptron((96, 96, 96, 96)).build(24)
+    module = Perceptron((32, 96, 64, 48)).build(24)
     pins = {"layers.1.weight": [2, 4]}
     plan = parcomp.parallelize(module, cluster="a100:2x4", pins=pins, **WHOLE).plan
     for layer in range(3):

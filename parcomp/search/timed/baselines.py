@@ -79,7 +79,7 @@ def best_of_each_recipe(
     return baselines
 
 
-def _batch_size(model: StepCostModel) -> int:
+def batch_size(model: StepCostModel) -> int:
     data = (info for info in model.infos if info.role is Role.DATA)
     sub_factors = (sub for info in data for of_factor in info.sub_factors for sub in of_factor)
     return next((sub.size for sub in sub_factors if sub.kind == IndexKind.BATCH), 1)
@@ -87,11 +87,11 @@ def _batch_size(model: StepCostModel) -> int:
 
 def _tensor_parallel_degrees(model: StepCostModel, devices: int) -> list[int]:
     """The degrees that an expert would try: within a host, or as needed to occupy all devices."""
-    cluster, batch_size = model.prices.cluster, _batch_size(model)
+    cluster, rows = model.prices.cluster, batch_size(model)
     if devices == 1:
         return [1]
     # Each data-parallel replica needs at least one example.
-    degrees = [degree for degree in divisors(devices)[1:] if devices // degree <= batch_size]
+    degrees = [degree for degree in divisors(devices)[1:] if devices // degree <= rows]
     usual = min(cluster.links[0].size, _MAX_USUAL_DEGREE)
     # If a small batch forces a degree beyond the usual, one up to twice as large is tried too.
     highest = max(usual, 2 * degrees[0])

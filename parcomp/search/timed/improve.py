@@ -11,15 +11,16 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from parcomp.analysis.strategies import divisors
 from parcomp.cost.step import StepCostModel
+from parcomp.search.timed.baselines import batch_size
 from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
-from parcomp.search.timed.mesh import Mesh, borders_of, rearrangements, subdivided
-from parcomp.search.timed.recipes import Recipe
+from parcomp.search.timed.mesh import Mesh, borders_of, mesh_of, rearrangements, subdivided
+from parcomp.search.timed.recipes import Recipe, batch_or
 
 
 class _Kind(NamedTuple):
@@ -105,6 +106,7 @@ def improve(
     if descent.memory_limit <= 0 or not is_long_search(descent, starts):
         return _BestFirst(descent, starts, recipe, most_effort).run()
     with descent.limited_to(_UNLIMITED):
+        starts = [*starts, *_more_starts(descent, {plan.mesh for plan in starts}, recipe)]
         fastest = _BestFirst(descent, starts, recipe, most_effort).run()
     if descent.fits(fastest):
         return fastest
@@ -122,6 +124,17 @@ def is_long_search(descent: CoordinateDescent, starts: Sequence[CandidatePlan]) 
     """Whether `improve` would spend much more effort than `adjust`."""
     fastest = min(starts, key=lambda plan: plan.seconds)
     return _gap(descent, fastest) * _most_effort(descent) >= 2 * _LEAST_EFFORT
+
+
+def _more_starts(
+    descent: CoordinateDescent, known: Container[Mesh], recipe: Recipe
+) -> Iterator[CandidatePlan]:
+    """On each other mesh of two axes, a plan whose outer axis splits the batch."""
+    devices, rows = descent.devices, batch_size(descent.model)
+    for outer in divisors(devices)[1:-1]:
+        mesh = mesh_of(outer, devices // outer)
+        if outer <= rows and mesh not in known and not descent.out_of_time:
+            yield descent.follow_recipes(mesh, [batch_or(recipe), recipe])
 
 
 def _most_effort(descent: CoordinateDescent) -> float:

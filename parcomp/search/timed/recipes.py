@@ -7,6 +7,7 @@ weight is reduced once, a fused QKV weight splits by heads, and an odd vocabular
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from parcomp.analysis.sub_factors import IndexKind
 from parcomp.cost.node_info import NodeInfo, Role
@@ -43,6 +44,12 @@ def split_contractions(node: NodeInfo, legal: Choices) -> Choices:
 def split_batch(node: NodeInfo, legal: Choices) -> Choices:
     """A node with a batch splits it. Any other, such as a weight, may do anything."""
     return _batch_split(legal)
+
+
+@cache
+def batch_or(recipe: Recipe) -> Recipe:
+    """A node with a batch splits it, and any other keeps to `recipe`."""
+    return lambda node, legal: _batch_split(legal) or recipe(node, legal)
 
 
 def data_parallel(node: NodeInfo, legal: Choices) -> Choices:
