@@ -216,7 +216,7 @@ class CandidateGenerator:
         return [legal[choice] for choice in preferred or allowed]
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=1 << 14)
 def _legal_choices(
     rule: Rule,
     sub_factors: SubFactors,
