@@ -10,6 +10,7 @@ from parcomp.analysis.equal_layers import equal_layers
 from parcomp.analysis.graph import Graph
 from parcomp.ir.function import Function
 from parcomp.passes.folding import stage_search
+from parcomp.passes.folding.fold import Fold
 from parcomp.passes.folding.planner import FoldedPlanner
 from parcomp.passes.planning import pricing
 from tests.search.test_timed import slow
@@ -33,7 +34,7 @@ def placed(monkeypatch):
     return found
 
 
-def residual_network(hidden_sizes, width=32, seed=0):
+def residual_network(hidden_sizes, width=32, seed=0, centred=False):
     """One layer for each hidden size. The seed draws what all layers have beside two products."""
     rng = Random(seed)
     has_bias, has_norm, has_gate = (rng.random() < 0.5 for _ in range(3))
@@ -49,6 +50,8 @@ def residual_network(hidden_sizes, width=32, seed=0):
     x = b.matmul(x, weight(12, width))
     for hidden in hidden_sizes:
         normed = b.rms_norm(x, axes=(2,)) if has_norm else x
+        if centred:
+            normed = b.sub(normed, b.reduce_mean(normed, axes=(0,)))
         inner = b.tanh(b.matmul(normed, weight(width, hidden)))
         if has_gate:
             inner = b.mul(inner, b.matmul(normed, weight(width, hidden)))
@@ -84,6 +87,14 @@ def test_a_pin_sets_its_layer_apart():
 def test_unequal_layers_are_searched_whole(placed):
     parcomp.parallelize(residual_network(range(96, 176, 8)), cluster=slow(2), train=True)
     assert not placed
+
+
+@pytest.mark.parametrize(("micro_batches", "folds"), [(1, True), (2, False)])
+def test_layers_that_each_need_the_whole_batch_fold_only_without_loops(micro_batches, folds):
+    module = residual_network([128] * 8, centred=True)
+    options = {"cluster": slow(2), "train": True, "stop_after": "infer-batch"}
+    folded = Fold.of(Function(parcomp.parallelize(module, **options).lowered))
+    assert stage_search._hides_loops(folded, parcomp.Options(micro_batches=micro_batches)) != folds
 
 
 @pytest.mark.parametrize("seed", range(6))

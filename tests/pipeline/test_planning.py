@@ -13,6 +13,7 @@ from benchmarks.networks import Transformer
 from parcomp import nn
 from parcomp.ir.function import Function
 from parcomp.passes.lowering.pipeline import Pipeline
+from parcomp.pipeline.chunks import Chunks
 from parcomp.pipeline.cuts import even_borders
 from parcomp.pipeline.scheduler import makespan
 from parcomp.report.page import plan_page
@@ -39,6 +40,17 @@ def test_the_slowest_chunk_is_nearly_as_fast_as_any_cuts_make_it(seed):
 
     best = min(map(slowest, itertools.combinations(range(1, 9), 3)))
     assert slowest(even_borders(seconds, 4)) <= 1.05 * best
+
+
+def test_a_constant_that_an_early_chunk_shares_does_not_draw_gradients_there():
+    b = parcomp.Builder()
+    x, w = (b.input(parcomp.Spec((8, 8), "f32")) for _ in range(2))
+    early = b.add(b.matmul(x, x, chunk=0), 1.0, chunk=0)
+    late = b.matmul(early, w, chunk=1)
+    seed = b.broadcast(b.scalar(1.0, "f32"), dims=(), shape=(8, 8), phase="backward")
+    gradient = b.mul(seed, late, phase="backward")
+    module = parcomp.build(b, [parcomp.Argument("x"), parcomp.Argument("w")], [gradient])
+    assert Chunks(Function(module)).of_op[gradient.owner] == 1
 
 
 def test_cuts_are_unequal_where_layers_are():

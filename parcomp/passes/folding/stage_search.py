@@ -12,15 +12,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
+from parcomp.analysis.factor_groups import factor_groups
+from parcomp.analysis.graph import Graph
 from parcomp.analysis.liveness import memory_profile
 from parcomp.analysis.strategies import divisors
-from parcomp.api.options import AUTO
+from parcomp.api.options import AUTO, Options
 from parcomp.ir.function import Function
 from parcomp.ir.rewriting import cloned
 from parcomp.passes.folding.blocks import Blocks
-from parcomp.passes.folding.fold import Fold
+from parcomp.passes.folding.fold import KEPT, Fold
 from parcomp.passes.folding.forecast import Forecast
 from parcomp.passes.folding.planner import FoldedStep
+from parcomp.passes.memory.split_batch import batch_size, batch_split, suits_micro_batches
 from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.joint_search import JointSearch
 from parcomp.passes.planning.pricing import Pricing
@@ -48,9 +51,21 @@ _MOST_UNEVEN = 1.15
 
 def search_for(function: Function, model: TimeModel) -> StageSearch:
     """The folded search where it can be had and saves time, and otherwise that of the whole."""
-    if _needs_many_trials(function, model) and (fold := Fold.of(function)):
-        return FoldedStageSearch(function, model, fold)
-    return StageSearch(function, model)
+    fold = Fold.of(function) if _needs_many_trials(function, model) else None
+    if fold is None or _hides_loops(fold, model.options):
+        return StageSearch(function, model)
+    return FoldedStageSearch(function, model, fold)
+
+
+def _hides_loops(fold: Fold, options: Options) -> bool:
+    """If each layer needs the whole batch, as with a batch norm, micro-batches take loops for each.
+    Three layers then tell little of the cost, unless they already rule micro-batches out."""
+    graph = Graph(Function(cloned(fold.function.module)))
+    if options.micro_batches == 1 or batch_size(graph, factor_groups(graph)) < 2:
+        return False
+    if batch_split(graph.function, 2).loop_count <= len(KEPT):
+        return False
+    return options.micro_batches != AUTO or suits_micro_batches(fold.function)
 
 
 def _needs_many_trials(function: Function, model: TimeModel) -> bool:
@@ -72,7 +87,8 @@ class FoldedStageSearch(StageSearch):
     def run(self) -> Pricing:
         asked = self.options.stages
         if isinstance(asked, int) and asked > 1:
-            if not self._ranked_shapes:  # Such as more chunks than there are layers.
+            # A pin counts the devices of a stage, and a forecast knows nothing of it.
+            if not self._may_choose_stages() or not self._ranked_shapes:
                 return StageSearch(self._whole, self.model).run()
             self._explore_shapes()
         elif asked == 1 or not self._may_choose_stages():
