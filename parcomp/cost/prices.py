@@ -38,6 +38,20 @@ _HALO_BUFFERS = 2
 """An operand that is extended by halos is held twice more: while it is joined, and when cut."""
 
 
+class Part(NamedTuple):
+    """A part of a reshard as it runs alone, outside any bucket."""
+
+    compute: float = 0.0
+    communication: float = 0.0
+    bytes_sent: float = 0.0
+    group: int = 0
+    """A number for its process group."""
+    reduction_latency: float = 0.0
+    """For a reduction, the latency that those in one bucket pay once."""
+    bucket_share: float = 0.0
+    """For a reduction, how much of a bucket it would fill."""
+
+
 class Price(NamedTuple):
     compute: float = 0.0
     """Seconds of local work."""
@@ -46,14 +60,8 @@ class Price(NamedTuple):
     bytes_sent: float = 0.0
     scratch_bytes: int = 0
     """Held for a moment, beside the operands and the result."""
-    saved_latency: float = 0.0
-    """The seconds that it was spared by travelling in a bucket."""
-    reduction_latency: float = 0.0
-    """The whole latency of its reductions, which those in one bucket pay once."""
-    bucket_share: float = 0.0
-    """How much of a bucket it would fill."""
-    group: int = 0
-    """A number for the process group of its last collective."""
+    parts: tuple[Part, ...] = ()
+    """For a reshard, one for each collective. The first also has all the local work."""
 
 
 class CollectiveTime(NamedTuple):
@@ -66,7 +74,8 @@ class CollectiveTime(NamedTuple):
 
 
 def _total(prices: Iterable[Price]) -> Price:
-    return Price(*map(sum, zip(*prices)))
+    compute, communication, bytes_sent, scratch_bytes, _ = zip(*prices)
+    return Price(sum(compute), sum(communication), sum(bytes_sent), sum(scratch_bytes))
 
 
 def _laps(collective: Traffic) -> int:
@@ -136,28 +145,28 @@ class Prices:
         if source == target:
             return Price()
         itemsize = ITEMSIZE[held_spec(spec, source).dtype]
-        communication = bytes_sent = saved_latency = reduction_latency = bucket_share = 0.0
-        group_number = 0
+        communication, bytes_sent, parts = 0.0, 0.0, []
         for collective in reshard_traffic(spec.shape, source, target):
-            group_number = self._groups.setdefault(collective.axes, len(self._groups))
             latency, transfer = self.collective(collective, itemsize)
-            paid_latency = latency
+            group_number = self._groups.setdefault(collective.axes, len(self._groups))
+            alone = 0.0, latency + transfer, collective.sent * itemsize, group_number
             if collective.kind in _REDUCTIONS:
                 share = collective.elements * itemsize / self.bucket_bytes
-                reduction_latency += latency
-                bucket_share = max(bucket_share, share)
+                parts.append(Part(*alone, latency, share))
                 if bucketed:
-                    paid_latency *= min(1, max(share, _LEAST_BUCKET_SHARE))
-                    saved_latency += latency - paid_latency
-            communication += paid_latency + transfer
+                    latency *= min(1, max(share, _LEAST_BUCKET_SHARE))
+            else:
+                parts.append(Part(*alone))
+            communication += latency + transfer
             bytes_sent += collective.sent * itemsize
         steps = plan_reshard(spec.shape, source, target)
         sizes = [math.prod(step.shape) * itemsize for step in steps]
         passes = [_COPY_PASSES if s.kind in _COPYING_STEPS else _TOKEN_PASSES for s in steps]
         compute = sum(size * n for size, n in zip(sizes, passes)) / self.cluster.memory_bandwidth
         scratch_bytes = max(sizes[:-1], default=0)
-        in_buckets = saved_latency, reduction_latency, bucket_share
-        return Price(compute, communication, bytes_sent, scratch_bytes, *in_buckets, group_number)
+        first, *others = parts or [Part()]
+        parts = [Part(compute, *first[1:]), *others]
+        return Price(compute, communication, bytes_sent, scratch_bytes, tuple(parts))
 
     def _op(
         self, signature: Signature, placement: Placement, materialized: tuple[bool, ...]

@@ -14,6 +14,7 @@ import numpy as np
 
 from parcomp.analysis.graph import Graph
 from parcomp.cost.priced_plan import PricedPlan, Resharding
+from parcomp.cost.prices import Part
 from parcomp.cost.stretches import Stretches
 from parcomp.cost.value_groups import Use, ValueGroup
 
@@ -22,8 +23,11 @@ _AT_ONCE, _EARLY, _LATE = range(3)
 early as wanted like a weight's gather, or as late as wanted like a gradient's reduction."""
 _IDLE_AT_SWITCH = 0.5
 """A collective ends, on average, halfway through an op."""
-_MOST_LOST_TO_SWITCHES = 0.25
-"""The scheduler sends several of one group in a row, so it loses no more than this share."""
+_IDLE_AT_WINDOW = 0.25
+"""The scheduler leaves a gap of up to half a collective empty."""
+_MOST_IDLE = 0.3
+"""It sends several of one group in a row and fills gaps with small ones, so the link idles beside
+no more than this share of the work."""
 
 
 class StepTime(NamedTuple):
@@ -102,18 +106,19 @@ class StepTimer:
         per_op = np.array([price[:3] for price in plan.op_prices]).reshape(-1, 3)
         work, inside, sent = per_op[self._group_of].T * self._node_runs
 
-        spans, prices = [np.zeros((5, 0), int)], [(0.0,) * 8]
+        spans, prices = [np.zeros((5, 0), int)], [(0, *Part())]
         for resharding in plan.reshardings:
-            spans += self._spans_of(resharding)
-            runs = resharding.producer.trips
-            prices += [(runs, *hop[:3], *hop[4:]) for hop in resharding.hop_prices]
+            for span, hop in zip(self._spans_of(resharding), resharding.hop_prices):
+                for part in hop.parts:
+                    spans.append(span)
+                    prices.append((resharding.producer.trips, *part))
         when, node, start, due, value = np.concatenate(spans, axis=1)
         each = np.repeat(np.array(prices), [span.shape[1] for span in spans], axis=0)
-        runs, compute, communication, bytes_sent, saved_latency, latency, share, group = each.T
+        runs, compute, communication, bytes_sent, group, latency, share = each.T
         weights, weight = self._weights, self._traffic_weights[value]
         weighted_work = work * weights + np.bincount(node, runs * compute * weights[value], nodes)
         work = work + np.bincount(node, runs * compute, nodes)
-        seconds = runs * (communication + saved_latency)
+        seconds = runs * communication
         hops = _Collectives(when, stretches.of_node[node], start, due, seconds, weight, group)
         hops = _in_buckets(hops, stretches.bodies[hops.stretch], runs, latency, share)
         # Where no products run, what follows a reduction is the update that waits for it.
@@ -194,10 +199,11 @@ class StepTimer:
         weights = self._weights[stretches.order]
         windows = _usual_windows(stretches, np.maximum.accumulate(free), urgent.start, weights)
         needs = np.minimum(self._overlap * others.seconds, windows[others.stretch])
-        free_work -= self._lost_to_switches(load, others, free_work)
+        idle = self._idle_at_switches(load, others) + _idle_at_windows(urgent, others, needs, count)
+        free_work -= np.minimum(idle, _MOST_IDLE * free_work)
         return seconds - np.minimum(_hidden_work(stretches, free, others, needs), free_work.clip(0))
 
-    def _lost_to_switches(self, load: Load, others: _Collectives, free: np.ndarray) -> np.ndarray:
+    def _idle_at_switches(self, load: Load, others: _Collectives) -> np.ndarray:
         """For each stretch, the work beside which the link idles. Another group's collective can
         start only between two ops, once the last group's have been awaited."""
         stretch, count = others.stretch, len(self.stretches)
@@ -209,7 +215,18 @@ class StepTimer:
         work = np.bincount(self.stretches.of_node, load.weighted_work, count)
         squares = np.bincount(self.stretches.of_node, load.weighted_work * load.work, count)
         usual_op = squares / np.where(work > 0, work, 1)
-        return np.minimum(_IDLE_AT_SWITCH * switches * usual_op, _MOST_LOST_TO_SWITCHES * free)
+        return _IDLE_AT_SWITCH * switches * usual_op
+
+
+def _idle_at_windows(
+    urgent: _Collectives, others: _Collectives, needs: np.ndarray, count: int
+) -> np.ndarray:
+    """The same for the end of each window, which whole collectives seldom fill exactly."""
+    total = np.bincount(others.stretch, needs * others.weight, count)
+    squares = np.bincount(others.stretch, needs**2 * others.weight, count)
+    ends_window = np.diff(urgent.start, prepend=-1) > 0
+    windows = np.bincount(urgent.stretch, urgent.weight * ends_window, count)
+    return _IDLE_AT_WINDOW * windows * squares / np.where(total > 0, total, 1)
 
 
 def _chosen(collectives: _Collectives, index: np.ndarray) -> _Collectives:
@@ -225,14 +242,15 @@ def _in_buckets(
 ) -> _Collectives:
     """Merges the reductions of gradients. A bucket pays one latency, and starts with its last.
 
-    Those that may share a bucket are of one kind and one group, so their latency tells them.
+    Those that share a bucket have one group and one kind. The latency tells the kind.
     """
     is_member = (hops.when == _LATE) & (latency > 0)
     members = np.flatnonzero(is_member)
     if len(members) < 2:
         return hops
-    members = members[np.lexsort((hops.start[members], latency[members], body[members]))]
-    kinds = list(zip(body[members].tolist(), latency[members].tolist()))
+    keys = np.array([latency, hops.group, body])
+    members = members[np.lexsort((hops.start[members], *keys[:, members]))]
+    kinds = keys[:, members].T.tolist()
     firsts, filled = [], 0.0
     for position, part in enumerate(share[members].tolist()):
         if not position or kinds[position] != kinds[position - 1] or filled + part > 1:
