@@ -91,13 +91,14 @@ class _Scheduler:
         self.memory.keep_operands(self.ops[op])
 
     def _visit_work(self, op: int, kind: Kind) -> None:
+        self._release()
+        if self.late and self.candidates and kind is Kind.PRODUCT and self._will_stall(op):
+            self._fill_link(op)  # Or the link would idle while what arrives is unpacked.
         for maker in self.slack.makers[op]:
             if not self.is_done[maker]:
                 self._finish(maker)
-        if kind is not Kind.FREE:
-            self._release()
-            if self.candidates:
-                self._fill_link(op)
+        if self.candidates and kind is not Kind.FREE:
+            self._fill_link(op)
         if self.is_done[op]:
             return  # It prepared a collective that has just started.
         if kind is Kind.LOOP:
@@ -107,6 +108,12 @@ class _Scheduler:
             _Scheduler(loop.body, self.traits, self.memory).run()
         self._run(op)
         self.streams.compute(self.slack.work[op])
+
+    def _will_stall(self, op: int) -> bool:
+        """Whether all the collectives that it needs have started, and one is yet to end."""
+        needed = [each for each in self._missing(op) if self.slack.kinds[each] is Kind.COLLECTIVE]
+        ends = [self.in_flight.get(collective, math.inf) for collective in needed]
+        return self.streams.now < max(ends, default=0) < math.inf
 
     def _priority(self, collective: int) -> tuple[float, int]:
         """A reduction holds a whole gradient, so it does not wait for its far deadline."""
@@ -127,7 +134,7 @@ class _Scheduler:
         is_product = slack.kinds[op] is not Kind.KERNEL
         room = math.inf  # The link's time that more pressing collectives can do without.
         for collective in self.candidates[:_MOST_CONSIDERED]:
-            if collective in self.prefetches_left and not is_product:
+            if collective in self.prefetches_left and not slack.window_has_product(op):
                 continue
             seconds = slack.traits[collective].seconds
             ends_in = self._link_busy() + seconds

@@ -177,6 +177,11 @@ class Slack:
         end = self.products[following] if following < len(self.products) else len(self.ops)
         return self.clock[end] - self.clock[position]
 
+    def window_has_product(self, position: int) -> bool:
+        """Whether one is left in the window of `position`."""
+        end = self._window_ends[bisect.bisect_left(self._window_ends, position)]
+        return self.products_between(position, end) > 0
+
     def windows_from(self, position: int, count: int) -> list[float]:
         """The work that is left in the window of `position`, and in the next ones."""
         first = bisect.bisect_left(self._window_ends, position)
