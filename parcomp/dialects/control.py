@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from xdsl.ir import OpResult, SSAValues
+from xdsl.ir import Block, BlockArgument, OpResult, SSAValues
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
@@ -130,6 +130,15 @@ def element_of(stacked: Spec) -> Spec:
     return Spec(stacked.shape[1:], stacked.dtype)
 
 
+def _order_inputs(block: Block, inputs: Sequence[Value]) -> None:
+    """`inputs` lists all of the block's, in their new order."""
+    arguments = [value for value in inputs if isinstance(value, BlockArgument)]
+    assert len(arguments) == len(block.args)
+    for index, argument in enumerate(arguments):
+        argument.index = index
+    block._args = tuple(arguments)
+
+
 class LoopBuilder:
     """Builds a loop whose operands turn up while its body is built with `b`."""
 
@@ -168,7 +177,9 @@ class LoopBuilder:
         reverse: bool = False,
     ) -> Op:
         """Appends the loop to `outer`. `carried` has the next value of each carry, in order."""
-        self.b.order_inputs([*self._carries, *self._slices.values(), *self._invariants.values()])
+        _order_inputs(
+            self.b.block, [*self._carries, *self._slices.values(), *self._invariants.values()]
+        )
         operands = [*self._initial, *self._slices, *self._invariants]
         yielded = [*carried, *stacked]
         attrs = {"trips": trips, "carries": len(carried), "slices": len(self._slices)}

@@ -90,14 +90,6 @@ class Builder:
         block._args += (BlockArgument(tensor_type(spec), block, len(block.args), UNKNOWN_LOC),)
         return block.args[-1]
 
-    def order_inputs(self, inputs: Sequence[Value]) -> None:
-        """`inputs` lists all of the block's, in their new order."""
-        arguments = [value for value in inputs if isinstance(value, BlockArgument)]
-        assert len(arguments) == len(self.block.args)
-        for index, argument in enumerate(arguments):
-            argument.index = index
-        self.block._args = tuple(arguments)
-
     def emit(
         self,
         signature: Signature,

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import parcomp
+from benchmarks.estimates import gathers_beside_products
 from benchmarks.networks import Transformer
 from parcomp.analysis.liveness import memory_profile
-from parcomp.dialects.dist import AllGatherOp, BarrierOp, DistOp, WaitOp, is_async, is_collective
+from parcomp.dialects.dist import BarrierOp, WaitOp, is_async, is_collective
 from parcomp.ir.function import Function
 from parcomp.sharding.layout import group as group_of
 from tests.control.programs import layers
@@ -79,15 +80,8 @@ def test_nine_gathers_of_weights_in_ten_travel_beside_a_product():
     program = parcomp.parallelize(
         network.build(8), memory_limit=ample.baselines["fsdp"].peak_memory, **options
     )
-    started, hidden, products = {}, 0, 0
-    for op in Function(program.lowered).walk():
-        if isinstance(op, AllGatherOp):
-            started[op.result] = products
-        elif isinstance(op, WaitOp):
-            hidden += products > started.get(op.inputs[0], products)
-        elif not isinstance(op, DistOp):
-            products += op.signature.rule.flops > 0
-    assert len(started) > 40 and hidden >= 0.9 * len(started)
+    hidden, gathers = gathers_beside_products(Function(program.lowered))
+    assert gathers > 40 and hidden >= 0.9 * gathers
 
 
 def test_a_loop_adds_a_gradient_to_its_sum_only_after_other_products():
