@@ -45,7 +45,7 @@ _TRIALS_OF_A_FORM = 3
 _NOTABLE_GAIN = 0.01
 """The share of the step's time that a further trial must promise."""
 _LARGE_GRAPH, _NOTABLE_GAIN_IF_LARGE = 5000, 0.02
-"""From this many nodes a trial takes seconds, so it must promise more."""
+"""From this many nodes, folded or not, planning takes seconds, so a trial must promise more."""
 _NEARLY_FULL = 0.9
 """A plan that fills this share of the limit has probably given up time for memory."""
 _SURELY_FITS = 0.5
@@ -376,7 +376,8 @@ class JointSearch:
     def _could_gain(self, seconds: float) -> bool:
         if (best := self._best) is None:
             return True
-        gain = _NOTABLE_GAIN if len(best.planner.graph) < _LARGE_GRAPH else _NOTABLE_GAIN_IF_LARGE
+        is_large = best.planner.graph.weights.sum() >= _LARGE_GRAPH
+        gain = _NOTABLE_GAIN_IF_LARGE if is_large else _NOTABLE_GAIN
         return seconds < best.plan.seconds * (1 - gain)
 
     def _explore(self, form: _Form) -> bool:
