@@ -7,7 +7,7 @@ import numpy as np
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.strategies import strategy_of
 from parcomp.api.options import Options
-from parcomp.search.candidates import Candidates
+from parcomp.search.classic.candidates import Candidates
 from parcomp.search.classic.costs import UNIT, edge_costs, op_costs, trained_slots
 from parcomp.search.classic.splits import offered_splits
 from parcomp.search.outcome import Alternative

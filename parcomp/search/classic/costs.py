@@ -13,7 +13,7 @@ import numpy as np
 from parcomp.analysis.graph import Graph
 from parcomp.api.options import Options
 from parcomp.ir.op import Signature
-from parcomp.search.candidates import Candidates
+from parcomp.search.classic.candidates import Candidates
 from parcomp.sharding.layout import (
     Axes,
     Axis,

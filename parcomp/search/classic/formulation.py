@@ -11,7 +11,7 @@ from parcomp.analysis.graph import Graph, normalized
 from parcomp.analysis.ports import arrival
 from parcomp.api.options import Options
 from parcomp.ir.op import Signature
-from parcomp.search.candidates import Candidates
+from parcomp.search.classic.candidates import Candidates
 from parcomp.search.classic.costs import edge_costs, op_costs, trained_slots
 from parcomp.search.classic.memory import Lifetimes
 from parcomp.search.classic.splits import offered_splits
