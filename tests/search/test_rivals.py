@@ -29,6 +29,14 @@ def test_no_limit_or_pin_finds_a_faster_plan(seed):
     assert ratio <= search_rivals.TOLERANCE, f"{plan} loses to {rival}"
 
 
+def test_a_plan_leaves_room_for_its_buckets():
+    """Clipping holds all gradients at once, and between hosts each bucket costs much latency."""
+    module = Perceptron((256, 64) * 4, dtype="f32").build(64)
+    options = WHOLE | {"cluster": "a100:4x1", "optimizer": "adam", "clip_norm": 1.0}
+    found = search_rivals.results(search_rivals.Case("", module, options), (0.9, 0.7), pins=0)
+    assert search_rivals.worst_pair(found)[0] <= search_rivals.TOLERANCE
+
+
 def test_a_refusal_loses_to_any_plan_that_fits():
     refused = search_rivals.Result({"memory_limit": 100}, math.inf, 0)
     lean, large = (search_rivals.Result({"pins": {}}, 1.0, peak) for peak in (100, 101))

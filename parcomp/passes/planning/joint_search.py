@@ -32,7 +32,7 @@ from parcomp.passes.memory.rewrites import replay, split_in_time
 from parcomp.passes.memory.split_batch import batch_size, suits_micro_batches
 from parcomp.passes.memory.split_loss import find_head
 from parcomp.passes.planning.cost_models import TimeModel
-from parcomp.passes.planning.pricing import Pricing, lowered_peak
+from parcomp.passes.planning.pricing import Pricing, lowered_peak, simulated_seconds
 from parcomp.search.outcome import Baseline, best_baselines
 from parcomp.search.recompute import RecomputeSearch, Replays
 from parcomp.search.timed.descent import CandidatePlan
@@ -199,7 +199,8 @@ class JointSearch:
             options = options.replace(time_limit=max(self.deadline - time.monotonic(), 1e-3))
         if self._folded:
             return FoldedPlanner(self._folded, graph, options, self._prices)
-        return Planner(graph, options, lambda: lowered_peak(graph), self._prices)
+        simulate = partial(simulated_seconds, graph, self._prices)
+        return Planner(graph, options, lambda: lowered_peak(graph), self._prices, simulate)
 
     def _try(self, form: _Form, planner: Planner, replays: Replays | None = None) -> _Trial:
         progress.doing(f"trial {len(self.trials) + 1}, micro-batches: {form.micro_batches}")

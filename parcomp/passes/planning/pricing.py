@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,10 +11,15 @@ from xdsl.dialects.builtin import ModuleOp
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.liveness import memory_profile
 from parcomp.api.options import Options
+from parcomp.cost.prices import Prices
+from parcomp.cost.simulation import Simulation, seconds_by_name
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
+from parcomp.ir.rewriting import cloned
 from parcomp.passes.base import run_passes
+from parcomp.passes.lowering.fuse_collectives import FuseCollectivesPass
 from parcomp.passes.lowering.pipeline import Pipeline
+from parcomp.passes.lowering.schedule import with_schedule
 from parcomp.passes.planning.cost_models import CostModel, cost_model_of
 from parcomp.passes.planning.rehearsal import rehearse
 from parcomp.passes.settings import resolve
@@ -38,6 +44,15 @@ def lowered_peak(graph: Graph) -> int:
     if lowered.stages > 1:
         return Pipeline(lowered.module, finished=False).fullest.peak
     return int(memory_profile(lowered).max())
+
+
+def simulated_seconds(graph: Graph, prices: Prices, work: Sequence[float]) -> float:
+    """The step time of a graph without stages, with the buckets that its memory limit allows."""
+    module = cloned(rehearse(graph).module)
+    run_passes([FuseCollectivesPass()], module)
+    function = with_schedule(module)
+    simulation = Simulation(prices, seconds_by_name(graph, work, function.walk()))
+    return simulation.timeline(function).seconds
 
 
 def complete(graph: Graph, model: CostModel, search: bool) -> Pricing:

@@ -46,11 +46,17 @@ _MOSTLY_WAITING, _NOTABLY_FASTER = 4, 0.95
 they need less than this share of its time."""
 _FEWER_DEFERRED = 3
 """Each number of weight gradients that may wait takes a lowering to measure, so few are tried."""
+_NOTABLE_LOSS = 0.03
+"""The share of the step that buckets must save, and that a lack of room must cost, to matter."""
+_ROOM_ATTEMPTS, _LEANER = 4, 0.9
+"""How many plans are tried to make room for buckets, each with this share of the last's peak."""
 _ROUNDING = 1e-12
 """The relative error of a sum of seconds."""
 
 MeasurePeak = Callable[[], int]
 """Lowers the graph as it is placed now, and returns the peak memory of that program."""
+Simulate = Callable[[Sequence[float]], float]
+"""The same for its step time, given the seconds of each node's local work."""
 
 
 def search(graph: Graph, options: Options, searched: bool, measure: MeasurePeak) -> Outcome:
@@ -92,12 +98,18 @@ class Planner:
     """Plans one graph, and afterwards answers questions about the plan."""
 
     def __init__(
-        self, graph: Graph, options: Options, measure: MeasurePeak, prices: Prices | None = None
+        self,
+        graph: Graph,
+        options: Options,
+        measure: MeasurePeak,
+        prices: Prices | None = None,
+        simulate: Simulate | None = None,
     ) -> None:
         """Several planners for one cluster may share their `prices`."""
         assert options.cluster is not None
         deadline = time.monotonic() + (options.time_limit or math.inf)
         self.graph, self.options, self.measure = graph, options, measure
+        self.simulate = simulate
         self.memory_limit = options.memory_limit or options.cluster.memory
         self.prices = prices or Prices(options.cluster, options.fusion_bytes)
         self.descent = self._new_descent(graph.placements, deadline)
@@ -232,7 +244,7 @@ class Planner:
         for attempts_left in reversed(range(_FIT_ATTEMPTS + 1)):
             peak = self._place(plan)
             if peak <= limit:
-                return plan
+                return self._with_room_for_buckets(plan, peak)
             if not attempts_left or not descent.fits(plan):
                 break
             # The estimate was too low, so the search aims lower by as much, however long it takes.
@@ -241,6 +253,40 @@ class Planner:
             leaner = min(descent.front, key=descent.sort_key)
             plan = adjust(descent, [plan, leaner], self.recipe)
         return None
+
+    def _with_room_for_buckets(self, plan: CandidatePlan, peak: int) -> CandidatePlan:
+        """Places a leaner plan instead of `plan`, if that is faster once both are scheduled.
+
+        Estimates assume full buckets of gradients, but lowering shrinks them to fit the limit.
+        """
+        if not self.simulate or self.pipeline or not self._may_lack_buckets(plan, peak):
+            return plan
+        descent, best, least = self.descent, plan, math.inf
+        for _ in range(1 + _ROOM_ATTEMPTS):
+            if (seconds := self.simulate(self._work(plan))) < least:
+                best, least = plan, seconds
+            if seconds < plan.seconds * (1 + _NOTABLE_LOSS) or descent.out_of_time:
+                break
+            with descent.limited_to(int(_LEANER * plan.peak_bytes)):
+                plan = adjust(descent, [plan, *descent.front], self.recipe)
+                is_promising = descent.fits(plan) and plan.seconds < least
+            if not is_promising or self._place(plan) > self.memory_limit:
+                break
+        if plan is not best:
+            self._place(best)
+        return best
+
+    def _may_lack_buckets(self, plan: CandidatePlan, peak: int) -> bool:
+        """Whether buckets matter to the plan, and its peak leaves little room to hold one twice."""
+        room = self.memory_limit - peak
+        if room > min(peak, 2 * self.prices.bucket_bytes):
+            return False
+        saved = sum(
+            resharding.values.runs * (sum(x.communication for x in hop.parts) - hop.communication)
+            for resharding in self.model.priced(plan.placements).reshardings
+            for hop in resharding.hop_prices
+        )
+        return saved > _NOTABLE_LOSS * plan.seconds
 
     def place_leanest(self) -> CandidatePlan:
         """The last resort, which raises if even the plan that holds the least is too large.
@@ -280,10 +326,14 @@ class Planner:
             peak_memory=plan.peak_bytes,
             op_cost=self.op_seconds,
             alternatives=lambda node: alternatives(self.graph, self.prices, node, plan.mesh),
-            work=lambda: self.model.timer.load(self.model.priced(plan.placements)).work.tolist(),
+            work=lambda: self._work(plan),
             baselines=self.baselines,
             faster_on_fewer=lambda: self.faster_on_fewer(plan),
         )
+
+    def _work(self, plan: CandidatePlan) -> list[float]:
+        """The seconds of each node's local work in a step."""
+        return self.model.timer.load(self.model.priced(plan.placements)).work.tolist()
 
     def baselines(self) -> dict[str, Baseline]:
         """The expert recipes, which ignore pins."""
