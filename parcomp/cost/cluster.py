@@ -6,12 +6,13 @@ import json
 import math
 import os
 import re
+import warnings
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from parcomp.cost import cluster_file
-from parcomp.errors import ParcompError, suggest
+from parcomp.errors import ParcompError, ParcompWarning, suggest
 from parcomp.sharding.layout import MAX_DEVICES
 from parcomp.sharding.spec import DType
 from parcomp.support.files import StrPath, read_text
@@ -60,7 +61,7 @@ class Cluster:
             r"([\w-]+)(?::\s*(?:(\d{1,9})\s*[x\u00d7]\s*)?(\d{1,9}))?", text.lower()
         )
         if os.path.isfile(text) or not (match or ":" in text) or "/" in text:
-            return from_toml(read_text(text, cluster_file.MAX_FILE_BYTES), text)
+            return from_toml(read_text(text, cluster_file.MAX_FILE_BYTES), text, is_typed=True)
         if not match:
             raise ParcompError(
                 f"cannot read the cluster {text!r}; write nodes x devices, as h100:8x8"
@@ -164,9 +165,11 @@ def data_sheet_rate(cluster: Cluster, dtype: DType) -> float | None:
     return cluster.rate(dtype) / _COMPUTE_YIELD if dict(cluster.flops) in presets else None
 
 
-def from_toml(text: str, path: str) -> Cluster:
+def from_toml(text: str, path: str, is_typed: bool = False) -> Cluster:
+    """Only a text that `is_typed` by a user gets warnings. One that parcomp stored has had them."""
+    doubts: list[str] = []
     try:
-        file = cluster_file.read(text)
+        file = cluster_file.read(text, doubts.append)
     except ParcompError as error:
         raise ParcompError(error.message, path) from None
     links = []
@@ -184,6 +187,8 @@ def from_toml(text: str, path: str) -> Cluster:
     )
     if cluster.devices > MAX_DEVICES:
         raise ParcompError(f"the links join over {MAX_DEVICES:,} devices; make them smaller", path)
+    for doubt in doubts if is_typed else ():
+        warnings.warn(f"{path}: {doubt}", ParcompWarning, stacklevel=1)
     return cluster
 
 

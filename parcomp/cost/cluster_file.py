@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import re
 import reprlib
 import tomllib
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
 from parcomp.errors import ParcompError, suggest
 from parcomp.sharding.spec import DTYPES
+from parcomp.support.rates import parse_bandwidth, parse_operations, parse_seconds
 from parcomp.support.records import checked
 from parcomp.support.units import parse_bytes
 
@@ -22,19 +23,39 @@ MAX_LINKS = 8
 # For a file or a preset that does not say; docs/clusters.md has the sources.
 DEFAULT_LAUNCH, DEFAULT_OVERLAP = 6.6e-6, 0.8
 
-# The ranges catch a wrong unit, such as a rate in TFLOP/s or a latency in nanoseconds.
-_Rate = Annotated[float, Meta(ge=1e3, le=1e21, description="operations a second, 1e3 to 1e21")]
-_Bandwidth = Annotated[float, Meta(ge=1e3, le=1e18, description="bytes a second, 1e3 to 1e18")]
-_Seconds = Annotated[float, Meta(ge=0, le=10, description="a number of seconds from 0 to 10")]
+# A figure outside these ranges is refused.
+_Rate = Annotated[
+    float,
+    Meta(ge=1e3, le=1e21, description='operations a second from 1e3 to 1e21, as in "989 TFLOPS"'),
+]
+_Bandwidth = Annotated[
+    float, Meta(ge=1e3, le=1e18, description='bytes a second from 1e3 to 1e18, as in "50GB/s"')
+]
+_Seconds = Annotated[float, Meta(ge=0, le=10, description='seconds from 0 to 10, as in "2.7us"')]
 _Share = Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
 _Count = Annotated[int, Meta(ge=1, description="a whole number from 1")]
+
+
+class _Usual(NamedTuple):
+    """The range of real hardware, with a wide margin. Outside it, a unit was probably left out."""
+
+    least: float
+    most: float
+    unit: str
+    example: str
+
+
+_USUAL_MEMORY = _Usual(1e6, 1e14, "bytes", "80GB")
+_USUAL_MEMORY_BANDWIDTH = _Usual(1e8, 1e15, "bytes a second", "3350GB/s")
+_USUAL_LINK_BANDWIDTH = _Usual(1e6, 1e14, "bytes a second", "50GB/s")
+_USUAL_RATE = _Usual(1e8, 1e18, "operations a second", "989 TFLOPS")
+_USUAL_SECONDS = _Usual(0, 0.2, "seconds", "2.7us")
 
 
 class LinkTable(msgspec.Struct, forbid_unknown_fields=True):
     size: _Count
     bandwidth: Any
-    """A number or a text with a unit, which `read` turns into a number."""
-    latency: _Seconds
+    latency: Any
     name: Any = None
 
 
@@ -47,7 +68,7 @@ class ClusterFile(msgspec.Struct, forbid_unknown_fields=True):
     flops: dict[str, Any]
     links: list[LinkTable]
     name: Any = None
-    launch: _Seconds = DEFAULT_LAUNCH
+    launch: Any = DEFAULT_LAUNCH
     overlap: _Share = DEFAULT_OVERLAP
 
 
@@ -60,31 +81,53 @@ def _lower_case(table: Any, where: str) -> Any:
     return lowered
 
 
-def _bandwidth(value: Any, where: str) -> float:
-    if isinstance(value, str):
-        if re.search(r"[KMGT]b(/s|ps)|bit", value):
-            raise ParcompError(f"{where} {value!r} reads as bits; give bytes, as in 50GB/s")
-        value = parse_bytes(value.strip().lower().removesuffix("/s"), where)
-    return checked(value, _Bandwidth, where)
+class _Figures:
+    """Turns numbers, and texts with units, into numbers. It reports doubtful ones to `warn`."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self.warn = warn
+
+    def usual(self, number: Any, usual: _Usual, where: str) -> Any:
+        if not usual.least <= number <= usual.most:
+            self.warn(
+                f"{where} is {number:g} {usual.unit}, which no real hardware has; "
+                f'if its unit is missing, write it as in "{usual.example}"'
+            )
+        return number
+
+    def bandwidth(self, value: Any, usual: _Usual, where: str) -> float:
+        if isinstance(text := value, str):
+            value, is_ambiguous = parse_bandwidth(text, where)
+            if is_ambiguous:
+                self.warn(f"{where} {text!r} is read as bytes; write GB/s for bytes, Gb/s for bits")
+        return self.usual(checked(value, _Bandwidth, where), usual, where)
+
+    def seconds(self, value: Any, where: str) -> float:
+        value = parse_seconds(value, where) if isinstance(value, str) else value
+        return self.usual(checked(value, _Seconds, where), _USUAL_SECONDS, where)
+
+    def rates(self, table: dict[str, Any]) -> dict[str, float]:
+        rates = {}
+        for dtype, rate in _lower_case(table, "flops").items():
+            if dtype not in DTYPES:
+                raise ParcompError(f"flops has no key {dtype!r}; {suggest(dtype, DTYPES)}")
+            where = f"flops.{dtype}"
+            rate = parse_operations(rate, where) if isinstance(rate, str) else rate
+            rates[dtype] = self.usual(checked(rate, _Rate, where), _USUAL_RATE, where)
+        if "f32" not in rates:
+            raise ParcompError("flops lacks 'f32'; add it")
+        return rates
 
 
-def _rates(table: dict[str, Any]) -> dict[str, float]:
-    rates = {}
-    for dtype, rate in _lower_case(table, "flops").items():
-        if dtype not in DTYPES:
-            raise ParcompError(f"flops has no key {dtype!r}; {suggest(dtype, DTYPES)}")
-        rates[dtype] = checked(rate, _Rate, f"flops.{dtype}")
-    if "f32" not in rates:
-        raise ParcompError("flops lacks 'f32'; add it")
-    return rates
-
-
-def read(text: str) -> ClusterFile:
+def read(text: str, warn: Callable[[str], None]) -> ClusterFile:
     try:
         document = _lower_case(tomllib.loads(text), "the cluster")
     except (ValueError, RecursionError) as error:
         raise ParcompError(f"this is not valid TOML ({str(error)[:200]}); fix it") from None
     version = document.get("version")
+    if not isinstance(version, int | float | None):
+        given = reprlib.repr(version)
+        raise ParcompError(f"version must be a number, not {given}; write version = 1")
     if version != FORMAT_VERSION:
         fix = "add version = 1" if version is None else "upgrade parcomp"
         given = reprlib.repr(version)
@@ -94,9 +137,17 @@ def read(text: str) -> ClusterFile:
         raise ParcompError(f"give from 1 to {MAX_LINKS} [[links]] tables, innermost first")
     document["links"] = [_lower_case(link, f"links[{i}]") for i, link in enumerate(links)]
     file: ClusterFile = checked(document, ClusterFile, "the cluster")
-    file.memory = parse_bytes(file.memory, "memory")
-    file.memory_bandwidth = _bandwidth(file.memory_bandwidth, "memory_bandwidth")
-    file.flops = _rates(file.flops)
+    figures = _Figures(warn)
+    file.memory = figures.usual(parse_bytes(file.memory, "memory"), _USUAL_MEMORY, "memory")
+    file.memory_bandwidth = figures.bandwidth(
+        file.memory_bandwidth, _USUAL_MEMORY_BANDWIDTH, "memory_bandwidth"
+    )
+    file.launch = figures.seconds(file.launch, "launch")
+    file.flops = figures.rates(file.flops)
     for i, link in enumerate(file.links):
-        link.bandwidth = _bandwidth(link.bandwidth, f"links[{i}].bandwidth")
+        where = f"links[{i}]"
+        link.bandwidth = figures.bandwidth(
+            link.bandwidth, _USUAL_LINK_BANDWIDTH, f"{where}.bandwidth"
+        )
+        link.latency = figures.seconds(link.latency, f"{where}.latency")
     return file
