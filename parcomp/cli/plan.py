@@ -12,7 +12,7 @@ from parcomp.api.plan import Plan
 from parcomp.api.plan_rows import HeldRow
 from parcomp.cli import flags
 from parcomp.cli.refusal import Refusal
-from parcomp.cli.shell import write_output
+from parcomp.cli.shell import check_outputs, write_output
 from parcomp.report.text import plan_text, refusal_text
 from parcomp.support.files import write_text
 
@@ -62,6 +62,9 @@ def _tensor_json(row: HeldRow) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> int:
+    outputs = {"-o": args.output, "--report": args.report, "--trace": args.trace}
+    outputs["--export-problem"] = args.export_problem
+    check_outputs(outputs, [args.model, args.cluster])
     try:
         plan = flags.compiled(args).plan
     except Refusal as refusal:

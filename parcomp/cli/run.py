@@ -7,6 +7,7 @@ import json
 
 from parcomp.api.plan import collective_json
 from parcomp.cli import flags
+from parcomp.cli.shell import check_outputs
 from parcomp.engines.inputs import read_arrays, write_arrays
 from parcomp.errors import ParcompError
 
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    check_outputs({"--outputs": args.outputs}, [args.model, args.cluster, args.plan])
     arrays = read_arrays(args.inputs) if args.inputs else {}
     program = flags.compiled(args)
     try:

@@ -7,7 +7,7 @@ import gc
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from parcomp.errors import ParcompError, ParcompWarning, printable, suggest_option
@@ -65,6 +65,17 @@ def guarded(work: Callable[[], int]) -> int:
             if collecting:
                 gc.enable()
     return 1
+
+
+def check_outputs(outputs: dict[str, str | None], inputs: Iterable[str | None]) -> None:
+    """Refuses, before any work, to write over an input or twice to one file. Keys are flags."""
+    taken = {os.path.realpath(path): "an input" for path in inputs if path and os.path.isfile(path)}
+    for flag, path in outputs.items():
+        if not path or path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+            continue
+        if (real := os.path.realpath(path)) in taken:
+            raise ParcompError(f"{flag} would overwrite {taken[real]}; give another name", path)
+        taken[real] = f"the file of {flag}"
 
 
 def write_output(path: str | None, text: str) -> None:

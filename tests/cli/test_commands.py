@@ -147,3 +147,18 @@ def test_planning_loads_no_framework():
     command = [sys.executable, "-c", code, "--auto-parallel"]
     done = subprocess.run(command, input=SMALL, capture_output=True, text=True)
     assert done.returncode == 0 and "dist.all_reduce" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("plan net.mlir -o net.mlir", "-o would overwrite an input"),
+        ("plan net.mlir --cluster a100:1x2 --trace ./net.mlir", "--trace would overwrite an input"),
+        ("plan net.mlir -o out --report out", "--report would overwrite the file of -o"),
+        ("run net.mlir --outputs net.mlir", "--outputs would overwrite an input"),
+    ],
+)
+def test_no_output_overwrites_an_input_or_another_output(line, message):
+    before = Path("net.mlir").read_bytes()
+    assert message in call(f"parcomp {line}").error
+    assert Path("net.mlir").read_bytes() == before and not Path("out").exists()
