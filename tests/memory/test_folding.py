@@ -123,6 +123,17 @@ def test_a_folded_pipeline_costs_what_its_tasks_do(schedule, placed):
     assert folded_peak == pytest.approx(peak, rel=0.25 if schedule == "zero-bubble" else 0.1)
 
 
+def test_stages_are_chosen_where_the_traffic_of_weights_outweighs_the_work(placed):
+    module, options = residual_network([128] * 8), {"train": True, "stages": "auto"}
+    assert (
+        parcomp.parallelize(module, cluster=slow(1, 2, bandwidth=3e7), **options).plan.stages == 2
+    )
+    assert (
+        parcomp.parallelize(module, cluster=slow(1, 2, bandwidth=1e11), **options).plan.stages == 1
+    )
+    assert len(placed) == 2
+
+
 def test_more_chunks_a_stage_verify_and_survive_a_plan_file(placed, tmp_path):
     module = residual_network([128] * 8, seed=1)
     options = {"cluster": slow(2), "optimizer": "sgd", "clip_norm": 0.1}

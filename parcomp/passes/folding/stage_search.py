@@ -22,7 +22,7 @@ from parcomp.ir.rewriting import cloned
 from parcomp.passes.folding.blocks import Blocks
 from parcomp.passes.folding.fold import KEPT, Fold
 from parcomp.passes.folding.forecast import Forecast
-from parcomp.passes.folding.planner import FoldedStep
+from parcomp.passes.folding.planner import FoldedPlanner, FoldedStep
 from parcomp.passes.memory.split_batch import batch_size, batch_split, suits_micro_batches
 from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.joint_search import JointSearch
@@ -31,6 +31,7 @@ from parcomp.passes.planning.shapes import Shape
 from parcomp.passes.planning.stage_search import FURTHER_GAIN, NOTABLE_GAIN, StageSearch
 from parcomp.pipeline.record import INTERLEAVED, PipelineRecord, most_deferred
 from parcomp.search.outcome import Baseline, OutOfMemory, best_baselines
+from parcomp.search.timed.baselines import expert_plans
 from parcomp.support import progress
 
 _FEWEST_OPS = 2500
@@ -43,8 +44,8 @@ _MOST_SHARING_HOSTS = 2
 _MOST_SHAPES, _MOST_SHAPES_UNTIL_ONE_FITS = 3, 6
 _FORECAST_ERROR = 0.03
 """How far the forecasts of two shapes may be from the ratio of their times."""
-_HOPELESS = 1.3
-"""The walk without stages pauses at a plan that takes this many times a pipeline's forecast."""
+_HOPELESS = 1.4
+"""A search seldom gains this ratio on the fastest of the recipes from which it starts."""
 _MOST_UNEVEN = 1.15
 """Cuts are worked out only for shapes that would be within this ratio of the best if even."""
 
@@ -107,20 +108,29 @@ class FoldedStageSearch(StageSearch):
         promises = map(self._promise, self._searches)
         return min((seconds for excess, seconds in promises if not excess), default=math.inf)
 
-    def _explore_without_stages(self, pause_above: float = math.inf) -> JointSearch:
+    def _explore_without_stages(self) -> JointSearch:
         function = Function(cloned(self.function.module))
         search = JointSearch(function, self.model, self._prices, FoldedStep(self._fold))
-        search.explore(pause_above)
+        search.explore()
         self._searches.append(search)
         return search
 
     def _choose_stages(self) -> None:
-        forecast = self._ranked_shapes[0][0] if self._ranked_shapes else math.inf
-        search = self._explore_without_stages(pause_above=_HOPELESS * forecast)
+        """Plans without stages first, unless even the recipes that ignore memory are far behind."""
+        recipe = self._fastest_recipe() if self._ranked_shapes else 0
+        if recipe and recipe > _HOPELESS * self._ranked_shapes[0][0]:
+            self._explore_shapes()
+            if recipe <= _HOPELESS * self._best_seconds:
+                self._explore_without_stages()
+            return
+        search = self._explore_without_stages()
         if search.least_seconds < self._best_seconds * (1 - NOTABLE_GAIN):
             self._explore_shapes()
-        if self._best_seconds > _HOPELESS * forecast and not search.promise[0]:
-            search.resume()
+
+    def _fastest_recipe(self) -> float:
+        step = FoldedStep(self._fold)
+        planner = FoldedPlanner(step, step.graph(self.function), self.options, self._prices)
+        return min(expert.plan.seconds for expert in expert_plans(planner.descent))
 
     @cached_property
     def _blocks(self) -> Blocks:
@@ -205,6 +215,11 @@ class FoldedStageSearch(StageSearch):
                 self.refusals.append(refusal)
                 continue
             finished[id(plan)] = search.finished_seconds
+        has_skipped = all(search.function.stages > 1 for search in self._searches)
+        if not finished and has_skipped and self.options.stages == AUTO:
+            self._searches.clear()
+            self._explore_without_stages()
+            return self._finish_best()
         best = self._best_or_refusal()
         correction = best.outcome.cost / finished[id(best)]
 

@@ -125,7 +125,7 @@ class JointSearch:
         self.deadline = time.monotonic() + (self.options.time_limit or math.inf)
         self.trials: list[_Trial] = []
         self._plain: _Trial | None = None
-        self._has_walked, self._pause_above = False, math.inf
+        self._has_walked = False
         self._first_reserved: float | None = None
         self.finished_seconds = math.nan
         """What the trial that `finish` chose had promised for its plan."""
@@ -140,21 +140,11 @@ class JointSearch:
         # With cotangents, the caller's own code runs between the forward and the backward pass.
         self._is_one_piece = all(o.loss is not None for o in objectives_of(self.options))
 
-    def explore(self, pause_above: float = math.inf, reserved: float | None = None) -> None:
-        """Makes the trials, and lowers nothing yet.
-
-        It pauses once a trial fits but takes more than `pause_above` seconds. `reserved` is a
-        guess at what plans hold beyond an even split.
-        """
-        self._pause_above, self._first_reserved = pause_above, reserved
+    def explore(self, reserved: float | None = None) -> None:
+        """Makes the trials. `reserved` is a guess at what plans hold beyond an even split."""
+        self._first_reserved = reserved
         self._plain = plain = self._plain_trial()
         if not plain or (self._has_choices and (not plain.fits or plain.is_held_back)):
-            self._walk()
-
-    def resume(self) -> None:
-        self._pause_above = math.inf
-        if self._has_walked:
-            self._explored.clear()
             self._walk()
 
     def finish(self) -> Pricing:
@@ -217,10 +207,8 @@ class JointSearch:
 
     @property
     def _is_done(self) -> bool:
-        if (best := self._best) is None:
-            return False
         is_spent = len(self.trials) >= _MOST_TRIALS or time.monotonic() > self.deadline
-        return is_spent or best.plan.seconds > self._pause_above
+        return is_spent and self._best is not None
 
     @cached_property
     def _base(self) -> tuple[Graph, FactorGroups]:
@@ -283,9 +271,8 @@ class JointSearch:
 
     def _walk(self) -> None:
         """Goes to more and then to fewer micro-batches, for as long as that helps."""
-        if not self._has_walked:
-            self._has_walked, self.function = True, Function(cloned(self.function.module))
-            infer_phases(Graph(self.function), assume_step=True)
+        self._has_walked, self.function = True, Function(cloned(self.function.module))
+        infer_phases(Graph(self.function), assume_step=True)
         first, self._reserved = self._first_count(), self._first_reserved or self._guess_reserved()
         start = self._forms(self._counts[first])[0]
         if not any(map(self._may_fit, (start, *self._extreme_forms()))):
