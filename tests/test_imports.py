@@ -22,7 +22,7 @@ LAYERS = [
     "api.plan_format",
     "api.plan_file engines.interpreter",
     "passes",
-    "api.plan_words",
+    "api.plan_words api.timing",
     "engines api.plan_rows",
     "importers api.plan",
     "api report",

@@ -268,14 +268,6 @@ class Plan:
         """Writes a plan file, which the option `plan` reads."""
         write_text(path, plan_file.to_text(self._graph, self._options))
 
-    def save_trace(self, path: StrPath) -> None:
-        """Writes the step's timeline, which Perfetto opens."""
-        from parcomp.report.trace import trace_text
-
-        if self.rows.timing is None:
-            raise ParcompError("the classic cost model has no times to trace; give a cluster")
-        write_text(path, trace_text(self.rows.timing.stages))
-
     def to_json(self) -> dict[str, Any]:
         """What `parcomp plan --json` prints."""
         keys = "devices cost_model cost lower_bound optimal space seconds step_seconds bytes_sent"

@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _write_pictures(args: argparse.Namespace, plan: Plan, remedies: Sequence[str] = ()) -> None:
     if args.trace:
-        plan.save_trace(args.trace)
+        from parcomp.report.trace import plan_trace
+
+        write_text(args.trace, plan_trace(plan))
     if args.report:
         from parcomp.report.page import plan_page
 

@@ -7,7 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from parcomp.api.plan import Plan
 from parcomp.cost.timeline import COMPUTE, SEND, STREAMS, Span, Timeline
+from parcomp.errors import ParcompError
 
 _MOST_SPANS = 200_000
 """About 30 MB. Past this, only the first runs of each loop and task show their ops."""
@@ -64,8 +66,11 @@ def _events(stage: int, spans: Iterator[Span]) -> Iterator[dict[str, Any]]:
             yield {"name": span.name, "cat": span.kind, "ph": "X", **times, **track}
 
 
-def trace_text(stages: Sequence[Timeline]) -> str:
+def plan_trace(plan: Plan) -> str:
     """A process for each stage, with a thread for each of its streams."""
+    if plan.rows.timing is None:
+        raise ParcompError("the classic cost model has no times for --trace; give a cluster")
+    stages = plan.rows.timing.stages
 
     def naming(what: str, name: str, stage: int, thread: int = 0) -> dict[str, Any]:
         return {"name": what, "ph": "M", "pid": stage, "tid": thread, "args": {"name": name}}

@@ -11,6 +11,7 @@ import parcomp
 from parcomp.cost.timeline import COMPUTE, EXPOSED, LINK, Repeat, Span, Timeline
 from parcomp.report import trace
 from parcomp.report.timeline_chart import KINDS, shares
+from tests.commands import MLP, call
 from tests.search.test_timed import LLAMA, slow
 
 OPTIONS = {
@@ -26,9 +27,9 @@ def planned(name):
     return parcomp.parallelize(LLAMA.build(8), **options).plan
 
 
-def slices_of(plan, path):
-    plan.save_trace(path)
-    return [event for event in json.loads(path.read_text())["traceEvents"] if event["ph"] == "X"]
+def slices_of(plan):
+    events = json.loads(trace.plan_trace(plan))["traceEvents"]
+    return [event for event in events if event["ph"] == "X"]
 
 
 def check_nesting(slices):
@@ -43,9 +44,9 @@ def check_nesting(slices):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_a_trace_has_every_collective_and_lasts_one_step(name, tmp_path):
+def test_a_trace_has_every_collective_and_lasts_one_step(name):
     plan = planned(name)
-    slices = slices_of(plan, tmp_path / "trace.json")
+    slices = slices_of(plan)
     check_nesting(slices)
     end = max(each["ts"] + each["dur"] for each in slices)
     assert end / 1e6 == pytest.approx(plan.step_seconds, abs=1e-8)
@@ -57,19 +58,21 @@ def test_a_trace_has_every_collective_and_lasts_one_step(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["loop", "stages"])
-def test_a_long_trace_shows_the_ops_of_only_the_first_runs(name, tmp_path, monkeypatch):
-    whole = slices_of(planned(name), tmp_path / "whole.json")
+def test_a_long_trace_shows_the_ops_of_only_the_first_runs(name, monkeypatch):
+    whole = slices_of(planned(name))
     monkeypatch.setattr(trace, "_MOST_SPANS", len(whole) - 100)
-    short = slices_of(planned(name), tmp_path / "short.json")
+    short = slices_of(planned(name))
     check_nesting(short)
     assert len(short) < len(whole) - 100
     assert max(x["ts"] + x["dur"] for x in short) == max(x["ts"] + x["dur"] for x in whole)
 
 
-def test_the_classic_model_has_no_trace(tmp_path):
-    plan = parcomp.parallelize(LLAMA.build(8), devices=2, cost_model="classic").plan
-    with pytest.raises(parcomp.ParcompError, match="no times to trace; give a cluster"):
-        plan.save_trace(tmp_path / "trace.json")
+def test_the_command_writes_a_trace_of_any_plan_that_has_times(tmp_path):
+    command = f"parcomp plan {MLP} --trace {tmp_path / 'step.json'}"
+    assert "no times for --trace; give a cluster" in call(f"{command} --devices 2").error
+    seconds = call(f"{command} --cluster a100:1x2 --json").json["step_seconds"]
+    last = json.loads((tmp_path / "step.json").read_text())["traceEvents"][-1]
+    assert last["ts"] + last["dur"] == pytest.approx(seconds * 1e6, abs=0.01)
 
 
 def test_a_column_shows_the_shares_of_its_time():

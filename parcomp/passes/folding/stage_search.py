@@ -202,10 +202,11 @@ class FoldedStageSearch(StageSearch):
 
     def _finish_best(self) -> Pricing:
         """Unfolds the most promising search, and the next ones only if that disappoints."""
-        finished: dict[int, float] = {}  # The folded estimate of each of `plans`.
+        finished: dict[int, JointSearch] = {}  # The search behind each of `plans`.
         for search in sorted(self._searches, key=self._promise):
             excess, seconds = self._promise(search)
-            if finished and (excess or seconds > (1 - _FORECAST_ERROR) * min(finished.values())):
+            fastest = min((each.finished_seconds for each in finished.values()), default=0)
+            if finished and (excess or seconds > (1 - _FORECAST_ERROR) * fastest):
                 break
             if self.refusals and excess:
                 break
@@ -214,21 +215,22 @@ class FoldedStageSearch(StageSearch):
             except OutOfMemory as refusal:
                 self.refusals.append(refusal)
                 continue
-            finished[id(plan)] = search.finished_seconds
+            finished[id(plan)] = search
         has_skipped = all(search.function.stages > 1 for search in self._searches)
         if not finished and has_skipped and self.options.stages == AUTO:
             self._searches.clear()
             self._explore_without_stages()
             return self._finish_best()
         best = self._best_or_refusal()
-        correction = best.outcome.cost / finished[id(best)]
+        winner = finished[id(best)]
+        correction = best.outcome.cost / winner.finished_seconds
 
         def baselines() -> dict[str, Baseline]:
             """Their times are those of folded steps, and are corrected as the plan's was."""
             table = best_baselines([each.baselines() for each in self._searches if each.trials])
             return {
                 name: each._replace(step_seconds=each.step_seconds * correction)
-                for name, each in table.items()
+                for name, each in winner.fair_baselines(table).items()
             }
 
         outcome = best.outcome

@@ -462,12 +462,20 @@ class JointSearch:
         planners = dict.fromkeys([*(trial.planner for trial in self.trials), *more])
         return best_baselines([each.baselines() for each in planners])
 
+    def fair_baselines(self, table: dict[str, Baseline]) -> dict[str, Baseline]:
+        """If no recipe of `table` fits beside our replays, each may replay all that it can."""
+        if not self._has_walked or any(baseline.fits for baseline in table.values()):
+            return table
+        return best_baselines([table, self._leanest_planner().baselines()])
+
     def _finish(self, planner: Planner, plan: CandidatePlan) -> Pricing:
         outcome = planner.outcome(plan)
         graph = planner.graph
         if isinstance(planner, FoldedPlanner):
             graph, self.finished_seconds = planner.whole, planner.placed_seconds
         graph.store()
-        if any(trial.planner is not planner for trial in self.trials):
-            outcome = replace(outcome, baselines=partial(self.baselines, planner))
+        if self._has_walked:
+            outcome = replace(
+                outcome, baselines=lambda: self.fair_baselines(self.baselines(planner))
+            )
         return Pricing(graph, outcome, self.model)

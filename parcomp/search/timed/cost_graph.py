@@ -174,8 +174,11 @@ class CostGraph:
         producer, runs = self.infos[values.producer], values.runs
         if producer.overlappable and producer.trips > 1 and edge.demand.can_hide:
             exposed = edge._replace(demand=edge.demand._replace(can_hide=False))
-            self._edge_runs[exposed] += runs // producer.trips
-            runs -= runs // producer.trips
+            loops = reversed(self.model.graph.loops)
+            node = values.nodes[0]
+            outermost = next(x for x in loops if x.inputs.start <= node < x.body.stop)
+            self._edge_runs[exposed] += runs // outermost.op.trips
+            runs -= runs // outermost.op.trips
         self._edge_runs[edge] += runs
 
     def _edges_between_leaders(self) -> tuple[list[tuple[int, int, int]], list[_EdgeKind]]:
