@@ -17,6 +17,7 @@ from parcomp.analysis.strategies import divisors
 from parcomp.cost.prices import Prices
 from parcomp.cost.step import StepCostModel
 from parcomp.ir.function import Function
+from parcomp.passes.planning.pricing import SUMMARY
 from parcomp.search.timed import recipes
 from parcomp.search.timed.choices import all_replicated
 from parcomp.search.timed.cost_graph import CostGraph, Weights
@@ -66,10 +67,11 @@ def exact_seconds(program: parcomp.Program) -> float:
 
 
 def ratio(seed: int) -> float:
-    """The searched step time over the exact search's."""
+    """The searched step time over the exact search's. Both are estimates, and not simulated."""
     module, options = network(seed)
     program = parcomp.parallelize(module, **options)
-    return program.plan.cost / exact_seconds(program)
+    estimate = float(Function(program.lowered).setting(SUMMARY)["cost"])
+    return estimate / exact_seconds(program)
 
 
 def main() -> int:

@@ -281,7 +281,7 @@ class CoordinateDescent:
     def _weights(self, saturation: float) -> Weights:
         """As the links saturate, communication ceases to be hidden, and work is hidden instead."""
         compute = 1 - _MOST_SATURATION * saturation
-        return Weights(compute, overlappable=1 - self._overlap * compute)
+        return Weights(compute, overlappable=1 - self._overlap * (1 - saturation))
 
 
 def _solve(problem: Problem, start: list[int] | None = None) -> list[int]:

@@ -257,6 +257,9 @@ class _BestFirst:
             self._offer(_NEW_AXIS if rest.unopened else _SWEEP, plan, partial(self._replan, rest))
         elif score < line.to_beat * (1 - _NOTABLE_GAIN):
             self._branch(plan)
+        elif len(plan.mesh) == 2:
+            # Neither of the two axes gains alone. Together they are searched exactly.
+            self._offer(_PAIR, plan, partial(self._pair, plan, _inner_first(plan.mesh)))
 
     def _branch(self, plan: CandidatePlan) -> None:
         """Offers the ways out of a plan that no single axis improves."""
