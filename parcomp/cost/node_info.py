@@ -80,6 +80,9 @@ def node_infos(
     """One for each node. `needed` says which nodes a result of the program depends on."""
     analysis = analyze_sub_factors(graph)
     has_batch = graph.descendants(analysis.batch_arguments)
+    # A step on a single sequence has no batch, but its activations still wait for its data.
+    data = [node for node, argument in enumerate(graph.arguments) if argument.role == "data"]
+    has_data = has_batch if analysis.batch_arguments else graph.descendants(data)
     roles = _roles(graph, has_batch, needed)
     in_memory = values_in_memory(graph, graph.uses)
     may_be_partial = _may_be_partial(graph, fixed)
@@ -98,7 +101,7 @@ def node_infos(
             if is_op and not is_follower
             else (),
             may_be_partial=may_be_partial[node],
-            overlappable=_is_overlappable(graph, node, role, has_batch[node], gradients[node]),
+            overlappable=_is_overlappable(graph, node, role, has_data[node], gradients[node]),
             # A follower has no choice of its own; `StepCostModel` gives it its leader's.
             fixed=signature.rule.replicated if is_follower else fixed[node],
             value_slot=graph.slots[node],
@@ -250,12 +253,12 @@ def _weight_ports(graph: Graph, sub_factors: Sequence[SubFactors]) -> set[int]:
 
 
 def _is_overlappable(
-    graph: Graph, node: int, role: Role, has_batch: bool, is_gradient: bool
+    graph: Graph, node: int, role: Role, has_data: bool, is_gradient: bool
 ) -> bool:
     """Weights can be fetched early and gradients reduced late. Activations are awaited at once."""
     if not graph.spec(node).shape:
         return False
-    if not has_batch:
+    if not has_data:
         return True
     if role is Role.DATA or (role is Role.OP and graph.phases[node] == "forward"):
         return False
