@@ -12,7 +12,7 @@ from parcomp.cost.step import StepCostModel
 from parcomp.cost.step_time import StepTimer
 from parcomp.pipeline.record import NANOSECONDS, Duration, PipelineRecord
 from parcomp.pipeline.scheduler import makespan, order_of
-from parcomp.pipeline.tasks import Task, Tasks
+from parcomp.pipeline.tasks import SHARED, Task, Tasks
 from parcomp.sharding.rule import Placement
 
 
@@ -40,7 +40,8 @@ class PipelineCostModel:
             of_op.update(dict.fromkeys(op.body.walk() if op.has_body else (), number))
         first_tasks: dict[tuple[int, int], int] = {}
         for task, number in numbers.items():
-            first_tasks.setdefault((task.stage, task.section), number)
+            if task.phase != SHARED:
+                first_tasks.setdefault((task.stage, task.section), number)
 
         def nearest(chunk: int, section: int) -> int:
             sections = sorted(range(len(tasks.sections)), key=lambda other: abs(other - section))

@@ -20,16 +20,19 @@ def seconds_by_name(graph: Graph, work: Sequence[float], lowered: Iterable[Op]) 
     """The seconds of one run of each named op of the lowered program.
 
     `work` has those of each node in a whole step. A node that left no op of its name, such as a
-    loop's port, counts with the last one before it that did.
+    loop's port, counts with a neighbour that did, or else with the last such node before it.
     """
     names = {op.label for op in lowered if not op.has_body}
     named = [node for node in graph.computed if graph.name(node) in names]
     if not named:
         return {}
-    totals, holder = dict.fromkeys(named, 0.0), named[0]
+    totals, latest = dict.fromkeys(named, 0.0), named[0]
     for node, seconds in enumerate(work):
-        holder = node if node in totals else holder
-        totals[holder] += seconds
+        if node in totals:
+            totals[latest := node] += seconds
+        elif seconds:
+            neighbours = (*graph.operands[node], *(user for user, _ in graph.uses[node]))
+            totals[next((each for each in neighbours if each in totals), latest)] += seconds
     return {graph.name(node): seconds / graph.trips[node] for node, seconds in totals.items()}
 
 

@@ -24,6 +24,9 @@ FORWARD, BACKWARD = "forward", "backward"
 WEIGHT_GRADIENTS = "weight_gradients"
 """The part of a backward task for which no other chunk waits."""
 _BETWEEN_LOOPS = "once"
+SHARED = "shared"
+"""The part of the work before a loop for which other stages wait. It goes first, so that the
+stages then gather their weights at the same time."""
 BEFORE_FIRST_TRIP = -1
 """The trip of a carry's first value. A stack that has been joined goes by it too."""
 
@@ -78,15 +81,14 @@ class _Grouping:
         self.task_of[op] = task
 
 
-def _split_off_weight_gradients(task: Task, task_of: dict[Any, Task]) -> Task:
+def _awaited_and_rest(task: Task, task_of: dict[Any, Task]) -> tuple[list[Op], list[Op]]:
+    """The ops for which another task of the section waits, and the others."""
     awaited: set[object] = set()
     for op in reversed(task.ops):
         readers = (use.operation for result in op.results for use in result.uses)
         if any(x in awaited or task_of.get(x, task) is not task for x in readers):
             awaited.add(op)
-    rest = [op for op in task.ops if op not in awaited]
-    task.ops = [op for op in task.ops if op in awaited]
-    return Task(task.section, task.chunk, WEIGHT_GRADIENTS, rest)
+    return [op for op in task.ops if op in awaited], [op for op in task.ops if op not in awaited]
 
 
 class Tasks:
@@ -115,8 +117,15 @@ class Tasks:
             grouping.add(op, *self._part(number, self.chunks.of_op[op], op.phase))
         tasks = list(grouping.ancestors)
         if section.loop and self.record.schedule == ZERO_BUBBLE:
-            backward = [task for task in tasks if task.phase == BACKWARD]
-            tasks += [_split_off_weight_gradients(task, grouping.task_of) for task in backward]
+            for task in [task for task in tasks if task.phase == BACKWARD]:
+                task.ops, rest = _awaited_and_rest(task, grouping.task_of)
+                tasks.append(Task(number, task.chunk, WEIGHT_GRADIENTS, rest))
+        elif not section.loop and number + 1 in self._loops.values():
+            shared = []
+            for task in tasks:
+                awaited, task.ops = _awaited_and_rest(task, grouping.task_of)
+                shared.append(Task(number, task.chunk, SHARED, awaited))
+            tasks = shared + tasks
         return [task for task in tasks if task.ops]
 
     def _part(self, section: int, chunk: int, phase: str) -> tuple[int, str]:
