@@ -178,7 +178,9 @@ class Plan:
     @cached_property
     def collectives(self) -> list[Collective]:
         pipeline = self.rows.pipeline
-        return _pipeline_collectives(pipeline) if pipeline else collectives_of(self._final)
+        if pipeline:
+            return _pipeline_collectives(pipeline)
+        return collectives_of(self.rows.lowered if self._final.is_local else self._final)
 
     @cached_property
     def argument_stages(self) -> dict[str, int]:

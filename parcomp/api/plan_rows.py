@@ -134,18 +134,22 @@ class PlanRows:
             self._prices = Prices(model.cluster)
 
     @cached_property
+    def lowered(self) -> Function:
+        return with_collectives(self._graph, self._final)
+
+    @cached_property
     def pipeline(self) -> Pipeline | None:
         """None without stages."""
         if self._graph.function.stages == 1:
             return None
-        return Pipeline(with_collectives(self._graph, self._final).module)
+        return Pipeline(self.lowered.module)
 
     @cached_property
     def timing(self) -> Timing | None:
         """None without a cluster."""
         if self._prices is None:
             return None
-        program = self.pipeline or with_collectives(self._graph, self._final)
+        program = self.pipeline or self.lowered
         return timing_of(self._graph, self._outcome.work(), self._prices, program)
 
     @cached_property

@@ -15,7 +15,7 @@ from parcomp.passes.base import run_passes
 from parcomp.passes.lowering.fuse_collectives import FuseCollectivesPass
 from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
 from parcomp.passes.lowering.pipeline import Pipeline
-from parcomp.passes.lowering.schedule import with_schedule
+from parcomp.passes.lowering.schedule import SchedulePass, with_schedule
 from parcomp.passes.planning.cost_models import lowered_copy
 from parcomp.search.outcome import Baseline
 
@@ -51,7 +51,7 @@ def with_collectives(graph: Graph, final: Function) -> Function:
         run_passes([InsertCollectivesPass()], module)
     else:
         return final
-    run_passes([FuseCollectivesPass()], module)
+    run_passes([FuseCollectivesPass(), SchedulePass()], module)
     return Function(module)
 
 
@@ -64,7 +64,7 @@ def timing_of(
         simulation = Simulation(prices, seconds_by_name(graph, work, function.walk()))
         return Timing([simulation.timeline(function)])
     simulation = Simulation(prices, seconds_by_name(graph, work, program.function.walk()))
-    of_tasks = [simulation.timeline(Function(module)) for module in program.modules]
+    of_tasks = [simulation.timeline(with_schedule(module)) for module in program.modules]
     return Timing(stage_timelines(program.tasks, program.jobs, of_tasks))
 
 

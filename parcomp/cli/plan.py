@@ -72,9 +72,9 @@ def run(args: argparse.Namespace) -> int:
     except Refusal as refusal:
         _explain(args, refusal)
         raise
+    _write_pictures(args, plan)
     if args.output:
         write_output(args.output, plan_file.to_text(plan._graph, plan._options))
-    _write_pictures(args, plan)
     if args.export_problem:
         from parcomp.solver.iopddl import write_problem
 

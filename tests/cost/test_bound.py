@@ -189,3 +189,11 @@ def test_the_reports_round_the_gap_up(ratio, shown):
     plan.lower_bound = plan.cost / ratio
     for report in (plan_text(plan), plan_page(plan, "layer")):
         assert f"no plan is more than {shown}% faster" in report
+
+
+def test_an_empty_product_does_not_beat_the_bound():
+    b = parcomp.Builder([parcomp.Spec((0, 4096), "f32"), parcomp.Spec((4096, 4096), "f32")])
+    arguments = [parcomp.Argument("x"), parcomp.Argument("w", "parameter")]
+    module = parcomp.build(b, arguments, [b.matmul(*b.block.args)])
+    plan = parcomp.parallelize(module, cluster="h100:1x4").plan
+    assert plan.lower_bound <= plan.step_seconds

@@ -95,9 +95,18 @@ def test_any_contraction_adds_to_a_dead_buffer(shapes, contract):
     assert "add_product(" in code_of(backward(build), shapes)
 
 
-def test_what_feeds_a_comparison_rounds_as_it_did_the_first_time():
+@pytest.mark.parametrize(
+    "decide",
+    [
+        lambda b, x: b.compare(x, 0.5, test="gt"),
+        lambda b, x: b.argsort(x, dim=1),
+        lambda b, x: b.cast(x, dtype="i32"),
+        lambda b, x: b.floor(x),
+    ],
+)
+def test_what_feeds_a_decision_rounds_as_it_did_the_first_time(decide):
     def build(b, x, y, z):
-        return [b.compare(b.tanh(b.add(x, b.mul(y, z))), x, test="eq")]
+        return [decide(b, b.tanh(b.add(x, b.mul(y, z))))]
 
     assert "addcmul" not in code_of(backward(build))
 

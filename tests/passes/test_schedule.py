@@ -9,6 +9,7 @@ from benchmarks.networks import Transformer
 from parcomp.analysis.liveness import memory_profile
 from parcomp.dialects.dist import BarrierOp, WaitOp, is_async, is_collective
 from parcomp.ir.function import Function
+from parcomp.passes.lowering.schedule import with_schedule
 from parcomp.sharding.layout import group as group_of
 from tests.control.programs import layers
 from tests.search.test_timed import GPT, LLAMA, simulated_peak, slow
@@ -102,3 +103,33 @@ def test_a_damaged_record_of_the_cluster_is_refused(cluster):
     function.set("dist.lowering", function.setting("dist.lowering") | {"cluster": cluster})
     with pytest.raises(parcomp.ParcompError, match=r"cluster in dist\.lowering"):
         parcomp.PassManager("schedule").run(before.lowered)
+
+
+def test_an_engine_schedules_a_program_without_raising_its_peak():
+    before, _ = before_and_after("llama", 1)
+    followed = with_schedule(before.lowered)
+    assert any(map(is_async, followed.walk()))
+    assert memory_profile(followed).max() <= before.plan.peak_memory
+
+
+def test_a_collective_that_nothing_reads_holds_no_memory_beyond_the_limit():
+    whole = "{dist.layout = #dist.layout<[[]]>, dist.whole = [%d]}"
+    module = parcomp.parse(f"""
+    builtin.module attributes {{dist.devices = 4, dist.local = true}} {{
+      func.func @main(%a: tensor<64xf32> {whole % 64}, %b: tensor<8xf32> {whole % 8})
+          -> (tensor<64xf32> {whole % 64}) {{
+        %g = dist.all_gather %b over [4:1] dim 0 : (tensor<8xf32>) -> tensor<32xf32>
+        %y = nn.tanh %a : (tensor<64xf32>) -> tensor<64xf32>
+        func.return %y : tensor<64xf32>
+      }}
+    }}""")
+    limit = int(memory_profile(Function(module)).max())
+    scheduled = parcomp.PassManager("schedule", memory_limit=limit).run(module).lowered
+    assert memory_profile(Function(scheduled)).max() == limit
+
+
+def test_a_plan_that_stops_after_shard_has_the_collectives_and_the_time_of_the_whole():
+    options = {"cluster": slow(4), "optimizer": "adam", "random_plan": 3}
+    whole = parcomp.parallelize(STEPS["loop"](), **options).plan
+    stopped = parcomp.parallelize(STEPS["loop"](), stop_after="shard", **options).plan
+    assert (stopped.bytes_sent, stopped.step_seconds) == (whole.bytes_sent, whole.step_seconds)

@@ -49,7 +49,7 @@ def _most_shards(signature: Signature) -> float:
     rule = signature.rule
     if rule.halos or rule.flops:
         return math.inf
-    return max(math.prod(factor.size for factor in rule.factors), 1)
+    return math.prod(max(factor.size, 1) for factor in rule.factors)
 
 
 class _Relaxation:

@@ -1,8 +1,8 @@
 """Merges sums of the backward pass and the update with their terms, into single kernels of torch.
 
 A merged kernel rounds differently. The forward pass is therefore left alone, and so is all that
-feeds a comparison: a recomputed value must equal the first one, or the gradient of a maximum
-would not find its place.
+feeds a decision: a recomputed value must equal the first one, or the gradient of a maximum or of
+a router's choice would not find its place.
 """
 
 from __future__ import annotations
@@ -20,6 +20,10 @@ from parcomp.ir.op import Signature
 from parcomp.sharding.spec import FLOATS, Pairs
 
 FUSED = "fused"
+_STEPWISE = {
+    f"nn.{name}"
+    for name in ("floor", "ceil", "round", "sign", "rem", "floor_div", "window_gradient")
+}
 
 
 class Merge(NamedTuple):
@@ -34,7 +38,7 @@ class Merge(NamedTuple):
 def fuse(listing: Listing) -> None:
     """Rewrites the listing and the bodies of its loops."""
     statements = listing.statements
-    exact = needed_for([x for s in statements if _compares(s) for x in s.operands])
+    exact = needed_for([x for s in statements if _decides(s) for x in s.operands])
     uses = Counter([*(x for s in statements for x in s.operands), *listing.outputs])
     time_of = {statement: time for time, statement in enumerate(statements)}
     at: dict[int, Statement] = dict(enumerate(statements))
@@ -66,13 +70,15 @@ def fuse(listing: Listing) -> None:
     listing.statements = [at[time] for time in sorted(at)]
 
 
-def _compares(statement: Statement) -> bool:
-    """A test of scalars, as in clipping, matches no elements with each other."""
+def _decides(statement: Statement) -> bool:
+    """Whether the last bit of an operand can change the result a lot, as in a comparison, a sort
+    or a cast to integers. A test of scalars, as in clipping, matches no elements."""
     if statement.loop:
-        return any(map(_compares, statement.loop.statements))
-    return statement.kind == "nn.compare" and any(
-        x.spec and x.spec.ndim for x in statement.operands
-    )
+        return any(map(_decides, statement.loop.statements))
+    if not any(x.spec and x.spec.ndim and x.spec.dtype in FLOATS for x in statement.operands):
+        return False
+    gives_integers = any(x.spec and x.spec.dtype not in FLOATS for x in statement.results)
+    return gives_integers or statement.kind in _STEPWISE
 
 
 def _merges(total: Statement) -> Iterator[Merge]:

@@ -56,20 +56,22 @@ class Headroom:
             self._held[now : self._times[op]] += size
         return True
 
-    def _freed_operands(self, op: Op) -> set[int]:
-        """The buffers that the op reads, but for those that stay to the end anyway."""
+    def _kept_by(self, op: Op) -> set[int]:
+        """The buffers that the op reads, but for those that stay to the end anyway. Its own count
+        too if nothing reads them, as the profile has those only where the op stood."""
         _, _, lasts, end, buffer_of = self._buffers
-        read = {buffer_of[id(operand)] for operand in op.inputs}
-        return {buffer for buffer in read if lasts[buffer] < end}
+        unread = [result for result in op.results if not result.uses]
+        kept = {buffer_of[id(value)] for value in (*op.inputs, *unread)}
+        return {buffer for buffer in kept if lasts[buffer] < end}
 
     def keep_operands(self, op: Op) -> None:
-        for buffer in self._freed_operands(op):
+        for buffer in self._kept_by(op):
             self._readers[buffer] += 1
             if self._readers[buffer] == 1:
                 self._kept_bytes += self._buffers.sizes[buffer]
 
     def release_operands(self, op: Op) -> None:
-        for buffer in self._freed_operands(op):
+        for buffer in self._kept_by(op):
             self._readers[buffer] -= 1
             if not self._readers[buffer]:
                 self._kept_bytes -= self._buffers.sizes[buffer]

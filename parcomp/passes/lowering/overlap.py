@@ -41,6 +41,7 @@ class _Scheduler:
         self.slack = slack = Slack(body, traits)
         self.ops, self.cursor = slack.ops, 0
         self.streams = Streams(overlap=1)
+        """Its clocks count seconds of work, into which `Traits` has turned the collectives'."""
         self.order: list[int] = []
         """A collective stands in it twice: where it starts, and where it is awaited."""
         self.is_done = [False] * len(self.ops)
@@ -58,13 +59,14 @@ class _Scheduler:
 
     def run(self) -> None:
         slack = self.slack
-        for self.cursor, kind in enumerate(slack.kinds):
+        for position, kind in enumerate(slack.kinds):
+            self.cursor = position
             if self.late:
                 self._make_room()
             if self.is_done[self.cursor]:
                 continue
-            if slack.follows[self.cursor]:
-                self._visit_follower(self.cursor)
+            if slack.deferrable[self.cursor]:
+                self._visit_deferrable(self.cursor)
             else:
                 self._visit_work(self.cursor, kind)
         while self.late:
@@ -74,7 +76,7 @@ class _Scheduler:
     def _moves_up(self, collective: int) -> bool:
         return self.slack.products_between(self.slack.release[collective], collective) > 0
 
-    def _visit_follower(self, op: int) -> None:
+    def _visit_deferrable(self, op: int) -> None:
         slack = self.slack
         has_operands = all([self.is_done[maker] for maker in slack.makers[op]])
         if slack.kinds[op] is not Kind.COLLECTIVE:
@@ -141,7 +143,9 @@ class _Scheduler:
             is_last_chance = is_product and not slack.products_between(
                 op + 1, slack.due[collective]
             )
-            is_wanted = is_last_chance or (ends_in <= room and self._suits(collective, windows))
+            is_wanted = is_last_chance or (
+                ends_in <= room and self._is_good_moment(collective, windows)
+            )
             patience = 1 if is_last_chance else _SHORT_STALL
             if not (is_wanted and windows[0] and self._try_to_start(collective, patience)):
                 room = min(room, slack.clock[slack.due[collective]] - slack.clock[op]) - seconds
@@ -149,7 +153,8 @@ class _Scheduler:
     def _link_busy(self) -> float:
         return max(self.streams.link_free - self.streams.now, 0)
 
-    def _suits(self, collective: int, windows: list[float]) -> bool:
+    def _is_good_moment(self, collective: int, windows: list[float]) -> bool:
+        """Whether the link's queue is short, and enough of the collective hides in this window."""
         busy, seconds = self._link_busy(), self.slack.traits[collective].seconds
         if self.prefetches_left and busy >= self.slack.work_ahead(self.cursor, _PRODUCTS_QUEUED):
             return False
@@ -253,7 +258,7 @@ class _Scheduler:
                 ops.append(_wait_for(op))
             if kind is Kind.COLLECTIVE:
                 work_at_start[number] = work
-            elif kind is not Kind.FREE and not self.slack.follows[number]:
+            elif kind is not Kind.FREE and not self.slack.deferrable[number]:
                 work += 1
         _reorder(self.body, ops)
 

@@ -52,20 +52,22 @@ class SchedulePass(LoweringPass):
             if isinstance(op, ReshardOp):
                 raise op.error("has not been carried out; run insert-collectives")
         if function.stages == 1:
-            _schedule(function, self.memory_limit)
+            _schedule(function, self.memory_limit or Lowering.of(function).memory_limit)
 
 
-def _schedule(function: Function, memory_limit: int | None = None) -> None:
+def _schedule(function: Function, memory_limit: int | None) -> None:
     collectives = [op for op in function.walk() if is_collective(op)]
     if collectives and not any(map(is_async, collectives)):
-        lowering = Lowering.of(function)
-        prices = Prices(lowering.cluster_for(function))
-        overlap_collectives(function, prices, memory_limit or lowering.memory_limit)
+        prices = Prices(Lowering.of(function).cluster_for(function))
+        overlap_collectives(function, prices, memory_limit)
     place_barriers(Function(function.module))
 
 
 def with_schedule(lowered: ModuleOp) -> Function:
-    """The function that an engine follows. One without waits or barriers is scheduled in a copy."""
+    """The function that an engine follows. One without waits or barriers is scheduled in a copy.
+
+    That keeps its peak, since the plan has counted the memory of the program as it stands.
+    """
     function = without_calls(lowered)
     if function.stages > 1:
         message = "this program has stages, so it is not one function for all devices"
@@ -74,5 +76,5 @@ def with_schedule(lowered: ModuleOp) -> Function:
     if any(isinstance(op, MarkerOp | ReshardOp) for op in function.walk()):
         return function
     module = cloned(function.module)
-    _schedule(Function(module))
+    _schedule(Function(module), memory_limit=None)
     return Function(module)

@@ -25,9 +25,9 @@ no reason to wait for it."""
 _PRODUCTS_AFTER_URGENT = 2
 """A collective that must end within this many products, and cannot start sooner, is urgent."""
 _PRODUCTS_AHEAD = 4
+"""A collective may move up past this many products. Starting it sooner would only hold memory."""
 _LONGEST_AHEAD = 3
-"""A collective may move up past that many products, or past work of this many times the longest
-collective of the body. Starting it sooner would only hold memory."""
+"""It may also pass work of this many times the longest collective of the body."""
 _LEAST_OVERLAP = 0.5
 """Overlapping does no harm, so it is tried also on a cluster that claims to gain nothing by it."""
 
@@ -108,12 +108,13 @@ class Slack:
         position: dict[object, int] = {op: i for i, op in enumerate(ops)}
         self.makers = [[position[x.owner] for x in op.inputs if x.owner in position] for op in ops]
         self.collectives = [i for i, kind in enumerate(self.kinds) if kind is Kind.COLLECTIVE]
-        self.follows = self._find_followers(position)
+        self.deferrable = self._find_deferrable(position)
         """Whether the op is a collective, or only unpacks what collectives give."""
         self.due = self._find_deadlines()
         """The first op that really needs what the op gives."""
         self.work = [
-            0 if follows else each.seconds for each, follows in zip(self.traits, self.follows)
+            0 if deferrable else each.seconds
+            for each, deferrable in zip(self.traits, self.deferrable)
         ]
         self.clock = list(itertools.accumulate(self.work, initial=0.0))
         """The seconds of work before each position."""
@@ -127,26 +128,26 @@ class Slack:
         talking = [i for i in self.products if ops[i].has_body and groups_in(ops[i])]
         self._window_ends = sorted([*self.urgent, *talking, len(ops)])
 
-    def _find_followers(self, position: dict[object, int]) -> list[bool]:
-        follows = [False] * len(self.ops)
+    def _find_deferrable(self, position: dict[object, int]) -> list[bool]:
+        deferrable = [False] * len(self.ops)
 
         def is_at_hand(value: Value) -> bool:
             maker = position.get(value.owner)
-            if maker is None or follows[maker]:
+            if maker is None or deferrable[maker]:
                 return True
             return not self.ops[maker].inputs or not spec_of(value).shape
 
         for i, (kind, _, _, unpacks) in enumerate(self.traits):
             if kind is Kind.COLLECTIVE:
-                follows[i] = True
-            elif unpacks and any([follows[maker] for maker in self.makers[i]]):
-                follows[i] = all(map(is_at_hand, self.ops[i].inputs))
-        return follows
+                deferrable[i] = True
+            elif unpacks and any([deferrable[maker] for maker in self.makers[i]]):
+                deferrable[i] = all(map(is_at_hand, self.ops[i].inputs))
+        return deferrable
 
     def _find_deadlines(self) -> list[int]:
         due = [len(self.ops)] * len(self.ops)
         for i in reversed(range(len(self.ops))):
-            needed_at = due[i] if self.follows[i] else i
+            needed_at = due[i] if self.deferrable[i] else i
             for maker in self.makers[i]:
                 due[maker] = min(due[maker], needed_at)
         return due
