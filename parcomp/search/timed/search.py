@@ -47,7 +47,7 @@ they need less than this share of its time."""
 _FEWER_DEFERRED = 3
 """Each number of weight gradients that may wait takes a lowering to measure, so few are tried."""
 _NOTABLE_LOSS = 0.03
-"""The share of the step that buckets must save, and that a lack of room must cost, to matter."""
+"""An estimate that is off by less than this share is not worth another lowering."""
 _ROOM_ATTEMPTS, _LEANER = 4, 0.9
 """How many plans are tried to make room for buckets, each with this share of the last's peak."""
 _ROUNDING = 1e-12
@@ -244,7 +244,7 @@ class Planner:
         for attempts_left in reversed(range(_FIT_ATTEMPTS + 1)):
             peak = self._place(plan)
             if peak <= limit:
-                return self._with_room_for_buckets(plan, peak)
+                return self._with_room_for_buckets(*self._faster_if_overestimated(plan, peak))
             if not attempts_left or not descent.fits(plan):
                 break
             # The estimate was too low, so the search aims lower by as much, however long it takes.
@@ -253,6 +253,24 @@ class Planner:
             leaner = min(descent.front, key=descent.sort_key)
             plan = adjust(descent, [plan, leaner], self.recipe)
         return None
+
+    def _faster_if_overestimated(self, plan: CandidatePlan, peak: int) -> tuple[CandidatePlan, int]:
+        """If `plan` measures less than its estimate, a faster one that seemed too large may fit.
+
+        Returns the plan that is placed, and its peak.
+        """
+        if not self.simulate or self.pipeline or peak >= plan.peak_bytes * (1 - _NOTABLE_LOSS):
+            return plan, peak
+        highest = self.memory_limit * plan.peak_bytes / peak
+        faster = [
+            other
+            for other in self.descent.front
+            if other.peak_bytes <= highest and other.seconds < plan.seconds * (1 - _NOTABLE_LOSS)
+        ]
+        for other in sorted(faster, key=lambda each: each.seconds)[:_FIT_ATTEMPTS]:
+            if (measured := self._place(other, always_measure=True)) <= self.memory_limit:
+                return other, measured
+        return plan, self._place(plan) if faster else peak
 
     def _with_room_for_buckets(self, plan: CandidatePlan, peak: int) -> CandidatePlan:
         """Places a leaner plan instead of `plan`, if that is faster once both are scheduled.
