@@ -85,13 +85,18 @@ class StepTimer:
         self._spans: dict[Hashable, list[np.ndarray]] = {}
 
     def can_hide(self, values: ValueGroup, use: Use | None) -> bool:
-        """Whether products run beside the reshard for a use, or for None beside the reduction."""
+        """Whether products run beside the reshard for a use, or for None beside the reduction.
+
+        None do for the weight of a stretch's first product, nor for the gradient of its last.
+        """
         stretches = self.stretches
         if use is None or use.is_result:
-            node = stretches.made_at[values.nodes[0]]
-        else:
-            node = stretches.read_at[values.use_times[values.uses.index(use)][0]]
-        return bool(stretches.has_products[stretches.of_node[node]])
+            return bool(stretches.products_after[stretches.made_at[values.nodes[0]]])
+        reader = stretches.read_at[values.use_times[values.uses.index(use)][-1]]
+        stretch = stretches.of_node[reader]
+        if stretches.is_cold[stretch]:
+            return bool(stretches.products_before[reader])
+        return bool(stretches.has_products[stretch])
 
     def time(self, plan: PricedPlan) -> StepTime:
         load = self.load(plan)

@@ -49,8 +49,12 @@ class Stretches:
         self.parts = parts[self.order][self.starts]
         self.bodies = self.parts * (len(graph.loops) + 1) + bodies[self.order][self.starts]
         """A number for the task and the loop that it lies in. A bucket stays within those."""
-        has_flops = [signature.rule.flops > 0 for signature in graph.signatures]
-        self.has_products = np.bincount(self.of_node, has_flops, len(self.starts)) > 0
+        is_product = np.array([signature.rule.flops > 0 for signature in graph.signatures], int)
+        products = np.append(0, is_product[self.order].cumsum())
+        self.has_products = products[self.ends] > products[self.starts]
+        self.products_before = products[position] - products[self.starts][self.of_node]
+        self.products_after = products[self.ends][self.of_node] - products[position + 1]
+        """For each node, how many products of its stretch run before it, and after it."""
 
     def __len__(self) -> int:
         return len(self.starts)

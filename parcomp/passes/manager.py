@@ -74,7 +74,8 @@ class PassManager:
         with paused_collector():
             verifier.verify(module)
             source = cloned(module)
-            return run_in_place(self, cloned(source), after_pass, lambda: source)
+            may_edit = after_pass is not None
+            return run_in_place(self, cloned(source), after_pass, lambda: source, None, may_edit)
 
 
 def _steps(manager: PassManager, module: ModuleOp, options: Options) -> Iterator[Pass]:
@@ -117,7 +118,7 @@ class _Run:
         self.placed: ModuleOp | None = None
         """Otherwise the placed module, to be priced if someone asks."""
         self.before_shard: ModuleOp | None = None
-        self._rehearsed: list[Rehearsed] = []
+        self.rehearsed: list[Rehearsed] = []
 
     def _is_placed(self) -> bool:
         return SUMMARY in self.module.attributes and not Function(self.module).is_local
@@ -131,10 +132,10 @@ class _Run:
         self._hold_placed()
         decided = _decisions(before) if self._is_placed() and not step.keeps_plan else None
         attributes = dict(module.attributes)
-        if self._rehearsed and self._rehearsed[0].step == step:
-            take_over(Function(module), self._rehearsed.pop(0))
+        if self.rehearsed and self.rehearsed[0].step == step:
+            take_over(Function(module), self.rehearsed.pop(0))
         else:
-            self._rehearsed = []
+            self.rehearsed = []
             step.transform(Function(module))
         self.ran.append(step)
         self._check(step)
@@ -143,7 +144,7 @@ class _Run:
             self.before_shard = ModuleOp([before.func], attributes)
         if pricing := take_recorded(module):
             self.pricing, self.placed = pricing, None
-            self._rehearsed = take_rehearsed(pricing.graph)
+            self.rehearsed = take_rehearsed(pricing.graph)
         elif decided and self._is_placed() and decided != _decisions(Function(module)):
             forget_statistics(Function(module))
             self.pricing = self.placed = None
@@ -184,6 +185,7 @@ def run_in_place(
     after_pass: Observer | None,
     source: Callable[[], ModuleOp],
     before_pass: Observer | None = None,
+    observers_may_edit: bool = False,
 ) -> Program:
     """Rewrites a verified module. `source` gives it as it was, should a reference be needed."""
     start = time.perf_counter()
@@ -202,6 +204,8 @@ def run_in_place(
         run.apply(step)
         if after_pass:
             after_pass(step.name, module)
+        if observers_may_edit:
+            run.rehearsed.clear()
     run.finish()
     seconds, devices = time.perf_counter() - start, Function(module).ranks
     return Program(

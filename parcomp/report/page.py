@@ -162,9 +162,10 @@ def _timeline(plan: Plan) -> str:
 def _memory(plan: Plan) -> str:
     held_bytes, phase_starts = plan.rows.memory
     chart = memory_chart(held_bytes, phase_starts, plan.rows.memory_limit)
-    note = "What one device holds while each op of its program runs. A dashed line is the limit."
+    note = "What one device holds while each op of its program runs."
     if plan.stages > 1:
-        note = "What a device of the fullest stage holds, task by task. A dashed line is the limit."
+        note = "What a device of the fullest stage holds, task by task."
+    note += " A dashed line is the limit, if that is near."
     head = f'<h2>Memory over the step</h2><p class="faint">{note}</p>'
     rows = [
         (

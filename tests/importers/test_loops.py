@@ -302,8 +302,11 @@ def test_gradients_that_a_scan_sums_over_micro_batches_are_reduced_after_it():
 
     w, xs = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((2048, 2048), (4, 4096, 2048)))
     module = parcomp.from_jax(step, [w, w], xs, donate_argnums=0)
-    program = parcomp.parallelize(module, cluster="a100:1x8")
-    large = [each for each in program.plan.collectives if each.bytes > w.size]
-    assert large and all(each.runs == 1 for each in large)
+    for mode in ("data-parallel", "auto"):
+        program = parcomp.parallelize(module, cluster="a100:1x8", mode=mode)
+        # The search may choose tensor-parallel pairs, whose activations move in each trip.
+        large = [x for x in program.plan.collectives if x.bytes > w.size and x.group_size > 2]
+        assert any("reduce" in each.kind for each in large)
+        assert all(each.runs == 1 for each in large)
     dots = [op.phase for op in loops(program.lowered)[0].body.ops if op.name == "nn.dot"]
     assert dots == ["forward"] * 2 + ["backward"] * 3

@@ -1,6 +1,7 @@
 // RUN: parcomp-opt %s --split-input-file -p schedule,schedule,verify-lowered | filecheck %s
 
-builtin.module attributes {dist.devices = 4, dist.local = true} {
+builtin.module attributes {dist.devices = 4, dist.local = true, dist.lowering = {memory_limit = 1000}} {
+  // The limit leaves no room to gather early.
   // CHECK-LABEL: @a_second_gather_follows_the_backward_work
   func.func @a_second_gather_follows_the_backward_work(%x: tensor<8x8xf32> {dist.layout = #dist.layout<[[], []]>, dist.whole = [8, 8], nn.name = "x"}, %w: tensor<2x8xf32> {dist.layout = #dist.layout<[[4:1], []]>, dist.whole = [8, 8], nn.name = "w"}) -> (tensor<8x8xf32> {dist.layout = #dist.layout<[[], []]>, dist.whole = [8, 8]}) {
     %0 = dist.all_gather %w over [4:1] dim 0 : (tensor<2x8xf32>) -> tensor<8x8xf32>

@@ -158,7 +158,9 @@ class _Scheduler:
         busy, seconds = self._link_busy(), self.slack.traits[collective].seconds
         if self.prefetches_left and busy >= self.slack.work_ahead(self.cursor, _PRODUCTS_QUEUED):
             return False
-        if len(windows) == 1 or self._priority(collective)[0] <= self.slack.clock[self.cursor]:
+        if len(windows) == 1:
+            return True
+        if self._priority(collective)[0] <= self.slack.clock[self.cursor]:
             return busy < windows[0]
         return windows[0] - busy >= _GOOD_ENOUGH * min(seconds, max(windows))
 

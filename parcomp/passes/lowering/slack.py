@@ -126,7 +126,9 @@ class Slack:
         self.horizon = 0.0
         self._find_releases()
         talking = [i for i in self.products if ops[i].has_body and groups_in(ops[i])]
-        self._window_ends = sorted([*self.urgent, *talking, len(ops)])
+        # One that no product waits for may as well queue behind others.
+        awaited = [i for i in self.urgent if self.products_between(self.due[i], len(ops))]
+        self._window_ends = sorted([*awaited, *talking, len(ops)])
 
     def _find_deferrable(self, position: dict[object, int]) -> list[bool]:
         deferrable = [False] * len(self.ops)
