@@ -10,7 +10,8 @@ from parcomp.analysis.equal_layers import equal_layers
 from parcomp.analysis.graph import Graph
 from parcomp.ir.function import Function
 from parcomp.passes.folding import stage_search
-from parcomp.passes.folding.fold import Fold
+from parcomp.passes.folding.fold import MIDDLE, Fold
+from parcomp.passes.folding.forecast import Forecast
 from parcomp.passes.folding.planner import FoldedPlanner
 from parcomp.passes.planning import pricing
 from tests.search.test_timed import slow
@@ -160,6 +161,82 @@ def test_a_tight_limit_is_kept_and_a_refusal_names_one_that_works(placed):
     assert placed and "recomputed" in program.plan.summary
     assert program.plan.peak_memory <= limit * 5 // 4
     assert program.verify()
+
+
+def chain(layers, shares_weights=False):
+    b = parcomp.Builder()
+    arguments = [parcomp.Argument("x", "data", batch_dim=0)]
+    x = b.input(parcomp.Spec((ROWS, 8, 12), "f32"))
+
+    def weight(*shape):
+        arguments.append(parcomp.Argument(f"w{len(arguments)}", "parameter", "normal(0.0, 0.1)"))
+        return b.input(parcomp.Spec(shape, "f32"))
+
+    x = b.matmul(x, weight(12, 32))
+    for layer in range(layers):
+        if not (shares_weights and layer):
+            up, down = weight(32, 128), weight(128, 32)
+        x = b.add(x, b.matmul(b.tanh(b.matmul(x, up)), down))
+    out = b.matmul(x, weight(32, 20))
+    return parcomp.build(b, arguments, [b.reduce_mean(b.mul(out, out), axes=(0, 1, 2))])
+
+
+def test_a_pipeline_accepts_the_size_that_its_refusal_names(placed):
+    options = {"cluster": slow(1, 2), "optimizer": "sgd", "stages": 2, "micro_batches": 2}
+    with pytest.raises(parcomp.ParcompError, match="no plan fits") as refusal:
+        parcomp.parallelize(chain(11), **options, memory_limit=1000)
+    limit = refusal.value.needed
+    assert parcomp.parallelize(chain(11), **options, memory_limit=limit).plan.peak_memory <= limit
+
+
+def test_stages_are_tried_though_the_forecast_says_that_none_fits(placed):
+    options = {"optimizer": "sgd", "stages": "auto", "micro_batches": 2, "memory_limit": 700_000}
+    program = parcomp.parallelize(chain(11), cluster=slow(1, 2, bandwidth=1e6), **options)
+    assert program.plan.stages == 2
+
+
+def test_a_shape_that_is_slower_than_its_forecast_hides_no_other_schedule(placed, monkeypatch):
+    forecast = Forecast.of
+
+    def flattering(self, shape, unevenness=1):
+        guess = forecast(self, shape, unevenness)
+        return guess._replace(seconds=guess.seconds / (2 if shape.schedule == "1f1b" else 1))
+
+    options = {"cluster": slow(1, 2), "optimizer": "sgd", "stages": 2, "micro_batches": 2}
+    honest = parcomp.parallelize(chain(12), **options).plan.step_seconds
+    monkeypatch.setattr(Forecast, "of", flattering)
+    assert parcomp.parallelize(chain(12), **options).plan.step_seconds <= 1.05 * honest
+
+
+def test_an_unusable_shape_is_passed_over_unless_stages_were_asked_for(placed, monkeypatch):
+    def refuse(self, shape):
+        raise parcomp.ParcompError("this shape is unusable")
+
+    monkeypatch.setattr(stage_search.FoldedStageSearch, "_explore_shape", refuse)
+    options = {"cluster": slow(1, 2, bandwidth=1e6), "optimizer": "sgd"}
+    assert parcomp.parallelize(chain(8), **options, stages="auto").plan.stages == 1
+    with pytest.raises(parcomp.ParcompError, match="unusable"):
+        parcomp.parallelize(chain(8), **options, stages=2)
+
+
+def test_shared_weights_get_as_fast_a_pipeline_as_without_folding(placed, monkeypatch):
+    module = chain(16, shares_weights=True)
+    options = {"cluster": slow(2, 2), "optimizer": "sgd", "stages": 2, "micro_batches": 4}
+    folded = parcomp.parallelize(module, **options).plan.step_seconds
+    monkeypatch.setattr(stage_search, "_needs_many_trials", lambda *_: False)
+    assert placed and folded <= 1.05 * parcomp.parallelize(module, **options).plan.step_seconds
+
+
+def test_an_op_that_adds_a_layer_to_a_total_has_a_counterpart_in_each_layer():
+    options = {"cluster": slow(2), "optimizer": "sgd", "clip_norm": 1.0}
+    step = parcomp.parallelize(chain(9), **options, stop_after="infer-batch").lowered
+    fold = Fold.of(Function(step))
+    inside = {node for layer in fold.layers for node in layer}
+    joins = [x for x in fold.whole.computed if fold.stand_in(x) == MIDDLE and x not in inside]
+    assert joins
+    for join in joins:
+        twin = fold.in_layer(join, 4)
+        assert twin not in inside and set(fold.whole.operands[twin]) & set(fold.layers[4])
 
 
 def test_a_jax_step_is_folded_though_its_layers_come_in_the_order_of_their_names(placed):

@@ -78,11 +78,13 @@ class Blocks:
 
     def unevenness(self, shape: Shape) -> float:
         """The pace of the pipeline, over that of equal chunks. With no micro-batch to spare, each
-        round of chunks waits for its slowest. Otherwise the busiest stage decides."""
+        round of chunks waits for its slowest. Spare ones fill about half of
+        those waits, and no pace is faster than that of the busiest stage."""
         borders = [0, *self._borders(shape.stages * shape.chunks)]
         seconds = np.add.reduceat(self._seconds[self.sequence], borders).reshape(-1, shape.stages)
-        has_spare = shape.micro_batches > shape.stages
-        pace = seconds.sum(axis=0).max() if has_spare else seconds.max(axis=1).sum()
+        pace = seconds.max(axis=1).sum()
+        if shape.micro_batches > shape.stages:
+            pace = (pace + seconds.sum(axis=0).max()) / 2
         return float(pace * shape.stages / seconds.sum())
 
     def shares(self, deal: Deal) -> dict[int, np.ndarray]:

@@ -52,6 +52,7 @@ class Fold:
         for layer, nodes in enumerate(layers):
             self._layer_of.update(dict.fromkeys(nodes, layer))
             self._part_of.update((node, part) for part, node in enumerate(nodes))
+        self._term_of: dict[int, int] = {}
         self._passed_on = self._find_joins()
         self._numbers: dict[Hashable, int] = {}
         self._by_label = {whole.op(node).label: node for node in whole.computed}
@@ -82,10 +83,13 @@ class Fold:
         return LAST if layer == len(self.layers) - 1 else min(layer, MIDDLE)
 
     def in_layer(self, origin: int, layer: int) -> int:
-        """The node that plays the same part in another layer."""
+        """The node that plays the same part in another layer. Where that layer's term is not
+        joined to the total by an op of its own, the term stands in for the join."""
         part = self._part_of[origin]
-        assert isinstance(part, int)
-        return self.layers[layer][part]
+        if isinstance(part, int):
+            return self.layers[layer][part]
+        term = self.in_layer(self._term_of[origin], layer)
+        return next((join for join, own in self._term_of.items() if own == term), term)
 
     def _is_kept(self, node: int) -> bool:
         return self._layer_of.get(node, FIRST) <= MIDDLE or self.stand_in(node) == LAST
@@ -106,7 +110,7 @@ class Fold:
                 is_outside = total in joins or total not in self._layer_of
                 is_term = term in self._layer_of and term not in joins
                 if is_outside and is_term and graph.spec(total) == graph.spec(node):
-                    joins[node] = total
+                    joins[node], self._term_of[node] = total, term
                     self._layer_of[node] = self._layer_of[term]
                     self._part_of[node] = "joins", self._part_of[term]
                     break

@@ -6,7 +6,6 @@ gathered once a step, and the cheapest replays that fit. No figure that a user s
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -37,8 +36,9 @@ _WAITING_GRADIENTS = 1.5
 
 
 class Guess(NamedTuple):
+    is_too_large: bool
     seconds: float
-    """Infinite if it would not fit."""
+    """With all replays, if it is too large. A search may still fit it."""
     reserved: float
     """What a device holds beyond an even split, such as gathered weights and their gradients."""
 
@@ -85,8 +85,6 @@ class Forecast:
             in_flight *= _WAITING_GRADIENTS
         reserved = held + _FOR_BUFFERS * self._limit
         room = (self._limit - self._state - reserved) * trips / in_flight
-        if room < self._activations[0]:
-            return Guess(math.inf, reserved)
         stream = self._blocks.stream_bytes / trips / devices
         reduction = self._collective("all_reduce", Axis(degree, 1), stream * degree)
         work = self.least_seconds + np.interp(room, self._activations, self._replays)
@@ -95,7 +93,8 @@ class Forecast:
         hops = 2 * stages * (shape.chunks if trips <= stages else 1)
         sends = hops * self._prices.send(0, devices, round(stream))
         once = self._collective("all_gather", Axis(devices // degree, degree), held)
-        return Guess(float(work * unevenness * (1 + shape.bubble) + sends + once), reserved)
+        seconds = float(work * unevenness * (1 + shape.bubble) + sends + once)
+        return Guess(room < self._activations[0], seconds, reserved)
 
     def _collective(self, kind: str, axis: Axis, size: float) -> float:
         if axis.size == 1:

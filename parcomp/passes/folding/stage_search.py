@@ -6,6 +6,7 @@ step. Only the winner is rewritten, placed and measured in full.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from parcomp.analysis.graph import Graph
 from parcomp.analysis.liveness import memory_profile
 from parcomp.analysis.strategies import divisors
 from parcomp.api.options import AUTO, Options
+from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.ir.rewriting import cloned
 from parcomp.passes.folding.blocks import Blocks
@@ -41,9 +43,14 @@ _CHUNKS_A_STAGE = (2, 3, 4, 5, 6, 8)
 """Each further chunk shrinks the bubble less, and adds tasks and messages."""
 _MOST_SHARING_HOSTS = 2
 """More micro-batches than hosts have examples shrink the bubble, but split ops across hosts."""
-_MOST_SHAPES, _MOST_SHAPES_UNTIL_ONE_FITS = 3, 6
+_MOST_SHAPES, _MOST_SHAPES_IF_MISLED = 3, 6
+"""The forecast has misled if nothing fits, or if the best shape is notably slower than it said."""
 _FORECAST_ERROR = 0.03
 """How far the forecasts of two shapes may be from the ratio of their times."""
+_NOTABLY_SLOWER = 1.05
+_MISPRICED = 1.25
+"""Folded, only what passes between neighbours is sent. A pipeline that takes this many times its
+folded price sends much more, such as weights that its layers share."""
 _HOPELESS = 1.4
 """A search seldom gains this ratio on the fastest of the recipes from which it starts."""
 _MOST_UNEVEN = 1.15
@@ -83,20 +90,37 @@ class FoldedStageSearch(StageSearch):
         """The inherited methods see the folded step."""
         super().__init__(fold.function, model)
         self._whole, self._fold = function, fold
-        self._searches: list[JointSearch] = []
+        self._searches: dict[Shape | None, JointSearch] = {}
+        """That without stages has no shape."""
+        self._finished: dict[JointSearch, Pricing | OutOfMemory] = {}
 
     def run(self) -> Pricing:
         asked = self.options.stages
         if isinstance(asked, int) and asked > 1:
             # A pin counts the devices of a stage, and a forecast knows nothing of it.
-            if not self._may_choose_stages() or not self._ranked_shapes:
-                return StageSearch(self._whole, self.model).run()
+            if not self._may_choose_stages() or not self._shapes_to_rank:
+                return self._search_whole()
             self._explore_shapes()
         elif asked == 1 or not self._may_choose_stages():
             self._explore_without_stages()
         else:
             self._choose_stages()
-        return self._finish_best()
+        self._finish_promising()
+        if not self.plans:
+            self._finish_last_resorts()
+        best = self._best_or_refusal()
+        winner = next(search for search, plan in self._finished.items() if plan is best)
+        plans = [self._with_baselines(best, winner)]
+        is_mispriced = best.outcome.cost > _MISPRICED * winner.finished_seconds
+        if is_mispriced and winner.function.stages > 1 and time.monotonic() < self.deadline:
+            with contextlib.suppress(OutOfMemory):
+                plans.append(self._search_whole())
+        return min(plans, key=self._seconds)
+
+    def _search_whole(self) -> Pricing:
+        search = StageSearch(self._whole, self.model)
+        search.deadline = self.deadline
+        return search.run()
 
     @staticmethod
     def _promise(search: JointSearch) -> tuple[float, float]:
@@ -105,14 +129,15 @@ class FoldedStageSearch(StageSearch):
 
     @property
     def _best_seconds(self) -> float:
-        promises = map(self._promise, self._searches)
+        promises = map(self._promise, self._searches.values())
         return min((seconds for excess, seconds in promises if not excess), default=math.inf)
 
     def _explore_without_stages(self) -> JointSearch:
         function = Function(cloned(self.function.module))
-        search = JointSearch(function, self.model, self._prices, FoldedStep(self._fold))
+        model = self._in_time_left(self.options)
+        search = JointSearch(function, model, self._prices, FoldedStep(self._fold))
         search.explore()
-        self._searches.append(search)
+        self._searches[None] = search
         return search
 
     def _choose_stages(self) -> None:
@@ -151,22 +176,29 @@ class FoldedStageSearch(StageSearch):
                             yield Shape(stages, schedule, count, chunks)
 
     @cached_property
+    def _shapes_to_rank(self) -> list[Shape]:
+        """With `auto`, none if the weights and their state alone are too large."""
+        is_ruled_out = self.options.stages == AUTO and not self._state_fits(self._whole)
+        return [] if is_ruled_out else list(self._all_shapes())
+
+    @cached_property
     def _ranked_shapes(self) -> list[tuple[float, Shape]]:
-        """With their forecasts. Each number of stages and of micro-batches is there once."""
-        if not (shapes := list(self._all_shapes())):
-            return []
-        if_even = {shape: self._forecast.of(shape).seconds for shape in shapes}
-        if (least := min(if_even.values())) == math.inf:
+        """With their forecasts. Of shapes that differ only in their chunks, the best is there."""
+        guesses = {shape: self._forecast.of(shape) for shape in self._shapes_to_rank}
+        if_even = {shape: x.seconds for shape, x in guesses.items() if not x.is_too_large}
+        for schedule in {x.schedule for x in guesses} - {x.schedule for x in if_even}:
             # The search may yet fit one, by gathering weights in every trip.
-            return [(least, min(shapes, key=self._leanness))] if self.options.stages != AUTO else []
-        best: dict[tuple[int, int], tuple[float, Shape]] = {}
-        for shape in sorted(shapes, key=if_even.__getitem__):
-            if if_even[shape] > _MOST_UNEVEN * least and len(best) >= _MOST_SHAPES_UNTIL_ONE_FITS:
+            leanest = min((x for x in guesses if x.schedule == schedule), key=self._leanness)
+            if_even[leanest] = guesses[leanest].seconds
+        best: dict[Shape, tuple[float, Shape]] = {}
+        least = math.inf
+        for seconds, shape in sorted((seconds, shape) for shape, seconds in if_even.items()):
+            if seconds > _MOST_UNEVEN * least and len(best) >= _MOST_SHAPES_IF_MISLED:
                 break
-            key = shape.stages, shape.micro_batches
-            if key not in best or if_even[shape] < best[key][0]:
+            key = shape._replace(chunks=1)
+            if key not in best or seconds < best[key][0]:
                 guess = self._forecast.of(shape, self._blocks.unevenness(shape)).seconds, shape
-                best[key] = min(best.get(key, guess), guess)
+                best[key], least = min(best.get(key, guess), guess), min(least, guess[0])
         return sorted(best.values())
 
     @staticmethod
@@ -174,18 +206,31 @@ class FoldedStageSearch(StageSearch):
         return -shape.micro_batches, shape.chunks, -shape.bubble
 
     def _explore_shapes(self) -> None:
-        """Goes down the ranking while a forecast, corrected by the searches so far, may win."""
-        corrections: list[float] = []
-        for tried, (forecast, shape) in enumerate(self._ranked_shapes):
+        """Goes down the ranking while a forecast may win. A shape that is slower than its forecast
+        says nothing of the others, and each schedule that may win is tried."""
+        least_ratio, is_misled = 1.0, True
+        schedules: list[str] = []
+        for forecast, shape in self._ranked_shapes:
             best = self._best_seconds
-            most = _MOST_SHAPES if best < math.inf else _MOST_SHAPES_UNTIL_ONE_FITS
-            if tried >= most or (best < math.inf and time.monotonic() > self.deadline):
+            if best < math.inf and time.monotonic() > self.deadline:
                 return
-            if forecast * min(corrections, default=1) * (1 - _FORECAST_ERROR) > best:
+            if forecast * least_ratio * (1 + FURTHER_GAIN) * (1 - _FORECAST_ERROR) > best:
                 return
-            excess, seconds = self._promise(self._explore_shape(shape))
-            if not excess:
-                corrections.append(seconds / forecast)
+            most = _MOST_SHAPES_IF_MISLED if is_misled else _MOST_SHAPES
+            if len(schedules) >= most and shape.schedule in schedules:
+                continue
+            schedules.append(shape.schedule)
+            with self._skipping_unusable():
+                excess, seconds = self._explore_shape(shape).promise
+                if not excess:
+                    least_ratio = min(least_ratio, seconds / forecast)
+                if self._best_seconds < best:
+                    is_misled = seconds > _NOTABLY_SLOWER * forecast
+
+    def _skipping_unusable(self) -> contextlib.AbstractContextManager[None]:
+        """Stages that nobody asked for are passed over if the step cannot take them."""
+        is_chosen = self.options.stages == AUTO
+        return contextlib.suppress(ParcompError) if is_chosen else contextlib.nullcontext()
 
     def _explore_shape(self, shape: Shape) -> JointSearch:
         progress.doing(f"{shape.stages} stages, {shape.schedule}")
@@ -195,45 +240,60 @@ class FoldedStageSearch(StageSearch):
         deferred = most_deferred(shape.schedule, shape.stages)
         PipelineRecord(shape.schedule, names, deferred).store(function)
         step = FoldedStep(self._fold, (self._blocks, deal))
-        search = JointSearch(function, TimeModel(self._options_for(shape)), self._prices, step)
+        search = JointSearch(function, self._model_for(shape), self._prices, step)
         search.explore(reserved=self._forecast.of(shape).reserved)
-        self._searches.append(search)
+        self._searches[shape] = search
         return search
 
-    def _finish_best(self) -> Pricing:
-        """Unfolds the most promising search, and the next ones only if that disappoints."""
-        finished: dict[int, JointSearch] = {}  # The search behind each of `plans`.
-        for search in sorted(self._searches, key=self._promise):
-            excess, seconds = self._promise(search)
-            fastest = min((each.finished_seconds for each in finished.values()), default=0)
-            if finished and (excess or seconds > (1 - _FORECAST_ERROR) * fastest):
-                break
-            if self.refusals and excess:
-                break
+    def _unfold(self, search: JointSearch) -> None:
+        has_stages = search.function.stages > 1
+        with self._skipping_unusable() if has_stages else contextlib.nullcontext():
             try:
                 self.plans.append(plan := search.finish())
+                self._finished[search] = plan
             except OutOfMemory as refusal:
-                self.refusals.append(refusal)
-                continue
-            finished[id(plan)] = search
-        has_skipped = all(search.function.stages > 1 for search in self._searches)
-        if not finished and has_skipped and self.options.stages == AUTO:
-            self._searches.clear()
+                self._finished[search] = refusal
+
+    def _finish_promising(self) -> None:
+        """Unfolds the most promising search, and the next ones only if that disappoints."""
+        for search in sorted(self._searches.values(), key=self._promise):
+            excess, seconds = self._promise(search)
+            placed = (x for x, plan in self._finished.items() if isinstance(plan, Pricing))
+            fastest = min((each.finished_seconds for each in placed), default=math.inf)
+            if (excess and self._finished) or seconds > (1 - _FORECAST_ERROR) * fastest:
+                return
+            self._unfold(search)
+
+    def _finish_last_resorts(self) -> None:
+        """The step without stages and the leanest shape, as far as the options allow them. Only
+        these may refuse: they are tried under any limit, so the size that they name is accepted."""
+        asked = self.options.stages
+        resorts: list[Shape | None] = [None] if asked in (1, AUTO) else []
+        if asked != 1 and self._may_choose_stages() and self._shapes_to_rank:
+            leanest = min(self._shapes_to_rank, key=self._leanness)
+            resorts.append(leanest)
+            if leanest not in self._searches:
+                with self._skipping_unusable():
+                    self._explore_shape(leanest)
+        if None in resorts and None not in self._searches:
             self._explore_without_stages()
-            return self._finish_best()
-        best = self._best_or_refusal()
-        winner = finished[id(best)]
+        for search in filter(None, map(self._searches.get, resorts)):
+            if search not in self._finished:
+                self._unfold(search)
+            if isinstance(refusal := self._finished.get(search), OutOfMemory):
+                self.refusals.append(refusal)
+
+    def _with_baselines(self, best: Pricing, winner: JointSearch) -> Pricing:
+        tried = [search for search in self._searches.values() if search.trials]
         correction = best.outcome.cost / winner.finished_seconds
 
         def baselines() -> dict[str, Baseline]:
             """Their times are those of folded steps, and are corrected as the plan's was."""
-            table = best_baselines([each.baselines() for each in self._searches if each.trials])
+            table = best_baselines([each.baselines() for each in tried])
             return {
                 name: each._replace(step_seconds=each.step_seconds * correction)
                 for name, each in winner.fair_baselines(table).items()
             }
 
-        outcome = best.outcome
-        if any(search.trials for search in self._searches):
-            outcome = replace(outcome, baselines=baselines)
+        outcome = replace(best.outcome, baselines=baselines) if tried else best.outcome
         return Pricing(best.graph, outcome, self.model)

@@ -50,6 +50,11 @@ def _shape(stages: int, schedule: str, micro_batches: int) -> Shape:
     return Shape(stages, schedule, micro_batches, chunks_a_stage(schedule))
 
 
+def _bytes_of(function: Function, *roles: str) -> int:
+    pairs = zip(function.arguments, function.input_specs)
+    return sum(spec.nbytes for argument, spec in pairs if argument.role in roles)
+
+
 class StageSearch:
     def __init__(self, function: Function, model: TimeModel) -> None:
         self.function, self.model, self.options = function, model, model.options
@@ -69,7 +74,7 @@ class StageSearch:
         if isinstance(asked, int):
             self._explore(asked)
         else:
-            self._search(Function(cloned(self.function.module)), self.model)
+            self._search(Function(cloned(self.function.module)), self._in_time_left(self.options))
             self._choose_stages()
         return self._finish()
 
@@ -126,15 +131,13 @@ class StageSearch:
         rows = batch_size(graph, factor_groups(graph))
         return rows if rows > 1 and suits_micro_batches(self.function) else 1
 
-    def _bytes_of(self, *roles: str) -> int:
-        pairs = zip(self.function.arguments, self.function.input_specs)
-        return sum(spec.nbytes for argument, spec in pairs if argument.role in roles)
+    def _state_fits(self, function: Function) -> bool:
+        return _bytes_of(function, "parameter", "state") / function.ranks <= self.limit
 
     def _choose_stages(self) -> None:
         """Starts where an expert would, and doubles the stages while that helps."""
         function, host = self.function, self.model.cluster.links[0].size
-        state = self._bytes_of("parameter", "state") / function.ranks
-        if state > self.limit or not self._could_gain(0, NOTABLE_GAIN):
+        if not self._state_fits(function) or not self._could_gain(0, NOTABLE_GAIN):
             return
         layers = len(cuts.candidate_starts(cuts.markable_ops(function, 2), 2)) + 1
         counts = [
@@ -142,7 +145,7 @@ class StageSearch:
             for count in divisors(function.ranks)[1:]
             if count <= layers and function.ranks // count % host == 0
         ]
-        held = WEIGHT_AND_GRADIENT * self._bytes_of("parameter") / host
+        held = WEIGHT_AND_GRADIENT * _bytes_of(function, "parameter") / host
         roomy = [count for count in counts if held / count <= _HELD_FOR_A_STEP * self.limit]
         for count in roomy or counts[-1:]:
             best = self._best
@@ -201,17 +204,20 @@ class StageSearch:
             if shape not in self._tried and self._could_gain(shape.bubble, FURTHER_GAIN):
                 self._tried[shape] = self._try(shape)
 
-    def _options_for(self, shape: Shape) -> Options:
-        options = self.options.replace(micro_batches=shape.micro_batches)
+    def _in_time_left(self, options: Options) -> TimeModel:
+        """All searches share one deadline."""
         if options.time_limit:
             options = options.replace(time_limit=max(self.deadline - time.monotonic(), 1e-3))
-        return options
+        return TimeModel(options)
+
+    def _model_for(self, shape: Shape) -> TimeModel:
+        return self._in_time_left(self.options.replace(micro_batches=shape.micro_batches))
 
     def _try(self, shape: Shape) -> Pricing | None:
         progress.doing(f"{shape.stages} stages, {shape.schedule}")
         function = Function(cloned(self.function.module))
         function = cut_into_stages(function, shape.stages, shape.schedule, self._prices)
-        return self._search(function, TimeModel(self._options_for(shape)))
+        return self._search(function, self._model_for(shape))
 
     def _finish(self) -> Pricing:
         best = self._best_or_refusal()
