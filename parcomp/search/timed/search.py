@@ -48,8 +48,9 @@ _FEWER_DEFERRED = 3
 """Each number of weight gradients that may wait takes a lowering to measure, so few are tried."""
 _NOTABLE_LOSS = 0.03
 """An estimate that is off by less than this share is not worth another lowering."""
-_ROOM_ATTEMPTS, _LEANER = 4, 0.9
-"""How many plans are tried to make room for buckets, each with this share of the last's peak."""
+_ROOM_ATTEMPTS, _LEANER = 4, 0.96
+"""How many plans are tried to make room for buffers. The first may have this share of the peak,
+and each further step is longer."""
 _ROUNDING = 1e-12
 """The relative error of a sum of seconds."""
 
@@ -244,7 +245,7 @@ class Planner:
         for attempts_left in reversed(range(_FIT_ATTEMPTS + 1)):
             peak = self._place(plan)
             if peak <= limit:
-                return self._with_room_for_buckets(*self._faster_if_overestimated(plan, peak))
+                return self._with_room_for_buffers(*self._faster_if_overestimated(plan, peak))
             if not attempts_left or not descent.fits(plan):
                 break
             # The estimate was too low, so the search aims lower by as much, however long it takes.
@@ -272,20 +273,20 @@ class Planner:
                 return other, measured
         return plan, self._place(plan) if faster else peak
 
-    def _with_room_for_buckets(self, plan: CandidatePlan, peak: int) -> CandidatePlan:
+    def _with_room_for_buffers(self, plan: CandidatePlan, peak: int) -> CandidatePlan:
         """Places a leaner plan instead of `plan`, if that is faster once both are scheduled.
 
-        Estimates assume full buckets of gradients, but lowering shrinks them to fit the limit.
+        Estimates assume full buckets and room to prefetch, but lowering keeps to the limit.
         """
-        if not self.simulate or self.pipeline or not self._may_lack_buckets(plan, peak):
+        if not self.simulate or self.pipeline or not self._may_lack_buffers(plan, peak):
             return plan
         descent, best, least = self.descent, plan, math.inf
-        for _ in range(1 + _ROOM_ATTEMPTS):
+        for attempt in range(1, 2 + _ROOM_ATTEMPTS):
             if (seconds := self.simulate(self._work(plan))) < least:
                 best, least = plan, seconds
             if seconds < plan.seconds * (1 + _NOTABLE_LOSS) or descent.out_of_time:
                 break
-            with descent.limited_to(int(_LEANER * plan.peak_bytes)):
+            with descent.limited_to(int(_LEANER**attempt * plan.peak_bytes)):
                 plan = adjust(descent, [plan, *descent.front], self.recipe)
                 is_promising = descent.fits(plan) and plan.seconds < least
             if not is_promising or self._place(plan) > self.memory_limit:
@@ -294,8 +295,8 @@ class Planner:
             self._place(best)
         return best
 
-    def _may_lack_buckets(self, plan: CandidatePlan, peak: int) -> bool:
-        """Whether buckets matter to the plan, and its peak leaves little room to hold one twice."""
+    def _may_lack_buffers(self, plan: CandidatePlan, peak: int) -> bool:
+        """Whether buckets or overlap matter to the plan, and its peak leaves little room."""
         room = self.memory_limit - peak
         if room > min(peak, 2 * self.prices.bucket_bytes):
             return False
@@ -304,7 +305,7 @@ class Planner:
             for resharding in self.model.priced(plan.placements).reshardings
             for hop in resharding.hop_prices
         )
-        return saved > _NOTABLE_LOSS * plan.seconds
+        return saved + plan.estimate.time.overlappable > _NOTABLE_LOSS * plan.seconds
 
     def place_leanest(self) -> CandidatePlan:
         """The last resort, which raises if even the plan that holds the least is too large.
