@@ -5,6 +5,7 @@ import pytest
 
 import parcomp
 from benchmarks.estimates import gathers_beside_products
+from benchmarks.memory_engines import xla_peak
 from benchmarks.networks import Transformer
 from parcomp.analysis.liveness import memory_profile
 from parcomp.dialects.dist import BarrierOp, WaitOp, is_async, is_collective
@@ -133,3 +134,11 @@ def test_a_plan_that_stops_after_shard_has_the_collectives_and_the_time_of_the_w
     whole = parcomp.parallelize(STEPS["loop"](), **options).plan
     stopped = parcomp.parallelize(STEPS["loop"](), stop_after="shard", **options).plan
     assert (stopped.bytes_sent, stopped.step_seconds) == (whole.bytes_sent, whole.step_seconds)
+
+
+def test_xla_does_not_put_off_the_gradients_whose_reductions_are_under_way():
+    pytest.importorskip("jax")
+    network = Transformer(4, 256, 4, 768, 2048, 128, gated=True, key_heads=2, dtype="f32")
+    options = {"cluster": "a100:1x8", "optimizer": "adam", "recompute": "full"}
+    program = parcomp.parallelize(network.build(64), **options)
+    assert xla_peak(program) <= 1.25 * program.plan.peak_memory

@@ -12,7 +12,15 @@ import numpy as np
 from jax import Array, lax
 
 from parcomp.dialects.control import IndexOp, ScanOp
-from parcomp.dialects.dist import BarrierOp, DistOp, WaitOp
+from parcomp.dialects.dist import (
+    AllReduceOp,
+    BarrierOp,
+    DistOp,
+    ReduceScatterOp,
+    WaitOp,
+    is_async,
+    is_collective,
+)
 from parcomp.dialects.nn.activations import GeluGradientOp
 from parcomp.dialects.nn.attention import AttentionBackwardOp, AttentionGradientOp
 from parcomp.dialects.nn.normalization import NormGradient
@@ -21,7 +29,7 @@ from parcomp.engines.xla.attention import blockwise_kernel
 from parcomp.engines.xla.collectives import Collectives
 from parcomp.engines.xla.ops import KERNELS, cast, zeros
 from parcomp.errors import ParcompError
-from parcomp.ir.attributes import spec_of
+from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.function import Function
 from parcomp.ir.op import Body, Op, Signature
 from parcomp.ir.template import replay_decomposed
@@ -36,6 +44,15 @@ def _is_narrow_product(op: Op) -> bool:
     """XLA's CPU backend begins such an op by widening its operands to f32."""
     is_product = op.declared_by == "rule" and op.signature.rule.flops > 0
     return is_product and op.signature.operands[0].dtype in ("f16", "bf16")
+
+
+def _guards_collective(barrier: Op) -> bool:
+    return isinstance(barrier.next_op, Op) and is_collective(barrier.next_op)
+
+
+def _is_reducing(value: Value) -> bool:
+    """Whether it is the result of a reduction that has yet to be awaited."""
+    return isinstance(value.owner, AllReduceOp | ReduceScatterOp) and is_async(value.owner)
 
 
 def _apply(collectives: Collectives, signature: Signature, operands: Sequence[Array]) -> Any:
@@ -73,7 +90,10 @@ class _Tracer:
             elif isinstance(op, IndexOp):
                 results = [trip]
             elif isinstance(op, BarrierOp):
-                results = lax.optimization_barrier(operands)
+                # XLA would put off a gradient whose reduction is under way, and keep its operands.
+                tied = [] if _guards_collective(op) else [x for x in values if _is_reducing(x)]
+                results, sums = lax.optimization_barrier((operands, [values[x] for x in tied]))
+                values.update(zip(tied, sums))
             elif isinstance(op, WaitOp):
                 results = operands  # XLA splits a collective into a start and an end by itself.
             else:
