@@ -7,11 +7,12 @@ from typing import Any
 
 from parcomp.dialects.nn.base import widened
 from parcomp.dialects.nn.contractions import DotOp, MatmulOp, matmul_in
+from parcomp.dialects.nn.experts import GroupedMatmulOp, GroupedOuterOp
 from parcomp.ir.attributes import Value
 from parcomp.ir.builder import Builder
 from parcomp.ir.op import Op
 
-MATRIX_PRODUCTS = (DotOp, MatmulOp)
+MATRIX_PRODUCTS = (DotOp, MatmulOp, GroupedMatmulOp, GroupedOuterOp)
 
 
 def in_f32(b: Builder, kind: type[Op], operands: Sequence[Value], attrs: dict[str, Any]) -> Value:

@@ -17,6 +17,7 @@ _FILES = (
     "attention",
     "windows",
     "collectives",
+    "experts",
     "loops",
     "script",
 )

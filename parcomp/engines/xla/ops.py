@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from parcomp.dialects.nn.windows import Window, windows
+from parcomp.engines.xla.experts import grouped_matmul, grouped_outer
 from parcomp.sharding.spec import (
     DTYPE_NAMED,
     FLOATS,
@@ -318,6 +319,8 @@ KERNELS: dict[str, Kernel] = {
     "nn.iota": _iota,
     "nn.dot": _dot,
     "nn.conv": _conv,
+    "nn.grouped_matmul": grouped_matmul,
+    "nn.grouped_outer": grouped_outer,
     "nn.reduce_window": _reduce_window,
     "nn.window_gradient": _window_gradient,
     "nn.cumulative": _cumulative,
