@@ -74,7 +74,7 @@ def usage(kind):
 
 def ops():
     def family(kind):
-        return kind.__module__.rpartition(".")[2]
+        return kind.__module__.removesuffix(".ops").rpartition(".")[2]
 
     yield OPS
     for title, kinds in itertools.groupby(sorted(KINDS.values(), key=family), family):

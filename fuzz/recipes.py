@@ -161,13 +161,43 @@ def _window_gradient(d, build):
     return build(x, g, reduce=d.one("max", "min"), window=taps, **attrs)
 
 
-def _attention_operands(d):
+def _attention_extras(d, q, scores):
+    """Some operands that may follow the value, each with its role."""
+    *batch, queries, keys = scores
+
+    def operand(shape, like):
+        return d.operand([d.one(1, n) for n in shape], like)
+
+    extras = [("bias", operand(scores, q)) for _ in range(d.one(0, 0, 0, 1, 1, 2))]
+    if d.chance(0.2):
+        extras.append(("mask", operand(scores, BOOL)))
+    for kind in ("segment", "position"):
+        if d.chance(0.15):
+            extras.append((f"query_{kind}", operand((*batch, queries, 1), "i32")))
+            extras.append((f"key_{kind}", operand((*batch, 1, keys), "i32")))
+    if d.chance(0.15):
+        extras.append(("seeds", operand((*batch, queries, 1), "ui32")))
+    return extras
+
+
+def _attention_operands(d, biased=False):
     q, (*batch, queries, width) = d.pick(FLOATS, (2, 4))
     keys, depth = d.one(queries, d.size()), d.one(width, d.size())
-    operands = [q, d.operand((*batch, keys, width), q), d.operand((*batch, keys, depth), q)]
-    if d.chance(0.4):
-        operands.append(d.operand([d.one(1, n) for n in (*batch, queries, keys)], q))
-    return operands, (*batch, queries, depth), {"scale": 0.4, "causal": d.chance()}
+    shared = [d.one(n, n, math.gcd(n, d.one(1, 2, 3))) if n else n for n in batch]
+    extras = [("bias", d.operand((*batch, d.one(1, queries), keys), q))] if biased else []
+    extras += _attention_extras(d, q, (*batch, queries, keys))
+    roles = [role for role, _ in extras]
+    attrs = {
+        "scale": 0.4,
+        "causal": d.chance(),
+        "window": d.one((), (), (d.one(-1, 0, 2), d.one(-1, 0, 3))),
+        "offset": d.one(0, 0, keys - queries, -1),
+        "soft_cap": d.one(0.0, 0.0, 2.0),
+        "dropout": 0.25 if "seeds" in roles else 0.0,
+        "roles": " ".join(roles),
+    }
+    k, v = (d.operand((*shared, keys, size), q) for size in (width, depth))
+    return [q, k, v, *(x for _, x in extras)], (*batch, queries, depth), attrs
 
 
 @recipe("attention", 1.5)
@@ -182,6 +212,18 @@ def _attention_backward(d, build):
     operands, shape, attrs = _attention_operands(d)
     results = d.b.attention_forward(*operands, **attrs)
     return build(d.operand(shape, operands[0]), *results, *operands, **attrs)
+
+
+@recipe("attention_bias_gradient", 0.2)
+def _attention_bias_gradient(d, build):
+    operands, shape, attrs = _attention_operands(d, biased=True)
+    results = d.b.attention_forward(*operands, **attrs)
+    return build(d.operand(shape, operands[0]), *results, *operands, **attrs)
+
+
+@recipe("dropout_seeds", 0.1)
+def _dropout_seeds(d, build):
+    return build(d.operand((), "i32"), shape=(*d.sizes(d.one(1, 2)), 1), salt=d.one(0, 5))
 
 
 @recipe("attention_gradient", 0.2)

@@ -241,6 +241,21 @@ add(
 for of in ("query", "key", "value"):
     add("attention_gradient", "3x4x5xf32", *QKV, "3x4x6xf32", of=of, scale=0.5)
     add("attention_gradient", "3x4x5xf32", *QKV, of=of, scale=0.5, causal=True)
+GROUPED = "2x4x6x2xf32", "2x2x7x2xf32", "2x2x7x3xf32"
+IDS = t("2x1x6x1xi32", 0, 2), t("2x1x1x7xi32", 0, 2)
+SAVED = "2x4x6x3xf32", "2x4x6x3xf32", t("2x4x6xf32", 1, 3)
+for extras, form in [
+    ((), {"causal": True, "offset": 1, "soft_cap": 1.5}),
+    (("1x4x1x7xf32", "2x1x6x7xi1"), {"window": (2, 1), "roles": "bias mask"}),
+    (IDS, {"causal": True, "roles": "query_segment key_segment"}),
+    ((*IDS, "2x4x6x1xui32"), {"dropout": 0.3, "roles": "query_position key_position seeds"}),
+    ((t("i32", 0, 2),), {"causal": True, "shards": 2, "zigzag": True, "roles": "shard"}),
+]:
+    add("attention attention_forward", *GROUPED, *extras, scale=0.5, **form)
+    add("attention_backward", *SAVED, *GROUPED, *extras, scale=0.5, **form)
+add("attention_bias_gradient", *SAVED, *GROUPED, "1x4x6x7xf32", scale=0.5, causal=True)
+add("attention_bias_gradient", *SAVED, *GROUPED, "1x4x1x7xf32", "2x1x1x7xf32", of=1, scale=0.5)
+add("dropout_seeds", "i32", shape=(3, 4, 1), salt=2)
 
 # Reductions and norms.
 REDUCTIONS = "reduce_sum reduce_max reduce_min reduce_prod"

@@ -32,13 +32,21 @@ LATER_PARAMETERS = {
     Sharded: ["first_rank"],
 }
 """The same for optional parameters that were added at the end of a signature."""
+_ATTENTION = ["more", "window", "offset", "soft_cap", "dropout", "roles", "shards", "zigzag"]
+LATER_OP_PARAMETERS = {
+    "dist.permute": ["mirror"],
+    "nn.attention": _ATTENTION,
+    "nn.attention_backward": _ATTENTION,
+    "nn.attention_forward": _ATTENTION,
+    "nn.attention_gradient": _ATTENTION,
+}
 
 
-def signature(function):
+def signature(function, later=()):
     """Without annotations, which callers do not depend on."""
     parameters = inspect.signature(function).parameters.values()
     plain = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
-    later = LATER_PARAMETERS.get(function, [])
+    later = LATER_PARAMETERS.get(function, later)
     plain = [parameter for parameter in plain if parameter.name not in later]
     return re.sub(r"<function \S+ at 0x\w+>", "...", str(inspect.Signature(plain)))
 
@@ -92,7 +100,10 @@ def surface():
         lines += [f"{command} {flag}" for flag in sorted(later)]
     lines += [f"pass {name}" for name in PASSES]
     for name, kind in sorted(KINDS.items()):
-        lines.append(f"op {name}{signature(getattr(kind, kind.declared_by))}")
+        declared, later = getattr(kind, kind.declared_by), LATER_OP_PARAMETERS.get(name, [])
+        lines.append(f"op {name}{signature(declared, later)}")
+        for parameter in map(inspect.signature(declared).parameters.get, later):
+            lines.append(f"op {name}(..., {parameter.replace(annotation=parameter.empty)})")
     return lines
 
 

@@ -11,7 +11,12 @@ from parcomp.analysis.batch import batch_indices
 from parcomp.analysis.factor_groups import Group, Index
 from parcomp.analysis.graph import Graph, Loop
 from parcomp.analysis.tensor_kinds import TensorKinds
-from parcomp.dialects.nn.attention import BACKWARD_SHARE, AttentionBackwardOp, AttentionGradientOp
+from parcomp.dialects.nn.attention import (
+    BACKWARD_SHARE,
+    AttentionBackwardOp,
+    AttentionBiasGradientOp,
+    AttentionGradientOp,
+)
 from parcomp.dialects.nn.slicing import PadOp
 from parcomp.sharding.layout import Axes, count
 from parcomp.sharding.spec import DType
@@ -52,6 +57,8 @@ def model_flops(graph: Graph) -> Counter[DType]:
         op, signature = graph.op(node), graph.signatures[node]
         if op.attribute("replays") or _IN_EARLIER_LOOP.search(op.label):
             continue
+        if signature.kind is AttentionBiasGradientOp:
+            continue  # It only repeats two products of the backward op.
         share = math.prod(share for body, share in padded if node in body)
         if signature.kind in (AttentionBackwardOp, AttentionGradientOp):
             share *= _OWN_ATTENTION_SHARE

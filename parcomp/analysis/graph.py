@@ -205,7 +205,7 @@ class Graph:
         if not op.inputs:
             return None
         if placement := op.placement:
-            return self._checked(op, op.signature, placement)
+            return self._checked(op, op.signature, op.signature.rule.completed(placement))
         strategy = op.attribute("strategy")
         try:
             return None if strategy is None else placement_of(op.signature, strategy, self.devices)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from parcomp.analysis.exact_matches import compared_values, only_selects
 from parcomp.analysis.factor_groups import FactorGroups, Index
 from parcomp.analysis.graph import Graph, Loop
+from parcomp.dialects.nn.attention import AttentionRule
 from parcomp.dialects.nn.binary import DivOp, MulOp
 from parcomp.dialects.nn.sources import is_zero
 from parcomp.ir.op import Op
@@ -108,12 +109,14 @@ class TimeSplit:
     def _split(self, node: int, groups: FactorGroups, indices: Container[Index]) -> None:
         """Splits the first factor that counts the index, if the rule allows that.
 
-        Devices can communicate within an op, to fetch a window's halo or to finish the sum inside
-        a softmax. Trips cannot, so such a factor stays whole.
+        Devices can communicate within an op, to fetch a window's halo, to finish the sum inside a
+        softmax or to balance causal attention. Trips cannot, so such a factor stays whole.
         """
         rule = self.graph.signatures[node].rule
         mixed = [halo.factor for halo in rule.halos.values()]
         mixed += [rule.factors[position] for position in rule.inner]
+        if isinstance(rule, AttentionRule):
+            mixed += [factor for factor in rule.factors if factor.contiguous]
         for position, (factor, group) in enumerate(zip(rule.factors, groups.of_node[node])):
             for start, end, index in groups.spans(group):
                 if index not in indices or factor in mixed:

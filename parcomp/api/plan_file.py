@@ -308,12 +308,12 @@ def _op(graph: Graph, node: int, counts: Any, exact: StoredPlacement | None) -> 
     signature, strategy = graph.signatures[node], convert("its strategy", "Strategy", counts)
     if exact is not None:
         factors, (pending,) = parsed_axes(exact.factors), parsed_axes((exact.pending,))
-        placement = Placement(factors, pending)
+        placement = signature.rule.completed(Placement(factors, pending))
         require(
             signature.rule.allows(placement, graph.devices), "its placement does not fit; remove it"
         )
         sizes = (factor.size for factor in signature.rule.factors)
-        placement = Placement(tuple(map(canonical, sizes, factors)), as_set(pending))
+        placement = Placement(tuple(map(canonical, sizes, placement.factors)), as_set(pending))
         if strategy_of(signature, signature.rule.layouts(placement)) == strategy:
             return placement
     return placement_of(signature, strategy, graph.devices)

@@ -221,6 +221,8 @@ def _first_difference(
     whole_values: list[Value] = []
     layouts: list[Layout] = []
     for run, op in local_ops.items():
+        if op.signature.attrs.get("zigzag"):
+            continue  # Its results are in no layout until they have been sent back.
         if run in whole_ops and len(op.results) == len(whole_ops[run].results):
             runs += [run] * len(op.results)
             local_values += op.results

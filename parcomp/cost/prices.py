@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from parcomp.analysis.split_steps import split_steps
 from parcomp.cost.cluster import Cluster
+from parcomp.dialects.nn.attention import AttentionRule
 from parcomp.dialects.nn.widening import MATRIX_PRODUCTS
 from parcomp.ir.op import Signature
 from parcomp.sharding.halo import reach
@@ -190,7 +191,23 @@ class Prices:
             seconds = max(seconds, rule.flops * rule.share(placement) / rate)
         slots = range(len(signature.operands))
         extras = [self._halos_and_mask(signature, slot, layouts[slot]) for slot in slots]
+        if isinstance(rule, AttentionRule):
+            extras += self._zigzag(signature, rule, placement)
         return _total([Price(compute=seconds), *extras])
+
+    def _zigzag(
+        self, signature: Signature, rule: AttentionRule, placement: Placement
+    ) -> list[Price]:
+        """For each tensor of which attention exchanges half the queries, what that takes."""
+        axes, layouts, prices = rule.query_axes(placement), rule.layouts(placement), []
+        for slot in rule.query_dims if rule.zigzags(axes) else ():
+            spec = signature.tensors[slot]
+            size, itemsize = shard_bytes(spec, layouts[slot]), ITEMSIZE[spec.dtype]
+            half = Traffic("permute", axes, size // itemsize // 2, count(axes))
+            copying = _COPY_PASSES * size / self.cluster.memory_bandwidth
+            sending = self.collective(half, itemsize).seconds
+            prices.append(Price(copying, sending, half.sent * itemsize, scratch_bytes=size))
+        return prices
 
     def _split_op(self, signature: Signature, placement: Placement) -> Price:
         """An op such as a softmax, when the factor that it reduces inside is split.

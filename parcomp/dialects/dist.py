@@ -136,22 +136,24 @@ class AllToAllOp(DistOp):
 class PermuteOp(DistOp):
     """The device at coordinate `c` on `over` sends to the one at `c + shift` on `to`.
 
-    Both list the same digits, in any order, and the coordinate wraps around.
+    Both list the same digits, in any order, and the coordinate wraps around. With `mirror`, `c`
+    counts from the last device.
     """
 
     name = "dist.permute"
 
     @staticmethod
-    def infer(x: Spec, *, over: Axes, to: Axes, shift: int = 0) -> Spec:
+    def infer(x: Spec, *, over: Axes, to: Axes, shift: int = 0, mirror: bool = False) -> Spec:
         require(count(over) == count(to), "over and to must list the same digits")
         return _scaled(x, over)
 
     @staticmethod
-    def senders(devices: int, *, over: Axes, to: Axes, shift: int) -> list[int]:
+    def senders(devices: int, *, over: Axes, to: Axes, shift: int, mirror: bool) -> list[int]:
         """For each rank, the rank whose operand it gets."""
+        places = [(coordinate(rank, to) - shift) % count(over) for rank in range(devices)]
         return [
-            with_coordinate(rank, over, (coordinate(rank, to) - shift) % count(over))
-            for rank in range(devices)
+            with_coordinate(rank, over, count(over) - 1 - place if mirror else place)
+            for rank, place in enumerate(places)
         ]
 
     @staticmethod

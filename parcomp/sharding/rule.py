@@ -161,6 +161,10 @@ class Rule:
     def replicated(self) -> Placement:
         return Placement(((),) * len(self.factors))
 
+    def completed(self, placement: Placement) -> Placement:
+        """A stored placement, with the factors that the rule has gained since it was written."""
+        return placement
+
     def layouts(self, placement: Placement) -> tuple[Layout, ...]:
         """The layout in each slot: of the operands, and last of the first result."""
         layouts = self._layouts.get(placement) or self._derive(placement)

@@ -12,6 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from parcomp.dialects.nn.attention import Form
 from parcomp.engines.xla.ops import reduced, widened
 from parcomp.ir.op import Signature
 
@@ -61,7 +62,14 @@ def _over_blocks(
 
 
 def _scores(
-    cut: Rows, positions: Array, q: Array, k: Array, bias: Arrays, scale: float, causal: bool
+    cut: Rows,
+    positions: Array,
+    q: Array,
+    k: Array,
+    bias: Arrays,
+    scale: float,
+    causal: bool,
+    **_: Any,
 ) -> Array:
     scores = widened(cut(q)) @ widened(k).mT * scale
     for x in bias:
@@ -127,4 +135,7 @@ def blockwise_kernel(signature: Signature) -> Callable[..., Any] | None:
         return None
     kernel, slot = _KERNELS[signature.kind.name]
     query, key = signature.operands[slot : slot + 2]
+    form = Form.of(signature.attrs)
+    if form != Form(form.scale, form.causal) or query.shape[:-2] != key.shape[:-2]:
+        return None
     return kernel if query.shape[-2] >= _FEWEST_BLOCKS * _block_rows(query, key) else None

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from xdsl.ir import Attribute
 
 from parcomp.analysis.graph import Graph, Loop
 from parcomp.analysis.split_steps import split_steps
 from parcomp.dialects.control import LoopBuilder
+from parcomp.dialects.nn.attention import Attention
 from parcomp.dialects.nn.base import TensorOp
 from parcomp.dialects.nn.elementwise import CastOp
 from parcomp.dialects.nn.sources import is_zero
@@ -166,9 +168,12 @@ class _Sharder:
         values = signature.results_of(build(b, signature, layouts, shards))
         for value, layout, spec in zip(values, results, signature.specs):
             assert spec_of(value).shape == layout.local_shape(spec.shape), signature.kind.name
-        made = values[0].owner
+        made: Any = values[0].owner
+        while issubclass(signature.kind, Attention) and not isinstance(made, Attention):
+            made = made.prev_op  # The ops after it only send queries' results back.
         assert isinstance(made, TensorOp)
-        assert not any(pending) or tuple(made.results) == tuple(values), signature.kind.name
+        for k, axes in enumerate(pending):
+            assert not axes or made.results[k] is values[k], signature.kind.name
         made.attributes.update(attributes)
         if made.prev_op is previous and made.inputs == tuple(shards):
             self._plain[signature, layouts] = made.signature

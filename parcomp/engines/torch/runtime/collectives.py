@@ -120,9 +120,14 @@ def reduce_scatter(group: Group, x: Tensor, dim: int, reduce: str = "sum") -> Pe
     return Pending(work, lambda: restore(mine))
 
 
-def permute(group: Group, x: Tensor, to: str, shift: int = 0) -> Pending:
-    """The rank at place `c` of the group sends to the one at `c + shift` on the axes `to`."""
+def permute(group: Group, x: Tensor, to: str, shift: int = 0, mirror: bool = False) -> Pending:
+    """The rank at place `c` of the group sends to the one at `c + shift` on the axes `to`.
+
+    With `mirror`, `c` counts from the last rank.
+    """
     sources = [(coordinate(rank, to) - shift) % len(group.ranks) for rank in group.ranks]
+    if mirror:
+        sources = [len(sources) - 1 - source for source in sources]
     me, result = group.ranks.index(group.rank), x.new_empty(x.shape)
     incoming = [result.nbytes * (place == sources[me]) for place in group.places]
     outgoing = [result.nbytes * (source == group.places[me]) for source in sources]

@@ -44,8 +44,8 @@ def _reducing(op: Signature, x: str, *, reduce: str, **attrs: Any) -> Code:
 
 
 @entry("dist.permute")
-def _permute(op: Signature, x: str, *, over: Axes, to: Axes, shift: int) -> Code:
-    return _collective(op, x, over, to=axes_text(to), shift=shift or None)
+def _permute(op: Signature, x: str, *, over: Axes, to: Axes, shift: int, mirror: bool) -> Code:
+    return _collective(op, x, over, to=axes_text(to), shift=shift or None, mirror=mirror or None)
 
 
 @entry("dist.exchange")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from parcomp.dialects.nn.attention import Form
 from parcomp.dialects.nn.normalization import Norm, NormGradient
 from parcomp.engines.torch.spelling import call, python
 from parcomp.engines.torch.table.base import TABLE, Code, entry, kind_of
@@ -18,7 +19,10 @@ def has_kernel(op: Signature) -> bool:
         axes, ndim = op.attrs["axes"], op.spec.ndim
         return bool(axes) and min(axes) == ndim - len(axes)
     if kind_of(op).startswith("attention"):
-        return all(spec.size for spec in op.operands)
+        q, k, _, *extras = op.operands[op.kind.query_slot :]
+        plain = Form.of(op.attrs) == Form(op.attrs["scale"], op.attrs["causal"])
+        plain &= q.shape[:-2] == k.shape[:-2] and [x.dtype for x in extras] in ([], [q.dtype])
+        return plain and op.kind.name in TABLE and all(spec.size for spec in op.operands)
     return op.kind.name in TABLE
 
 
@@ -68,4 +72,6 @@ def _norm_gradient(op: Signature, g: str, x: str, *, axes: Dims, epsilon: float)
 
 @entry("attention", "attention_forward", "attention_backward", "attention_gradient")
 def _attention(op: Signature, *operands: str, **attrs: Any) -> str:
-    return call(kind_of(op), *operands, **attrs)
+    return call(
+        kind_of(op), *operands, scale=attrs["scale"], causal=attrs["causal"], of=attrs.get("of")
+    )
