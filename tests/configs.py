@@ -21,6 +21,10 @@ _LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_emb
 _LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 3.0]}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
+_LATENT_ATTENTION = {"q_lora_rank": 8, "kv_lora_rank": 8, "num_key_value_heads": 4}
+_LATENT_ATTENTION |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4}
+_GROUPED_ROUTING = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2}
+_GROUPED_ROUTING |= {"n_shared_experts": 1, "first_k_dense_replace": 1}
 
 CONFIGS = {
     "llama": _DECODER | {"rope_scaling": _LLAMA3_ROPE, "torch_dtype": "bfloat16"},
@@ -36,6 +40,9 @@ CONFIGS = {
     "opt": _DECODER | {"ffn_dim": 24, "word_embed_proj_dim": 16, "dropout": 0.0},
     "mixtral": _DECODER | _EXPERTS | {"num_local_experts": 4},
     "qwen3_moe": _DECODER | _EXPERTS | {"num_experts": 4, "mlp_only_layers": [1]},
+    "deepseek_v3": _DECODER | _EXPERTS | _LATENT_ATTENTION | _GROUPED_ROUTING,
+    "gpt_oss": _DECODER | _EXPERTS | {"num_local_experts": 4, "num_hidden_layers": 4},
+    "llama4_text": _DECODER | {"num_local_experts": 2, "intermediate_size_mlp": 24},
     "bert": _DECODER | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
     "t5": {"d_model": 16, "d_ff": 24, "d_kv": 4, "num_layers": 3, "num_heads": 4}
     | {"dropout_rate": 0.0, "decoder_start_token_id": 0},

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.ir import unrolled_import, weights
+from parcomp.ir import import_forms, weights
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
 from parcomp.ir.function import Function
@@ -72,5 +72,5 @@ def cloned(module: ModuleOp) -> ModuleOp:
     copy.body.block.add_ops(callee.clone() for callee in function.callees.values())
     copy.attributes.update(module.attributes)
     weights.attach(copy, weights.attached(module))
-    unrolled_import.hand_on(module, copy)
+    import_forms.hand_on(module, copy)
     return copy

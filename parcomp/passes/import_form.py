@@ -1,14 +1,14 @@
-"""Whether a pipeline is about a module's rolled import, or about the unrolled one."""
+"""Which form of a module's import a pipeline is about."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 
-from parcomp.api import plan_format
+from parcomp.api import plan_file, plan_format
 from parcomp.api.options import Options
 from parcomp.ir.function import Function
-from parcomp.ir.unrolled_import import OUTSIDE_LOOPS, is_offered
+from parcomp.ir.import_forms import DENSE, OUTSIDE_LOOPS, UNROLLED, is_offered
 from parcomp.passes.pipelines import AutoParallel, PassCall
 from parcomp.passes.planning.cost_models import cost_model_of
 from parcomp.passes.settings import resolve
@@ -17,9 +17,20 @@ _UNROLLED_NAME = re.compile(r"[a-z][a-z0-9_]*_\d+_*(\$.*)?")
 """How the unrolled import names an op, as in `dot_7`, and what passes make of that."""
 
 
-def needs_unrolled_import(function: Function, pipeline: Sequence[PassCall | AutoParallel]) -> bool:
+def needed_import_form(
+    function: Function, pipeline: Sequence[PassCall | AutoParallel]
+) -> str | None:
+    """None if it is about the module as it is."""
+    if is_offered(function.module, DENSE) and any(
+        plan_file.is_version_1(_options_of(item)) for item in pipeline
+    ):
+        return DENSE
+    return UNROLLED if _needs_unrolled(function, pipeline) else None
+
+
+def _needs_unrolled(function: Function, pipeline: Sequence[PassCall | AutoParallel]) -> bool:
     """The names in a plan file or a pin tell which ops they are about."""
-    if not is_offered(function.module):
+    if not is_offered(function.module, UNROLLED):
         return False
     arguments = {argument.name for argument in function.arguments}
     for item in pipeline:

@@ -17,7 +17,7 @@ from parcomp.api.plan import Plan
 from parcomp.api.program import Program
 from parcomp.dialects.nn.base import Composite, Fused
 from parcomp.errors import ParcompError
-from parcomp.ir import unrolled_import, verifier
+from parcomp.ir import import_forms, verifier
 from parcomp.ir.builder import paused_collector
 from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Function
@@ -27,7 +27,7 @@ from parcomp.passes import pipelines
 from parcomp.passes.base import Pass, scheduled, scheduled_up_to
 from parcomp.passes.builtin import AUTO_PARALLEL
 from parcomp.passes.external import ExternalPass
-from parcomp.passes.import_form import needs_unrolled_import
+from parcomp.passes.import_form import needed_import_form
 from parcomp.passes.lowering.shard import ShardPass
 from parcomp.passes.lowering.verify_lowered import verify_lowered
 from parcomp.passes.pipelines import Point
@@ -189,8 +189,8 @@ def run_in_place(
 ) -> Program:
     """Rewrites a verified module. `source` gives it as it was, should a reference be needed."""
     start = time.perf_counter()
-    if needs_unrolled_import(Function(module), manager._pipeline):
-        unrolled_import.take(module)
+    if form := needed_import_form(Function(module), manager._pipeline):
+        import_forms.take(module, form)
     function = Function(module)
     verifier.name_ops(function)
     composites = {

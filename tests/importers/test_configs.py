@@ -69,7 +69,7 @@ def copies(monkeypatch):
     return paths
 
 
-COPIED = {"gpt2 scaled by layer": 0, "qwen3_moe": 1}
+COPIED = {"gpt2 scaled by layer": 0, "qwen3_moe": 1, "deepseek_v3": 1}
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -141,7 +141,7 @@ def test_attention_is_causal_and_has_no_mask_at_any_length(name, tmp_path):
     [
         ("mistral", {}, "sliding window"),
         ("gpt2", {"attn_pdrop": 0.1}, "stores 8 x 8 attention scores"),
-        ("mixtral", {}, "every expert"),
+        ("llama4_text", {}, "experts interface"),
     ],
 )
 def test_what_is_imported_at_a_higher_cost_is_said(name, changes, words, tmp_path):

@@ -35,8 +35,8 @@ def _handed_on(region: Region) -> frozenset[int]:
 
 
 class Inliner:
-    def __init__(self, source: Source, rolls: bool) -> None:
-        self.source, self._rolls = source, rolls
+    def __init__(self, source: Source, rolls: bool, dense: bool) -> None:
+        self.source, self._rolls, self._dense = source, rolls, dense
         self.has_rolled = False
         self.g = Algebra()
         self.shardings = Shardings(source.meshes, source.partitioned)
@@ -49,7 +49,7 @@ class Inliner:
         """Whether a region that is written for scalars is running on whole tensors."""
         self._own: dict[str, Callable[..., Sequence[Node]]] = {
             "func.call": lambda op, *xs: self.call(op.attrs["callee"], *xs),
-            "stablehlo.composite": lambda op, *xs: self.call(op.attrs["decomposition"], *xs),
+            "stablehlo.composite": self._composite,
             "stablehlo.custom_call": self._custom_call,
             "sdy.sharding_constraint": self._constraint,
             "sdy.reshard": self._constraint,
@@ -177,6 +177,13 @@ class Inliner:
         else:
             self.has_rolled = True
         return results
+
+    def _composite(self, op: Form, *operands: Node) -> Sequence[Node]:
+        """The decomposition of a ragged product has a dense one for each group."""
+        if op.attrs.get("name") != "chlo.ragged_dot" or self._dense:
+            return self.call(op.attrs["decomposition"], *operands)
+        attrs = op.attrs["composite_attributes"]
+        return self._lowered(op._replace(name="chlo.ragged_dot", attrs=attrs), [*operands])
 
     def _constraint(self, op: Form, x: Node) -> list[Node]:
         return [self._pinned(x, *self.shardings.shardy(op.attrs["sharding"], [x.spec]))]

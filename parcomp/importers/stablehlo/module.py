@@ -13,11 +13,12 @@ from xdsl.dialects.builtin import ModuleOp
 
 import parcomp.dialects.nn  # noqa: F401
 from parcomp.errors import ParcompError
+from parcomp.importers.experts import has_experts, route_experts
 from parcomp.importers.stablehlo.emission import emit
 from parcomp.importers.stablehlo.inliner import Inliner
 from parcomp.importers.stablehlo.loops import drop_dead_results
 from parcomp.importers.stablehlo.syntax import MALFORMED, Region, Source
-from parcomp.ir import unrolled_import
+from parcomp.ir import import_forms
 from parcomp.ir.attributes import tensor_type
 from parcomp.ir.builder import Builder, location, paused_collector
 from parcomp.ir.function import Argument, Function, Result
@@ -35,7 +36,7 @@ def from_stablehlo(text: str, name: str = "<string>") -> ModuleOp:
     return _imported(text, name, rolls=True)
 
 
-def _imported(text: str, name: str, rolls: bool) -> ModuleOp:
+def _imported(text: str, name: str, rolls: bool, dense: bool = False) -> ModuleOp:
     with paused_collector():
         source = Source(text, name)
         entry = "main" if len(source.functions) != 1 else next(iter(source.functions))
@@ -43,19 +44,22 @@ def _imported(text: str, name: str, rolls: bool) -> ModuleOp:
             raise ParcompError("there is no function @main; give the entry that name", name)
         place = f"{name}:{source.functions[entry].line}:1"
         try:
-            module = _module(source, entry, place, rolls)
+            module = _module(source, entry, place, rolls, dense)
         except ParcompError as error:
             raise ParcompError(error.message, error.place or place) from error.__cause__
         except MALFORMED as error:
             message = f"the attributes of @{entry} are not valid ({error}); fix them"
             raise ParcompError(message, place) from error
-    if any(op.has_body for op in Function(module).ops):
-        unrolled_import.offer(module, partial(_imported, text, name, rolls=False))
+    function, unrolled = Function(module), partial(_imported, text, name, rolls=False)
+    if any(op.has_body for op in function.ops):
+        import_forms.offer(module, import_forms.UNROLLED, unrolled)
+    if has_experts(function):
+        import_forms.offer(module, import_forms.DENSE, partial(unrolled, dense=True))
     return module
 
 
-def _module(source: Source, entry: str, place: str, rolls: bool) -> ModuleOp:
-    main, inliner = source.functions[entry], Inliner(source, rolls)
+def _module(source: Source, entry: str, place: str, rolls: bool, dense: bool) -> ModuleOp:
+    main, inliner = source.functions[entry], Inliner(source, rolls, dense)
     for port in main.arguments:
         if port.spec.dtype in DTYPES:
             tensor_type(port.spec)
@@ -69,7 +73,7 @@ def _module(source: Source, entry: str, place: str, rolls: bool) -> ModuleOp:
         if inliner.has_rolled:
             # A loop's result may be a constant that a later op needs, such as a trip count.
             with suppress(ParcompError):
-                return _module(source, entry, place, rolls=False)
+                return _module(source, entry, place, rolls=False, dense=dense)
         raise
     same = [x.spec for x in outputs] == [port.spec for port in main.results]
     require(same, f"@{entry} returns other types than it declares; fix its signature")
@@ -94,8 +98,19 @@ def _module(source: Source, entry: str, place: str, rolls: bool) -> ModuleOp:
     if devices := inliner.shardings.devices:
         check_devices(devices)
         function.set("dist.devices", devices)
-    if any(op.has_body for op in function.ops):
-        _name_by_loop(function, unrolled_import.OUTSIDE_LOOPS, count())
+    has_loops = any(op.has_body for op in function.ops)
+    if not dense and has_experts(function):
+        if not has_loops:
+            name_ops(function)  # So that the name in a pin never passes to another op.
+        shortfalls = route_experts(function)
+        if shortfalls and has_loops:
+            # Loops hand each other masks and sorted rows, as in a scan without a checkpoint.
+            return _module(source, entry, place, rolls=False, dense=dense)
+        for shortfall in shortfalls:
+            shortfall.warn()
+        function = Function(function.module)
+    if has_loops:
+        _name_by_loop(function, import_forms.OUTSIDE_LOOPS, count())
     name_ops(function)
     return function.module
 

@@ -6,9 +6,12 @@ entry in `ops`, and `program` turns that into a module. Only the forward graph i
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from parcomp.ir import import_forms
+from parcomp.ir.function import Function
 from parcomp.support.extras import require
 
 if TYPE_CHECKING:
@@ -38,10 +41,16 @@ def import_program(
 ) -> ImportedProgram:
     """`from_torch`, with what it takes to call the module as one calls the model."""
     require("torch")
+    from parcomp.importers.torch.experts import routing_experts
     from parcomp.importers.torch.exporting import exported
     from parcomp.importers.torch.program import convert
 
-    return convert(exported(model, example_inputs, example_kwargs))
+    export = partial(exported, model, example_inputs, example_kwargs)
+    with routing_experts():
+        program = export()
+    imported = convert(program)
+    _offer_dense(imported.module, lambda: convert(export(), dense_experts=True))
+    return imported
 
 
 def load_archive(data: bytes, name: str) -> ModuleOp:
@@ -51,4 +60,14 @@ def load_archive(data: bytes, name: str) -> ModuleOp:
     from parcomp.importers.torch.program import convert
 
     program, without_values, unsupported = read_archive(data, name)
-    return convert(program, name, without_values, unsupported).module
+    converted = partial(convert, program, name, without_values, unsupported)
+    module = converted().module
+    _offer_dense(module, partial(converted, dense_experts=True))
+    return module
+
+
+def _offer_dense(module: ModuleOp, import_densely: Callable[[], ImportedProgram]) -> None:
+    from parcomp.importers.experts import has_experts
+
+    if has_experts(Function(module)):
+        import_forms.offer(module, import_forms.DENSE, lambda: import_densely().module)

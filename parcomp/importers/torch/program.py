@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.errors import ParcompError
+from parcomp.importers.experts import route_experts
 from parcomp.importers.torch.checkpoints import mark_recomputed
 from parcomp.importers.torch.functional import functional
 from parcomp.importers.torch.graph import build_graph, name_by_module
@@ -132,6 +133,7 @@ def convert(
     without_values: Container[str] = (),
     unsupported: Unsupported | None = None,
     complete: Callable[[Graph, ExportGraphSignature], None] | None = None,
+    dense_experts: bool = False,
 ) -> ImportedProgram:
     """`name` is that of the file, and `without_values` names tensors that are only stand-ins.
 
@@ -141,6 +143,7 @@ def convert(
     if complete:
         complete(graph, signature)
     b = AtenBuilder()
+    b.dense_experts = dense_experts
     arguments = _Arguments(b)
     tensors = {**program.constants, **program.state_dict}
     placeholders = list(zip(signature.input_specs, graph.find_nodes(op="placeholder")))
@@ -195,6 +198,8 @@ def _finished(
     if b.key:
         arguments.records.append(Argument(_RANDOM_KEY, "buffer", "zeros"))
     module = Function.build(b, arguments.records, outputs, results)
+    for shortfall in route_experts(Function(module)):
+        shortfall.warn()
     function = Function(module)
     function.set("parcomp.source", "torch")
     name_by_module(function.ops, {record.name for record in arguments.records})

@@ -17,6 +17,8 @@ from parcomp.dialects.nn.attention import AttentionOp
 from parcomp.dialects.nn.softmax import SoftmaxOp
 from parcomp.engines.inputs import VOCABULARY
 from parcomp.errors import ParcompError, ParcompWarning, suggest
+from parcomp.importers.experts import has_experts
+from parcomp.importers.torch.experts import routing_experts
 from parcomp.importers.torch.exporting import exported, quiet
 from parcomp.importers.torch.program import convert
 from parcomp.importers.transformers.finishing import finish
@@ -52,7 +54,8 @@ def import_model(fields: dict[str, Any], batch: int, seq: int) -> ModuleOp:
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         raise ParcompError(f"transformers cannot build it ({cause}); fix the config") from None
     _check_sizes(model, seq)
-    module = _export(model, batch, seq)
+    with routing_experts():
+        module = _export(model, batch, seq)
     finish(module, starts)
     function = Function(module)
     function.set("parcomp.source", "transformers")
@@ -62,6 +65,7 @@ def import_model(fields: dict[str, Any], batch: int, seq: int) -> ModuleOp:
     function.set(VOCABULARY, _vocabulary(model))
     function.set("parcomp.options", DEFAULT_OPTIONS)
     _warn_of_stored_scores(function, seq)
+    _warn_of_dense_experts(function, model)
     return module
 
 
@@ -199,11 +203,6 @@ def _export(model: Any, batch: int, seq: int) -> ModuleOp:
         with without_plain_masks(), _KeepConstants():
             program = exported(model, (), inputs)
         module = convert(program).module
-    if any("grouped_mm" in str(node.target) for node in program.graph.nodes):
-        _warn(
-            "every expert is computed for every token, so the results are right, but the "
-            "experts' time and memory are far above those of a sparse model"
-        )
     return module
 
 
@@ -222,6 +221,17 @@ def _warn_of_stored_scores(function: Function, seq: int) -> None:
                 "and is priced as attention over all positions"
             )
             return
+
+
+def _warn_of_dense_experts(function: Function, model: Any) -> None:
+    """A few models write out their experts, and so run all of them on every token."""
+    layers = (layer for name, layer in model.named_modules() if name.endswith(".experts"))
+    layer = next(layers, None)
+    if layer is not None and not has_experts(function):
+        _warn(
+            f"{type(layer).__name__} does not use transformers' experts interface, so it is "
+            "planned as it is written, with none of the savings of sparse experts"
+        )
 
 
 def _warn(message: str) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import numpy as np
+
 from parcomp.dialects.nn.base import inverse
 from parcomp.importers.stablehlo.algebra import Algebra
 from parcomp.importers.stablehlo.forms import Form
@@ -46,6 +48,54 @@ def _dot_general(g: Algebra, op: Form, x: Node, y: Node) -> Node:
 @lowers("dot")
 def _dot(g: Algebra, op: Form, x: Node, y: Node) -> Node:
     return _product(g, x, y, (), ((x.ndim - 1, 0),), op.spec.dtype)
+
+
+_RAGGED_KEYS = (
+    *("lhs_batching", "rhs_batching", "lhs_contracting", "rhs_contracting"),
+    *("lhs_ragged", "rhs_group"),
+)
+"""In the order in which a serialised module lists them."""
+
+
+@lowers("chlo.ragged_dot")
+def _ragged_dot(g: Algebra, op: Form, x: Node, y: Node, sizes: Node) -> Node:
+    """The masked product that JAX writes for a CPU, which `importers.experts` makes sparse."""
+    numbers = op.attrs["ragged_dot_dimension_numbers"]
+    if isinstance(numbers, dict):
+        lists = [list(numbers.get(f"{key}_dimensions", ())) for key in _RAGGED_KEYS]
+    else:
+        lists = [np.broadcast_to(dims.array(), dims.spec.shape).tolist() for dims in numbers]
+    x_batch, y_batch, x_summed, y_summed, (ragged,), y_group = lists
+    batch = tuple(zip(x_batch, y_batch, strict=True))
+    contract = tuple(zip(x_summed, y_summed, strict=True))
+    if ragged in x_batch:
+        return _product(g, x, y, batch, contract, op.spec.dtype)
+    if ragged in x_summed:
+        before = x_summed.index(ragged)
+        x = _in_groups(g, x, sizes, x_batch + x_summed[:before], ragged)
+        y = _in_groups(g, y, sizes, y_batch + y_summed[:before], y_summed[before])
+        batch = ((0, 0), *((i + 1, j + 1) for i, j in batch))
+        return _product(g, x, y, batch, tuple((i + 1, j + 1) for i, j in contract), op.spec.dtype)
+    outer = [d for d in range(ragged) if d not in x_batch + x_summed]
+    x, (group,) = _in_groups(g, x, sizes, x_batch + outer, ragged), y_group
+    contract = (*((i + 1, j) for i, j in contract), (0, group))
+    return _product(g, x, y, tuple((i + 1, j) for i, j in batch), contract, op.spec.dtype)
+
+
+def _in_groups(g: Algebra, x: Node, sizes: Node, outer: list[int], ragged: int) -> Node:
+    """`x` once for each group, along a new dim 0, with zeros outside the group's run of `ragged`.
+
+    Sizes of more than one dim give other runs for each position in the dims `outer`.
+    """
+    last, shape = sizes.ndim - 1, (sizes.shape[-1], *x.shape)
+    sizes = sizes if sizes.dtype == "i64" else g.cast(sizes, "i32")
+    ends = g.op("cumulative", sizes, dim=last)
+    zeros = g.full((*sizes.shape[:-1], 1), 0, sizes.dtype)
+    starts = g.concat([zeros, g.cut(ends, last, 0, shape[0] - 1)], last)
+    dims = [*(d + 1 for d in outer if last), 0]
+    starts, ends = (g.broadcast(bound, dims, shape) for bound in (starts, ends))
+    rows = g.iota(shape, ragged + 1, sizes.dtype)
+    return g.select(g.bit_and(g.compare(starts, "le", rows), g.compare(rows, "lt", ends)), x, 0)
 
 
 def _orders(numbers: str) -> list[Dims]:

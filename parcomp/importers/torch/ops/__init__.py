@@ -3,6 +3,7 @@
 from parcomp.importers.torch.ops import (
     attention,
     complexes,
+    experts,
     indexing,
     losses,
     noise,
@@ -21,6 +22,7 @@ __all__ = [
     "attention",
     "complexes",
     "entry_for",
+    "experts",
     "indexing",
     "losses",
     "noise",

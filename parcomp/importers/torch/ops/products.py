@@ -10,7 +10,6 @@ from parcomp.dialects.nn import contractions
 from parcomp.dialects.nn.views import ReshapeOp, TransposeOp
 from parcomp.importers.torch.ops.table import AtenBuilder, aten, axis
 from parcomp.ir.attributes import Value, spec_of
-from parcomp.ir.op import require
 from parcomp.sharding.spec import Dims
 
 
@@ -109,19 +108,3 @@ def _summed(b: AtenBuilder, x: Value, labels: list[str], needed: set[str]) -> Te
     if axes := tuple(d for d, label in enumerate(labels) if label not in needed):
         x = b.reduce_sum(x, axes=axes)
     return x, [label for label in labels if label in needed]
-
-
-@aten("_grouped_mm transformers.grouped_mm_fallback")
-def grouped_mm(
-    b: AtenBuilder, x: Value, weights: Value, ends: Value | None, bias: Any = None, *_: Any
-) -> Value:
-    """Runs of rows, each with its own matrix. Shapes are fixed, so each matrix sees all rows."""
-    require(not bias and spec_of(weights).ndim == 3, "with a bias, or with groups of columns")
-    if ends is None:
-        return matmul(b, x, weights)
-    rows, groups = spec_of(x).shape[0], spec_of(ends).size
-    passed = b.compare(b.positions((rows, 1), 0, spec_of(ends).dtype), ends, test="ge")
-    group = b.reduce_sum(b.to(passed, "i32"), axes=(1,), keep_dims=True)
-    own = b.compare(group, b.positions((groups, 1, 1), 0), test="eq")
-    routed = b.select(own, b.typed(x), 0)
-    return b.dot(routed, b.typed(weights), contract=((0, 0), (2, 1)), dtype=b.out.dtype)

@@ -33,6 +33,8 @@ class AtenBuilder(Builder):
     """A builder that knows the node in hand."""
 
     node: Node
+    dense_experts = False
+    """Whether to build grouped products as release 1 did, for its plan files."""
 
     def __init__(self) -> None:
         super().__init__()
