@@ -195,6 +195,9 @@ class Options:
         _word(AUTO, "none", "full"),
         "auto, none or full: which activations the backward pass computes again",
     )
+    fused_attention: bool = _option(
+        True, _switch, "run attention as one kernel; if off, as products that store the scores"
+    )
     stages: int | str = _option(
         1, _count_or_auto, "run the layers as a pipeline of this many stages; auto for a config"
     )

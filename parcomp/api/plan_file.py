@@ -125,7 +125,7 @@ def to_text(graph: Graph, options: Options) -> str:
     }
     if (optimizer := _optimizer(options)) and not is_version_1(options):
         head["optimizer"] = dataclasses.asdict(optimizer)
-    for key in ("precision", "batch", "seq"):
+    for key in ("precision", "fused_attention", "batch", "seq"):
         if (value := graph.function.setting(f"parcomp.{key}")) is not None:
             head[key] = value
     if options.cost_model == "time" and not is_version_1(options):
@@ -183,6 +183,11 @@ def settings(options: Options) -> dict[str, Any]:
                 f"this plan was made with {was}, not precision {options.precision}; "
                 "plan again, or leave the option out"
             )
+        if given(options).get("fused_attention") not in (None, plan.fused_attention):
+            was = "with" if plan.fused_attention else "without"
+            message = f"this plan was made {was} fused attention"
+            raise ParcompError(f"{message}; plan again, or leave the option out")
+        stored["fused_attention"] = plan.fused_attention
         if plan.cluster:
             stored["cluster"] = from_toml(str(plan.cluster), path)
             same = stored["cluster"].devices == stored["devices"]

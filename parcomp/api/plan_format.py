@@ -73,6 +73,7 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True):
     """The op with which each chunk of a pipeline but the first begins."""
     memory_limit: _Size | None = None
     precision: Any = None
+    fused_attention: Annotated[bool, Meta(description="true or false")] = True
     batch: _Size | None = None
     seq: _Size | None = None
     """With `batch`, the sizes at which a Hugging Face config was imported."""

@@ -11,7 +11,7 @@ from parcomp.analysis.graph import Graph
 from parcomp.analysis.tensor_kinds import GRADIENTS, OPTIMIZER_STATE, WEIGHTS, TensorKinds
 from parcomp.api.module_names import ModuleNames, folded, pattern_of
 from parcomp.api.options import Options, objectives_of
-from parcomp.ir.memory_record import LOSS_PARTS, MICRO_BATCHES, RECOMPUTE
+from parcomp.ir.memory_record import FUSED_ATTENTION, LOSS_PARTS, MICRO_BATCHES, RECOMPUTE
 from parcomp.passes.lowering.pipeline import Pipeline
 from parcomp.passes.training.set_precision import PRECISION
 from parcomp.sharding.layout import Layout, count
@@ -248,6 +248,8 @@ def clauses(kinds: TensorKinds, names: ModuleNames) -> list[str]:
     words += [*_micro_batches(kinds), *_recomputed(graph, names)]
     if (parts := graph.function.setting(LOSS_PARTS, 1)) > 1:
         words.append(f"the loss in {parts} parts")
+    if not graph.function.setting(FUSED_ATTENTION, True):
+        words.append("attention not fused")
     if precision := graph.function.setting(PRECISION):
         words.append(f"{precision} precision")
     elif dtypes := [dtype for dtype, _ in model_flops(graph).most_common()]:

@@ -102,11 +102,13 @@ def _manager(args: argparse.Namespace) -> PassManager:
         return PassManager([*passes, AUTO_PARALLEL], options)
     if AUTO_PARALLEL in args.passes:
         return PassManager(passes, options)
-    if not passes and objectives_of(options):
+    makes_step = not passes and objectives_of(options)
+    if makes_step:
         passes = [kind.name for kind in training_passes(options)]
-        # A module may bring its own precision.
-        passes.insert(0, "set-precision")
-    elif options.precision and "set-precision" not in args.passes:
+    if not options.fused_attention and "unfuse-attention" not in args.passes:
+        passes.insert(0, "unfuse-attention")
+    # A module may bring its own precision.
+    if makes_step or (options.precision and "set-precision" not in args.passes):
         passes.insert(0, "set-precision")
     if options.pins and "apply-pins" not in args.passes:
         passes.insert(0, "apply-pins")

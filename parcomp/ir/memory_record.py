@@ -12,6 +12,8 @@ LOSS_PARTS = "parcomp.loss_parts"
 """The same for the tokens of the loss."""
 RECOMPUTE = "parcomp.recompute"
 """The setting under which the replays were chosen, unless that was `auto`."""
+FUSED_ATTENTION = "parcomp.fused_attention"
+"""False once attention has been replaced by ops that store its scores."""
 OPENED = "parcomp.opened"
 """Whether `decompose` has made the form that `passes.training.opening` describes."""
 

@@ -31,6 +31,7 @@ from parcomp.passes.training.apply_optimizer import ApplyOptimizerPass
 from parcomp.passes.training.autodiff import AutodiffPass
 from parcomp.passes.training.decompose import DecomposePass
 from parcomp.passes.training.set_precision import SetPrecisionPass
+from parcomp.passes.training.unfuse_attention import UnfuseAttentionPass
 
 AUTO_PARALLEL = "auto-parallel"
 """In a pipeline, this name stands for all the passes of `--auto-parallel`."""
@@ -49,6 +50,7 @@ PASSES: dict[str, type[Pass]] = {
         LoadPlanPass,
         AssignBucketsPass,
         SetPrecisionPass,
+        UnfuseAttentionPass,
         DecomposePass,
         AutodiffPass,
         ApplyOptimizerPass,

@@ -11,6 +11,7 @@ from xdsl.passes import ModulePass
 from parcomp.api.options import AUTO, FIELDS, Options, objectives_of
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.function import Function
+from parcomp.ir.memory_record import FUSED_ATTENTION
 from parcomp.passes import external
 from parcomp.passes.base import Pass, prerequisite_names
 from parcomp.passes.builtin import AUTO_PARALLEL, PASSES
@@ -41,6 +42,7 @@ from parcomp.passes.training.apply_optimizer import ApplyOptimizerPass
 from parcomp.passes.training.autodiff import AutodiffPass
 from parcomp.passes.training.decompose import DecomposePass
 from parcomp.passes.training.set_precision import PRECISION, SetPrecisionPass
+from parcomp.passes.training.unfuse_attention import UnfuseAttentionPass
 
 _BY_MODE: dict[str, type[Pass]] = {
     "auto": SearchStrategiesPass,
@@ -142,6 +144,12 @@ def parse_pipeline(
     return calls
 
 
+def _model_passes(options: Options) -> list[type[Pass]]:
+    """Those that change the model itself, before anything is pinned or differentiated."""
+    kinds: list[type[Pass]] = [SetPrecisionPass] if options.precision else []
+    return kinds if options.fused_attention else [*kinds, UnfuseAttentionPass]
+
+
 def training_passes(options: Options) -> list[type[Pass]]:
     objectives = objectives_of(options)
     kinds: list[type[Pass]] = [DecomposePass]
@@ -200,13 +208,12 @@ def auto_parallel(function: Function, given: Options) -> list[PassCall]:
         # The module's own options asked for the step that it has become.
         given = given.replace(train=False)
     options = resolve(function, given)
-    precision = [SetPrecisionPass] if options.precision else []
     if not cost_model_of(options).plans_whole_step:
-        return calls([*precision, *_forward_planning(options), *_lowering(options)])
+        return calls([*_model_passes(options), *_forward_planning(options), *_lowering(options)])
     resumes = options.start_after is not None
     written, made = split_pins(function, options.pins, resumes)
     pipeline = [
-        *calls(precision),
+        *calls(_model_passes(options)),
         PassCall(ApplyPinsPass, given.replace(pins=written)),
         *calls(training_passes(options)),
     ]
@@ -259,6 +266,8 @@ def check_skipped(calls: Sequence[PassCall], function: Function) -> None:
             done = SUMMARY in function.module.attributes
         elif step is SetPrecisionPass:
             done = PRECISION in function.module.attributes
+        elif step is UnfuseAttentionPass:
+            done = FUSED_ATTENTION in function.module.attributes
         elif step is AutodiffPass and trainable:
             done = any(result.partner is not None for result in function.results)
         elif step is ApplyOptimizerPass and trainable:

@@ -20,6 +20,7 @@ from parcomp.cost.cluster import Cluster, from_text
 from parcomp.dialects.dist import ReshardOp
 from parcomp.errors import ParcompError, ParcompWarning, suggest
 from parcomp.ir.function import DEFAULT_DEVICES, Function
+from parcomp.ir.memory_record import FUSED_ATTENTION
 from parcomp.ir.verifier import check_stages
 from parcomp.pipeline.record import PIPELINE, PipelineRecord
 
@@ -77,6 +78,11 @@ def resolve(function: Function, options: Options) -> Options:
         inherited |= plan_file.settings(options)
         trains = bool(objectives_of(_over(given(options), inherited)))
         inherited = given(_over(plan_file.training(options, trains), inherited))
+    if not function.setting(FUSED_ATTENTION, True):
+        if given(options).get("fused_attention"):
+            message = "this module's attention is no longer fused; start from the model itself"
+            raise ParcompError(message, function.place)
+        inherited["fused_attention"] = False
     merged = _over(given(options), inherited)
     _warn_of_unused_training(merged)
     cluster, devices = merged.cluster, merged.devices

@@ -212,9 +212,11 @@ class ParallelModule(nn.Module):
         if self._steps:
             # A plan file is for the example's program, and some pins may be too.
             ops = {op.label for op in function.ops}
+            settled = resolve(function, options)
             options = options.replace(
                 plan=None,
-                precision=resolve(function, options).precision,
+                precision=settled.precision,
+                fused_attention=settled.fused_attention,
                 pins={name: pin for name, pin in options.pins.items() if name in ops},
             )
         specs = [s for s, r in zip(function.output_specs, function.results) if r.partner is None]
