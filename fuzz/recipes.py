@@ -441,3 +441,58 @@ def _scatter(d, build):
 def _one_hot(d, build):
     on = d.operand((), d.dtype())
     return build(d.pick(INTEGERS, (0, 3))[0], on, d.operand((), on), depth=d.size())
+
+
+def _routing(d, rows):
+    """The ids, the number of experts and, now and then, a home."""
+    home = d.dim(rows) if rows and d.chance(0.3) else -1
+    experts = d.one(1, 2, 2, 3, 4, 4, 6, 8) if home < 0 else rows[home] * d.one(1, 1, 2)
+    if len(rows) == 1 and d.chance(0.3):
+        return d.b.group_ids(d.operand((experts,), "i32"), rows=rows[0]), experts, home
+    return d.operand(rows, d.one("i32", "i32", "i64")), experts, home
+
+
+def _times_expert(d, build, x, ids, experts, home):
+    matrix, transpose = (spec_of(x).shape[-1], d.size()), d.chance()
+    w = d.operand((experts, *matrix[:: -1 if transpose else 1]), x)
+    return build(x, w, ids, transpose=transpose, home=home, dtype=spec_of(x).dtype)
+
+
+@recipe("grouped_matmul", 2)
+def _expert_layer(d, build):
+    """Often with a second product after any ops, which dispatching must reorder or leave alone."""
+    x, shape = d.pick(FLOATS, (1, 4))
+    ids, experts, home = _routing(d, shape[:-1])
+    y = _times_expert(d, build, x, ids, experts, home)
+    if d.chance(0.3):
+        y = d.b.add(y, d.b.gather(d.operand((experts, spec_of(y).shape[-1]), y), ids, dims=(0,)))
+    while d.chance(0.6):
+        d.values.append(y)
+        name = d.rng.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
+        made = RECIPES[name](d, getattr(d.b, name))
+        z = made[0] if isinstance(made, tuple) else made
+        if spec_of(z).ndim and spec_of(z).shape[:-1] == shape[:-1] and spec_of(z).dtype in FLOATS:
+            y = z
+    return _times_expert(d, build, y, ids, experts, home) if d.chance(0.7) else y
+
+
+@recipe("grouped_outer", 0.7)
+def _grouped_outer(d, build):
+    x, shape = d.pick(FLOATS, (1, 4))
+    ids, experts, home = _routing(d, shape[:-1])
+    y = d.operand((*shape[:-1], d.size()), x)
+    if d.chance():
+        y = _times_expert(d, d.b.grouped_matmul, y, ids, experts, home)
+    return build(x, y, ids, experts=experts, home=home, dtype=spec_of(x).dtype)
+
+
+@recipe("group_ids", 0.1)
+def _group_ids(d, build):
+    return build(d.pick(("i32", "i64"), (1, 1))[0], rows=d.size())
+
+
+@recipe("dispatch_order", 0.2)
+def _dispatch_order(d, build):
+    ids, shape = d.pick(("i32", "i64"), (2, 2))
+    homes = math.gcd(shape[1], d.one(2, 4, 12))
+    return build(ids, experts=homes * d.one(1, 2), homes=homes)

@@ -371,8 +371,13 @@ add("top_k", "6x7xf32", dim=1, k=3)
 add("top_k", t("7x4xf32", edges=TIES), dim=0, k=2, indices=True)
 
 # Routed experts. Some ids name no expert.
+EIGHT_EXPERTS = {"experts": 8, "dtype": "f32"}
 add("grouped_matmul", "6x2x4xf32", "3x4x5xf32", t("6x2xi32", -1, 4), dtype="f32")
 add("grouped_matmul", "7x6xbf16", "4x3x6xbf16", t("7xi64", 2, 3), transpose=True, dtype="f32")
 add("grouped_outer", "6x2x4xf32", "6x2x5xf32", t("6x2xi32", -1, 4), experts=3, dtype="f32")
 add("grouped_outer", "7x6xbf16", "7x3xbf16", t("7xi64", 2, 3), experts=4, dtype="f32")
+add("grouped_matmul", "3x4x2x6xf32", "8x6x4xf32", t("3x4x2xi32", -1, 9), home=1, dtype="f32")
+add("grouped_outer", "3x4x2x6xf32", "3x4x2x4xf32", t("3x4x2xi32", -1, 9), home=1, **EIGHT_EXPERTS)
+add("dispatch_order", t("5x12xi32", -1, 9), experts=8, homes=4)
+add("dispatch_order", t("3x6xi64", 2, 3), experts=3, homes=3)
 add("group_ids", t("5xi32", 0, 4), rows=9)

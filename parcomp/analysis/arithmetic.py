@@ -72,8 +72,10 @@ class Degrees(NamedTuple):
     """Into how many pieces an op's work is cut along each kind of dim."""
 
     data: int = 1
+    expert: int = 1
+    """Along the experts to which rows are routed."""
     tensor: int = 1
-    """Along dims that weights have, such as features, heads and experts."""
+    """Along dims that weights have, such as features and heads."""
     sequence: int = 1
     """Along the other dims of an example."""
     spatial: int = 1
@@ -116,8 +118,11 @@ class _Dims:
         rule, placement = self._graph.signatures[node].rule, self._graph.placements[node]
         degrees = Degrees()._asdict()
         other = "spatial" if rule.halos else "sequence"
-        for group, axes in zip(self._groups.of_node[node], placement.factors if placement else ()):
-            if count(axes) > 1:
+        splits = zip(self._groups.of_node[node], placement.factors if placement else ())
+        for factor, (group, axes) in enumerate(splits):
+            if factor == rule.home:
+                degrees["expert"] = count(axes)
+            elif count(axes) > 1:
                 for kind, pieces in self._cuts(group, axes, other):
                     degrees[kind] *= pieces
         return Degrees(**degrees)

@@ -9,6 +9,7 @@ import numpy as np
 
 from parcomp.dialects.control import ScanOp
 from parcomp.dialects.dist import MarkerOp, WaitOp
+from parcomp.dialects.expert_parallel import working_bytes
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.function import Function
 from parcomp.ir.op import Body, Op
@@ -83,6 +84,10 @@ class _Timeline:
             else:
                 for result in op.results:
                     self.make(result, self.now)
+                if size := working_bytes(op.signature):
+                    self.sizes.append(size)
+                    self.starts.append(self.now)
+                    self.lasts.append(self.now)
         self.read(body.outputs)
 
     def _run_loop(self, op: ScanOp) -> None:

@@ -109,14 +109,16 @@ class TimeSplit:
     def _split(self, node: int, groups: FactorGroups, indices: Container[Index]) -> None:
         """Splits the first factor that counts the index, if the rule allows that.
 
-        Devices can communicate within an op, to fetch a window's halo, to finish the sum inside a
-        softmax or to balance causal attention. Trips cannot, so such a factor stays whole.
+        Devices can communicate within an op: to fetch a window's halo, to finish the sum inside a
+        softmax, to balance causal attention or to reach an expert. Trips cannot, so such a factor
+        stays whole.
         """
         rule = self.graph.signatures[node].rule
         mixed = [halo.factor for halo in rule.halos.values()]
         mixed += [rule.factors[position] for position in rule.inner]
         if isinstance(rule, AttentionRule):
             mixed += [factor for factor in rule.factors if factor.contiguous]
+        mixed += [] if rule.home is None else [rule.factors[rule.home]]
         for position, (factor, group) in enumerate(zip(rule.factors, groups.of_node[node])):
             for start, end, index in groups.spans(group):
                 if index not in indices or factor in mixed:

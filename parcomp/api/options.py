@@ -204,6 +204,9 @@ class Options:
     schedule: str = _option(
         AUTO, _word(AUTO, *SCHEDULES), f"auto, {', '.join(SCHEDULES)}: the order of a pipeline"
     )
+    expert_imbalance: float | None = _option(
+        None, _number(1, 1e6), "the load of the busiest device's experts over the mean; else 1.1"
+    )
     time_limit: float | None = _option(None, _number(1e-3, 1e7), "the most seconds to search for")
     gap: float = _option(0.0, _number(0, 1), "stop a search this close to its lower bound")
     fully_use_devices: bool = _option(True, _switch, "never repeat a product on several devices")

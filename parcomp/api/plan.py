@@ -8,12 +8,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from parcomp.analysis.peak_tensors import bytes_by_kind
+from parcomp.analysis.routed_rows import assumed_imbalance
 from parcomp.analysis.strategies import strategy_of
 from parcomp.api import plan_file
 from parcomp.api.options import AUTO
 from parcomp.api.plan_rows import PlanRows
 from parcomp.api.timing import beside_plan
 from parcomp.dialects.dist import DistOp, traffic_of
+from parcomp.dialects.expert_parallel import ExpertParallelOp, stray_traffic
 from parcomp.dialects.nn.base import Fused
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.function import Function
@@ -80,6 +82,14 @@ def collectives_of(lowered: Function) -> list[Collective]:
                     op.kind, *sizes, moved.axes, op.phase, reason, place_of(op.location), op.runs
                 )
             )
+        elif isinstance(op, ExpertParallelOp):
+            reason = f"takes stray rows to their experts: {op.label}"
+            for moved, width, rounds in stray_traffic(op.signature):
+                runs, place = rounds * op.runs, place_of(op.location)
+                sizes = moved.elements * width, moved.group_size, moved.sent * width * runs
+                found.append(
+                    Collective(moved.kind, *sizes, moved.axes, op.phase, reason, place, runs)
+                )
     return found
 
 
@@ -138,6 +148,7 @@ class Plan:
         self.micro_batches: int = self._graph.function.setting(MICRO_BATCHES, 1)
         default = AUTO if self._model.plans_whole_step else "none"
         self.recompute: str = self._graph.function.setting(RECOMPUTE, default)
+        self.expert_imbalance: float | None = assumed_imbalance(self._graph)
 
     def __str__(self) -> str:
         cost = f"{show_seconds(self.cost)} a step" if self.cluster else f"cost {self.cost:,.2f}"
@@ -277,6 +288,7 @@ class Plan:
             "cluster": self.cluster and self.cluster.name,
             "micro_batches": self.micro_batches,
             "recompute": self.recompute,
+            "expert_imbalance": self.expert_imbalance,
             "stages": self.stages,
             "schedule": self.schedule,
             "argument_stages": self.argument_stages if self.stages > 1 else {},

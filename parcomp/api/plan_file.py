@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from parcomp.analysis.graph import Graph, normalized
+from parcomp.analysis.routed_rows import assumed_imbalance
 from parcomp.analysis.strategies import placement_of, strategy_of
 from parcomp.api import plan_format
 from parcomp.api.options import AUTO, IMPLY_TRAINING, Options, given, objectives_of
@@ -136,6 +137,8 @@ def to_text(graph: Graph, options: Options) -> str:
         if options.memory_limit is not None:
             # Under a limit, lowering merges and overlaps fewer collectives.
             head["memory_limit"] = options.memory_limit
+        if imbalance := assumed_imbalance(graph):
+            head["expert_imbalance"] = imbalance
     if graph.function.setting(OPENED) and not is_version_1(options):
         head["opened"] = True
     parts = [f'  "{key}": {json.dumps(value)}' for key, value in head.items()]
@@ -175,6 +178,7 @@ def settings(options: Options) -> dict[str, Any]:
             not options.cluster or plan.memory_limit <= options.cluster.memory
         ):
             stored["memory_limit"] = plan.memory_limit
+        stored |= given(Options(expert_imbalance=plan.expert_imbalance))
         if plan.precision is not None:
             stored |= given(Options(precision=plan.precision))
         if options.precision not in (None, stored.get("precision")):

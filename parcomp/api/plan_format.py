@@ -72,6 +72,7 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True):
     cuts: Annotated[tuple[str, ...], Meta(description="a list of names of ops")] = ()
     """The op with which each chunk of a pipeline but the first begins."""
     memory_limit: _Size | None = None
+    expert_imbalance: Any = None
     precision: Any = None
     fused_attention: Annotated[bool, Meta(description="true or false")] = True
     batch: _Size | None = None

@@ -25,6 +25,7 @@ _MOST_NAMED = 4
 _WORD = re.compile(r"[^\W\d_]")
 _PARALLELISM = {
     "data": "data parallel",
+    "expert": "expert parallel",
     "tensor": "tensor parallel",
     "sequence": "sequence split",
     "spatial": "images split",

@@ -13,7 +13,14 @@ from typing import NamedTuple
 
 from parcomp.analysis.split_steps import split_steps
 from parcomp.cost.cluster import Cluster
+from parcomp.dialects.expert_parallel import (
+    local_product,
+    routed_tensors,
+    stray_traffic,
+    working_bytes,
+)
 from parcomp.dialects.nn.attention import AttentionRule
+from parcomp.dialects.nn.experts import Grouped
 from parcomp.dialects.nn.widening import MATRIX_PRODUCTS
 from parcomp.ir.op import Signature
 from parcomp.sharding.halo import reach
@@ -193,7 +200,31 @@ class Prices:
         extras = [self._halos_and_mask(signature, slot, layouts[slot]) for slot in slots]
         if isinstance(rule, AttentionRule):
             extras += self._zigzag(signature, rule, placement)
+        if issubclass(signature.kind, Grouped):
+            extras.append(self._routing(signature, placement, seconds))
         return _total([Price(compute=seconds), *extras])
+
+    def _routing(self, signature: Signature, placement: Placement, even_seconds: float) -> Price:
+        """What a grouped product takes beyond a dense one of its size.
+
+        It copies each expert's rows together and back. If the experts are split, all devices wait
+        for the busiest one, and strays travel.
+        """
+        local = local_product(signature, signature.rule.layouts(placement))
+        rows = sum(spec.nbytes for spec in routed_tensors(local))
+        copying = _COPY_PASSES * rows / self.cluster.memory_bandwidth
+        price = Price(copying, scratch_bytes=working_bytes(local))
+        if (devices := count(signature.rule.expert_axes(placement))) == 1:
+            return price
+        waiting = (min(signature.attrs["imbalance"], devices) - 1) * (even_seconds + copying)
+        return _total([price, Price(waiting), self.strays(local)])
+
+    def strays(self, local: Signature) -> Price:
+        """The collectives inside a product whose experts are split."""
+        return _total(
+            Price(0, runs * self.collective(moved, width).seconds, runs * moved.sent * width)
+            for moved, width, runs in stray_traffic(local)
+        )
 
     def _zigzag(
         self, signature: Signature, rule: AttentionRule, placement: Placement

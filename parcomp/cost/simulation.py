@@ -10,6 +10,7 @@ from parcomp.cost.prices import Prices
 from parcomp.cost.streams import Streams
 from parcomp.cost.timeline import COMPUTE, EXPOSED, LINK, SEND, Repeat, Span, Timeline
 from parcomp.dialects.dist import WaitOp, is_async, is_collective, traffic_of
+from parcomp.dialects.expert_parallel import ExpertParallelOp
 from parcomp.ir.op import Body, Op
 from parcomp.pipeline.record import NANOSECONDS, Duration
 from parcomp.pipeline.scheduler import Job
@@ -60,21 +61,27 @@ class Simulation:
                 timeline.spans.append(Span(COMPUTE, EXPOSED, name, streams.now, transfer.end))
                 streams.wait(transfer.end)
 
+        def send(op: Op, kind: str, seconds: float, reason: str | None) -> None:
+            start = max(streams.now, streams.link_free)
+            name = f"{kind}: {reason}" if reason else kind
+            timeline.spans.append(Span(LINK, kind, name, start, streams.start(seconds)))
+            if is_async(op):
+                in_flight[op] = timeline.spans[-1]
+            else:
+                wait(timeline.spans[-1])
+
         for op in body.ops:
+            if isinstance(op, ExpertParallelOp):
+                strays = self._prices.strays(op.signature).communication
+                send(op, "all_to_all", strays, f"stray rows of {op.label}")
             if op.has_body:
                 self._follow_loop(op, streams, timeline)
             elif isinstance(op, WaitOp):
                 wait(in_flight.pop(op.inputs[0].owner))
             elif is_collective(op):
-                kind, start = op.name.removeprefix("dist."), max(streams.now, streams.link_free)
-                end = streams.start(self._collective_seconds(traffic_of(op)))
-                name = f"{kind}: {reason}" if (reason := op.attribute("reason")) else kind
-                timeline.spans.append(Span(LINK, kind, name, start, end))
-                if is_async(op):
-                    in_flight[op] = timeline.spans[-1]
-                else:
-                    wait(timeline.spans[-1])
-            elif seconds := self._op_seconds.get(op.label):
+                seconds = self._collective_seconds(traffic_of(op))
+                send(op, op.name.removeprefix("dist."), seconds, op.attribute("reason"))
+            elif seconds := self._op_seconds.get(op.label, 0.0):
                 start = streams.now
                 streams.compute(seconds)
                 timeline.spans.append(Span(COMPUTE, op.phase, op.label, start, streams.now))

@@ -1,5 +1,5 @@
 """The `nn`, `dist` and `control` dialects. Importing them registers their ops."""
 
-from parcomp.dialects import control, dist, nn
+from parcomp.dialects import control, dist, expert_parallel, nn
 
-__all__ = ["control", "dist", "nn"]
+__all__ = ["control", "dist", "expert_parallel", "nn"]

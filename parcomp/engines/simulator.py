@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from parcomp.analysis.liveness import memory_profile, shares_memory, values_read
 from parcomp.dialects.control import IndexOp, ScanOp
 from parcomp.dialects.dist import DistOp, MarkerOp, OffsetOp, ReshardOp, WaitOp, is_async
+from parcomp.dialects.expert_parallel import ExpertParallelOp, working_bytes
 from parcomp.engines.interpreter import Evaluator, evaluate, with_last_uses
 from parcomp.engines.stages import run_stages
 from parcomp.errors import ParcompError
@@ -110,7 +111,8 @@ class Simulator:
                 if shares_memory(op):
                     buffers.share(op.results, op.inputs)
                 else:
-                    self._allocate(_bytes_of(results))
+                    self._allocate(_bytes_of(results) + working_bytes(op.signature))
+                    self._live_bytes -= working_bytes(op.signature)
                     buffers.make(op.results)
             if is_async(op):
                 buffers.hold(op.inputs)
@@ -147,6 +149,8 @@ class Simulator:
             return [[op.on(rank, **signature.attrs) for rank in ranks]]
         if isinstance(op, ReshardOp):
             raise op.error("has not been carried out; run insert-collectives")
+        if isinstance(op, ExpertParallelOp):
+            return [op.meet(self.evaluate, operands)]
         if isinstance(op, DistOp):
             with np.errstate(all="ignore"):
                 return [op.collect(operands[0], **signature.attrs)]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from parcomp.initializers import Constant, Initializer, Uniform
@@ -100,6 +102,51 @@ class Dense(Layer):
     def forward(self, x: Operand) -> Tensor:
         y = apply("matmul", x, self.weight, transpose_b=True)
         return y if self.bias is None else y + self.bias
+
+
+class Experts(Layer):
+    """`count` MLPs, of which a router gives each token the `k` with the highest scores.
+
+    Their outputs are weighted by the softmax of those scores. With `gated`, the activation
+    multiplies a second projection, as in SwiGLU. No token is dropped.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        hidden: int,
+        count: int,
+        k: int,
+        *,
+        activation: Callable[[Tensor], Tensor] | None = None,
+        gated: bool = False,
+        dtype: Any = "f32",
+    ) -> None:
+        """The default `activation` is GELU."""
+        self.k, self.activation = k, activation or partial(apply, "gelu")
+        self.router = Dense(width, count, bias=False, dtype=dtype)
+
+        def stacked(outputs: int, inputs: int) -> Parameter:
+            bound = math.sqrt(6 / max(outputs + inputs, 1))  # Xavier's, for each matrix by itself.
+            return Parameter((count, outputs, inputs), Uniform(-bound, bound), dtype)
+
+        self.gate = stacked(hidden, width) if gated else None
+        self.up, self.down = stacked(hidden, width), stacked(width, hidden)
+
+    def forward(self, x: Operand) -> Tensor:
+        scores, last = self.router(x), x.ndim - 1
+        ids = apply("top_k", scores, dim=last, k=self.k, indices=True)
+        weights = apply("softmax", apply("top_k", scores, dim=last, k=self.k), dim=last)
+        rows = apply("broadcast", x, dims=(*range(last), last + 1), shape=(*ids.shape, x.shape[-1]))
+
+        def linear(rows: Tensor, w: Parameter) -> Tensor:
+            return apply("grouped_matmul", rows, w, ids, transpose=True, dtype=x.dtype)
+
+        if self.gate is None:
+            hidden = self.activation(linear(rows, self.up))
+        else:
+            hidden = self.activation(linear(rows, self.gate)) * linear(rows, self.up)
+        return (linear(hidden, self.down) * weights[..., None]).sum(last)
 
 
 class Conv2d(Layer):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass, UnrollPass
+from parcomp.passes.experts import DispatchExpertsPass
 from parcomp.passes.lowering.fuse_collectives import FuseCollectivesPass
 from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
 from parcomp.passes.lowering.schedule import SchedulePass
@@ -52,6 +53,7 @@ PASSES: dict[str, type[Pass]] = {
         SetPrecisionPass,
         UnfuseAttentionPass,
         DecomposePass,
+        DispatchExpertsPass,
         AutodiffPass,
         ApplyOptimizerPass,
         DeferReductionsPass,

@@ -15,6 +15,7 @@ from parcomp.ir.memory_record import FUSED_ATTENTION
 from parcomp.passes import external
 from parcomp.passes.base import Pass, prerequisite_names
 from parcomp.passes.builtin import AUTO_PARALLEL, PASSES
+from parcomp.passes.experts import DispatchExpertsPass, has_experts
 from parcomp.passes.lowering.base import LoweringPass
 from parcomp.passes.lowering.fuse_collectives import FuseCollectivesPass
 from parcomp.passes.lowering.insert_collectives import InsertCollectivesPass
@@ -212,10 +213,13 @@ def auto_parallel(function: Function, given: Options) -> list[PassCall]:
         return calls([*_model_passes(options), *_forward_planning(options), *_lowering(options)])
     resumes = options.start_after is not None
     written, made = split_pins(function, options.pins, resumes)
+    training = training_passes(options)
+    if options.expert_imbalance is not None or has_experts(function):
+        training.insert(training.index(DecomposePass) + 1, DispatchExpertsPass)
     pipeline = [
         *calls(_model_passes(options)),
         PassCall(ApplyPinsPass, given.replace(pins=written)),
-        *calls(training_passes(options)),
+        *calls(training),
     ]
     if made or (resumes and written):
         # An op that a pass makes, such as `fc$grad$0`, can be pinned only once it exists.

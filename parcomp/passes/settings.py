@@ -97,12 +97,17 @@ def resolve(function: Function, options: Options) -> Options:
         message = f"this program was lowered for {function.ranks} devices, not {devices}"
         raise ParcompError(f"{message}; start from the single-device one", function.place)
     imported = function.setting("parcomp.source") is not None
-    needs_time = asks_for_rewrites(merged) or merged.stages == AUTO
+    needs_time = asks_for_rewrites(merged) or merged.stages == AUTO or merged.expert_imbalance
     model = merged.cost_model or ("time" if cluster or imported or needs_time else "classic")
     if model == "classic" and asks_for_rewrites(merged):
         raise ParcompError(
             "the classic cost model plans neither micro_batches nor recompute nor stages; "
             "leave those out, or use the cost model time"
+        )
+    if model == "classic" and merged.expert_imbalance:
+        raise ParcompError(
+            "the classic cost model does not split experts; "
+            "leave out expert_imbalance, or use the cost model time"
         )
     if model == "time" and not cluster:
         cluster = Cluster.preset(DEFAULT_PRESET, devices)

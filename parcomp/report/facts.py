@@ -116,6 +116,13 @@ def _speed(plan: Plan) -> dict[str, str]:
     return facts
 
 
+def _experts(plan: Plan) -> dict[str, str]:
+    if plan.expert_imbalance is None:
+        return {}
+    load = f"the busiest device gets {plan.expert_imbalance:g} times the mean load"
+    return {"experts": f"where they are split, {load} (assumed; see --expert-imbalance)"}
+
+
 def _could_use_stages(plan: Plan) -> bool:
     """Whether much of the step waits for other hosts, and nobody has considered a pipeline."""
     if plan.cluster is None or plan.rows.has_considered_stages:
@@ -154,5 +161,6 @@ def figures(plan: Plan) -> dict[str, str]:
         **_speed(plan),
         "memory": memory,
         "traffic": f"{show_bytes(plan.bytes_sent)} sent by a device, in {collectives}",
+        **_experts(plan),
         **_hints(plan),
     }

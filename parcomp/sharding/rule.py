@@ -95,6 +95,7 @@ class Rule:
     A `view` only renames elements, so an engine neither copies nor computes for it.
     An op with several results lists the dims and the dtype of the others as `more_results`.
     The `inner` factors are reduced inside the op and yet stay in its one result, as in a softmax.
+    Devices that split the factor `home` have different experts, and exchange rows inside the op.
     """
 
     def __init__(
@@ -110,6 +111,7 @@ class Rule:
         view: bool = False,
         more_results: Sequence[tuple[Sequence[Dim], DType]] = (),
         inner: Sequence[Factor] = (),
+        home: Factor | None = None,
     ) -> None:
         results = [(result, dtype), *more_results]
         tensors = [*operands, *(dims for dims, _ in reversed(results))]
@@ -130,6 +132,7 @@ class Rule:
         """The positions of the factors that some result lacks."""
         assert not (inner and more_results), "an op with inner factors has one result"
         self.inner = tuple(map(self.factors.index, inner))
+        self.home = None if home is None else self.factors.index(home)
         limits = tuple([(f.size, f.contiguous, f.even) for f in self.factors])
         structure = type(self), limits, self.slots, tuple(self._reduced_in), reduce, linear
         self.twin = _BY_STRUCTURE.setdefault(structure, self)
@@ -198,6 +201,10 @@ class Rule:
     def splits_inner(self, placement: Placement) -> bool:
         """Whether devices must then communicate in the middle of the op."""
         return any(placement.factors[factor] for factor in self.inner)
+
+    def expert_axes(self, placement: Placement) -> Axes:
+        """The axes along which devices have different experts."""
+        return () if self.home is None else placement.factors[self.home]
 
     def share(self, placement: Placement) -> float:
         """The part of the op's work that falls to one device."""

@@ -175,6 +175,8 @@ def test_collectives(dtype):
     untested -= {type(output.owner) for output in outputs}
     assert {kind.name for kind in untested} == {
         "dist.exchange",
+        "dist.grouped_matmul",
+        "dist.grouped_outer",
         "dist.reshard",
         "dist.wait",
         "dist.optimization_barrier",

@@ -279,6 +279,31 @@ def parameter_read_directly_and_through_a_reshape(s):
     return [(loss, ((p + x) ** 2 + np.maximum(p, 0) + 3 * p).sum())]
 
 
+def on_two_devices_by_expert(s, rows, w, ids):
+    """Rows `[groups, 2, rows, 1]` times the two experts' numbers, which are on a device each."""
+    strategy = [[1, 2, 1, 1], [2, 1, 1], [1, 2, 1]]
+    return s.grouped_matmul(rows, w, ids, home=1, dtype="f32", strategy=strategy)
+
+
+@case(2)
+def gradients_of_experts_are_divided_like_the_others(s):
+    x = np.arange(1.0, 5).reshape(1, 2, 2, 1)
+    w = s.given(np.ones((2, 1, 1)), (2, 1, 1), gradient=[[[1]], [[1.5]]])
+    ids = s.given([[[0, 1], [0, 1]]], (1, 2, 1))
+    y = on_two_devices_by_expert(s, s.given(x, (1, 2, 1, 1)), w, ids)
+    return [(s.reduce_mean(y, axes=(0, 1, 2, 3)), 2.5)]
+
+
+@case(2, "at home", "strays")
+def gradient_of_the_router_counts_all_experts(s, where):
+    order = slice(None, None, 1 if where == "at home" else -1)
+    scale, w = s.given(1.0, gradient=12), s.given([[[2.0]], [[5.0]]], (2, 1, 1))
+    gates = s.mul(scale, s.given(np.reshape([1.0, 2][order], (1, 2, 1, 1))))
+    token = s.broadcast(s.given(1.0), dims=(), shape=(1, 2, 1, 1))
+    y = on_two_devices_by_expert(s, token, w, s.given(np.reshape([0, 1][order], (1, 2, 1))))
+    return [(total(s, s.mul(y, gates)), 12)]
+
+
 def prepared(name, **options):
     """The planned case, its arguments, and all its right results. None stands for an update."""
     devices, build = CASES[name]

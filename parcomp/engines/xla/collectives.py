@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from parcomp.dialects.dist import PermuteOp
 from parcomp.engines.xla.exchange import exchange
+from parcomp.engines.xla.experts import Strays
 from parcomp.engines.xla.ops import cast, is_float, keeping_nan, reduced
 from parcomp.sharding.layout import Axes, count, groups
 from parcomp.sharding.spec import DType
@@ -80,3 +81,21 @@ class Collectives:
 
     def exchange(self, x: Array, **attrs: Any) -> Array:
         return exchange(x, self.names, self.rank, **attrs)
+
+    def _strays(self, ids: Array, experts: int, over: Axes, capacity: int) -> Strays:
+        swap = partial(lax.all_to_all, split_axis=0, concat_axis=0, tiled=True, **self._among(over))
+        # All devices take as many rounds, as XLA's loops with collectives run in lockstep.
+        most = partial(lax.pmax, axis_name=self.names)
+        return Strays(ids, experts, self._coordinate(over), count(over), capacity, swap, most)
+
+    def grouped_matmul(
+        self, x: Array, w: Array, ids: Array, *, over: Axes, capacity: int, **attrs: Any
+    ) -> Array:
+        strays = self._strays(ids, len(w), over, capacity)
+        return strays.grouped_matmul(x, w, attrs["transpose"], attrs["dtype"])
+
+    def grouped_outer(
+        self, x: Array, y: Array, ids: Array, *, over: Axes, capacity: int, **attrs: Any
+    ) -> Array:
+        strays = self._strays(ids, attrs["experts"], over, capacity)
+        return strays.grouped_outer(x, y, attrs["dtype"])

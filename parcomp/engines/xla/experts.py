@@ -98,3 +98,66 @@ def grouped_outer(out: Spec, x: Array, y: Array, ids: Array, **_: Any) -> Array:
     if not ids.size:
         return empty_total(out)
     return with_outer_products(empty_total(out), as_rows(x), as_rows(y), ids.ravel())
+
+
+class Strays:
+    """The products of a device that has a block of the experts, and the rounds for other rows."""
+
+    def __init__(
+        self,
+        ids: Array,
+        experts: int,
+        coordinate: Array,
+        devices: int,
+        capacity: int,
+        swap: Callable[[Array], Array],
+        most: Callable[[Array], Array],
+    ) -> None:
+        """`swap` is an all-to-all along the first dim, and `most` a maximum over the devices."""
+        ids = jnp.clip(ids.ravel(), -1, experts * devices).astype(np.int32)
+        own = coordinate.astype(np.int32)
+        owners = ids // experts
+        self.experts, self.capacity, self.swap = experts, capacity, swap
+        self.own_ids, self.their_ids = ids - own * experts, ids % experts
+        self.order, self.counts = sorted_by(jnp.where(owners == own, -1, owners), devices)
+        self.rounds = (most(self.counts.max()) + capacity - 1) // capacity
+
+    def _for_each_round(
+        self, update: Callable[[Array, Array, Array], Array], state: Array
+    ) -> Array:
+        """Folds `update(state, positions to send, ids that arrive)`."""
+        starts = jnp.cumsum(self.counts, dtype=np.int32) - self.counts
+
+        def one_round(number: Array, state: Array) -> Array:
+            turns = number * self.capacity + lax.iota(np.int32, self.capacity)
+            sent = rows_at(self.order, starts[:, None] + turns)
+            positions = jnp.where(turns < self.counts[:, None], sent, self.order.size).ravel()
+            return update(state, positions, self.swap(rows_at(self.their_ids, positions, -1)))
+
+        return lax.fori_loop(np.int32(0), self.rounds, one_round, state)
+
+    def grouped_matmul(self, x: Array, w: Array, transpose: bool, dtype: DType) -> Array:
+        shape = (*x.shape[:-1], w.shape[1 if transpose else 2])
+        if not x.size or not w.size:
+            return jnp.zeros(shape, numpy_dtype(dtype))
+        rows = as_rows(x)
+
+        def update(result: Array, positions: Array, ids: Array) -> Array:
+            arrived = self.swap(rows_at(rows, positions))
+            answers = self.swap(multiplied(arrived, w, ids, transpose, result.dtype))
+            return result.at[positions].set(answers, mode="drop")
+
+        result = multiplied(rows, w, self.own_ids, transpose, numpy_dtype(dtype))
+        return self._for_each_round(update, result).reshape(shape)
+
+    def grouped_outer(self, x: Array, y: Array, dtype: DType) -> Array:
+        total = empty_total(Spec((self.experts, x.shape[-1], y.shape[-1]), dtype))
+        if x.size:
+            x, y = as_rows(x), as_rows(y)
+
+            def update(total: Array, positions: Array, ids: Array) -> Array:
+                left, right = (self.swap(rows_at(rows, positions)) for rows in (x, y))
+                return with_outer_products(total, left, right, ids)
+
+            total = self._for_each_round(update, with_outer_products(total, x, y, self.own_ids))
+        return total.astype(numpy_dtype(dtype))

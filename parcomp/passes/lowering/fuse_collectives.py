@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from parcomp.analysis.liveness import memory_profile
-from parcomp.dialects.dist import AllReduceOp, DistOp, ReduceScatterOp, is_async
+from parcomp.dialects.dist import AllReduceOp, ReduceScatterOp, is_async
 from parcomp.dialects.nn.base import inverse
 from parcomp.dialects.nn.slicing import sliced
 from parcomp.ir.attributes import spec_of
@@ -48,7 +48,7 @@ def gradient_reductions(function: Function) -> dict[Op, int]:
                 reductions[op] = owner
             if op.phase == "update" and owner == _SHARED:
                 continue  # Such as the global norm, which can wait for the buckets.
-            summing = op.has_body or (not isinstance(op, DistOp) and op.signature.rule.reduced)
+            summing = op.has_body or (op.declared_by == "rule" and op.signature.rule.reduced)
             for operand in op.inputs:
                 if op.phase != "update" or id(operand) not in owners:
                     claim(operand, _SHARED if reduces or summing else owner)

@@ -13,7 +13,6 @@ from parcomp.analysis.graph import Graph, Loop
 from parcomp.analysis.split_steps import split_steps
 from parcomp.dialects.control import LoopBuilder
 from parcomp.dialects.nn.attention import Attention
-from parcomp.dialects.nn.base import TensorOp
 from parcomp.dialects.nn.elementwise import CastOp
 from parcomp.dialects.nn.sources import is_zero
 from parcomp.ir.attributes import Value, spec_of
@@ -171,7 +170,7 @@ class _Sharder:
         made: Any = values[0].owner
         while issubclass(signature.kind, Attention) and not isinstance(made, Attention):
             made = made.prev_op  # The ops after it only send queries' results back.
-        assert isinstance(made, TensorOp)
+        assert isinstance(made, Op)
         for k, axes in enumerate(pending):
             assert not axes or made.results[k] is values[k], signature.kind.name
         made.attributes.update(attributes)

@@ -77,7 +77,7 @@ class Traits:
         prepares, unpacks = op.name in _PREPARING, op.name in _UNPACKING
         if not op.inputs or is_view(op):
             return OpTraits(Kind.FREE, 0, True, True)
-        if isinstance(op, DistOp):
+        if isinstance(op, DistOp) and op.declared_by != "rule":
             return OpTraits(Kind.FREE, 0, prepares, unpacks)
         seconds = max(spec.nbytes for spec in signature.tensors) / cluster.memory_bandwidth
         if op.declared_by == "rule" and (flops := signature.rule.flops):

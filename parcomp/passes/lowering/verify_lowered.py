@@ -72,7 +72,7 @@ def _passed_through(op: Op, operands: list[Pending]) -> Pending:
     """What is pending after an op that has a pending operand."""
     if isinstance(op, AllReduceOp | ReduceScatterOp):
         return _after_reduction(op, operands[0])
-    if isinstance(op, DistOp):
+    if isinstance(op, DistOp) and op.declared_by != "rule":
         return operands[0]
     terms = {state for state, x in zip(operands, op.inputs) if state != _SETTLED or not is_zero(x)}
     if isinstance(op, SelectOp) and operands[0] == _SETTLED and is_zero(op.inputs[2]):

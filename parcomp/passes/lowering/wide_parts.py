@@ -7,6 +7,7 @@ from typing import Any
 
 from parcomp.dialects.custom import CustomOp
 from parcomp.dialects.nn.base import Site, widened
+from parcomp.dialects.nn.experts import Grouped
 from parcomp.dialects.nn.indexing import GatherOp
 from parcomp.dialects.nn.widening import MATRIX_PRODUCTS, in_f32
 from parcomp.ir.attributes import Value
@@ -31,6 +32,8 @@ def wide_part(
     kind: Any = signature.kind
     site, attrs = Site(signature, layouts), signature.attrs
     shards = with_borders(b, signature, layouts, operands)
+    if issubclass(kind, Grouped):
+        return kind.localize(b, site, *shards, **attrs | {"dtype": "f32"})
     if kind in MATRIX_PRODUCTS:
         return b.shaped(in_f32(b, kind, shards, attrs), site.shape)
     if "dtype" in attrs:

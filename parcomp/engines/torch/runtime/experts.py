@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from parcomp.engines.torch.runtime.collectives import all_to_all
 from parcomp.engines.torch.runtime.kernels import product_in_f32
+from parcomp.engines.torch.runtime.mesh import Group
 
 MOST_EVEN_LOADS = 2
 """An expert with more than this many times the average is run in blocks, to bound the memory."""
@@ -67,3 +71,61 @@ def grouped_outer(x: Tensor, y: Tensor, ids: Tensor, experts: int, dtype: torch.
     total = empty_total(x, y, experts, dtype)
     add_outer_products(total, x, y, ids)
     return total.to(dtype)
+
+
+class Finished(NamedTuple):
+    """The result of an op that has awaited its own collectives."""
+
+    result: Tensor
+
+    def wait(self) -> Tensor:
+        return self.result
+
+
+class Strays:
+    """The rows of a rank whose experts are on other ranks of its group."""
+
+    def __init__(self, group: Group, ids: Tensor, experts: int, capacity: int) -> None:
+        self.group, self.capacity = group, capacity
+        ids, ranks = ids.flatten().long(), len(group.ranks)
+        own, owners = group.places[group.ranks.index(group.rank)], ids // experts
+        self.own_ids, self.their_ids = ids - own * experts, (ids % experts).int()
+        self.order, self.counts = sorted_by(torch.where(owners == own, -1, owners), ranks)
+
+    def swapped(self, rows: Tensor) -> Tensor:
+        return all_to_all(self.group, rows, gather=0, split=0).wait()
+
+    def rounds(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The positions of the rows to send, and the ids that arrive. Fillers have the id -1."""
+        most = self.counts.max()
+        dist.all_reduce(most, dist.ReduceOp.MAX, self.group.handle)
+        starts = self.counts.cumsum(0) - self.counts
+        for done in range(0, 1 if most.is_meta else int(most), self.capacity):
+            turns = torch.arange(done, done + self.capacity, device=most.device)
+            real = (turns < self.counts[:, None]).flatten()
+            positions = self.order[(starts[:, None] + turns).flatten() * real]
+            yield positions, self.swapped(torch.where(real, self.their_ids[positions], -1))
+
+
+def parallel_grouped_matmul(
+    group: Group, x: Tensor, w: Tensor, ids: Tensor, dtype: torch.dtype, capacity: int
+) -> Finished:
+    strays, rows = Strays(group, ids, len(w), capacity), x.reshape(-1, x.shape[-1])
+    result = grouped_matmul(rows, w, strays.own_ids, dtype)
+    for positions, arrived_ids in strays.rounds():
+        answers = grouped_matmul(strays.swapped(rows[positions]), w, arrived_ids, dtype)
+        # A stray's row is zero so far, and so is the answer to a row that only fills the round.
+        result.index_add_(0, positions, strays.swapped(answers))
+    return Finished(result.view(*ids.shape, -1))
+
+
+def parallel_grouped_outer(
+    group: Group, x: Tensor, y: Tensor, ids: Tensor, experts: int, dtype: torch.dtype, capacity: int
+) -> Finished:
+    strays, total = Strays(group, ids, experts, capacity), empty_total(x, y, experts, dtype)
+    x, y = x.reshape(-1, x.shape[-1]), y.reshape(-1, y.shape[-1])
+    add_outer_products(total, x, y, strays.own_ids)
+    for positions, arrived_ids in strays.rounds():
+        left, right = (strays.swapped(rows[positions]) for rows in (x, y))
+        add_outer_products(total, left, right, arrived_ids)
+    return Finished(total.to(dtype))
