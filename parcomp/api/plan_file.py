@@ -27,7 +27,7 @@ from parcomp.cost.cluster import from_toml
 from parcomp.dialects.optimizers import OPTIMIZERS, Optimizer
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import convert
-from parcomp.ir.memory_record import OPENED, Rewrites
+from parcomp.ir.memory_record import OPENED, UNRAISED, Rewrites
 from parcomp.ir.op import Signature, require
 from parcomp.pipeline.record import PipelineRecord
 from parcomp.sharding.layout import Axes, Layout, as_set, canonical, count, grid, nests
@@ -141,6 +141,8 @@ def to_text(graph: Graph, options: Options) -> str:
             head["expert_imbalance"] = imbalance
     if graph.function.setting(OPENED) and not is_version_1(options):
         head["opened"] = True
+    if unraised := graph.function.setting(UNRAISED):
+        head["unraised"] = unraised
     parts = [f'  "{key}": {json.dumps(value)}' for key, value in head.items()]
     for key, table in tables.items():
         rows = ",".join(f"\n    {json.dumps(k)}: {json.dumps(v)}" for k, v in table.items())

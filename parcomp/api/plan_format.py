@@ -80,6 +80,8 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True):
     """With `batch`, the sizes at which a Hugging Face config was imported."""
     opened: bool = False
     """Whether a pin had fused ops decomposed before planning, as they are for version 1."""
+    unraised: Annotated[tuple[str, ...], Meta(description="a list of names of ops")] = ()
+    """The ops of an attention that stayed as they were written, since they were pinned."""
     # `read` checks the entries of these one table at a time, so that an error can name its entry.
     arguments: dict[str, Any] = {}
     """A `StoredArgument` for each argument."""

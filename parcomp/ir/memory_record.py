@@ -16,6 +16,8 @@ FUSED_ATTENTION = "parcomp.fused_attention"
 """False once attention has been replaced by ops that store its scores."""
 OPENED = "parcomp.opened"
 """Whether `decompose` has made the form that `passes.training.opening` describes."""
+UNRAISED = "parcomp.unraised"
+"""The pinned ops that `raise-attention` has left as they were."""
 
 
 class Rewrites(NamedTuple):

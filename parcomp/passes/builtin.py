@@ -25,6 +25,7 @@ from parcomp.passes.planning.strategies import (
     RandomStrategiesPass,
     SearchStrategiesPass,
 )
+from parcomp.passes.raising.raise_attention import RaiseAttentionPass
 from parcomp.passes.simplifying.canonicalize import CanonicalizePass
 from parcomp.passes.simplifying.cse import CommonSubexpressionPass
 from parcomp.passes.simplifying.dce import DeadCodePass
@@ -52,6 +53,7 @@ PASSES: dict[str, type[Pass]] = {
         AssignBucketsPass,
         SetPrecisionPass,
         UnfuseAttentionPass,
+        RaiseAttentionPass,
         DecomposePass,
         DispatchExpertsPass,
         AutodiffPass,

@@ -38,6 +38,7 @@ from parcomp.passes.planning.strategies import (
     SearchStrategiesPass,
     StrategyPass,
 )
+from parcomp.passes.raising.raise_attention import RaiseAttentionPass
 from parcomp.passes.settings import record_lowering, resolve
 from parcomp.passes.training.apply_optimizer import ApplyOptimizerPass
 from parcomp.passes.training.autodiff import AutodiffPass
@@ -219,7 +220,7 @@ def auto_parallel(function: Function, given: Options) -> list[PassCall]:
     pipeline = [
         *calls(_model_passes(options)),
         PassCall(ApplyPinsPass, given.replace(pins=written)),
-        *calls(training),
+        *calls([RaiseAttentionPass, *training]),
     ]
     if made or (resumes and written):
         # An op that a pass makes, such as `fc$grad$0`, can be pinned only once it exists.
