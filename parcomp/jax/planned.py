@@ -156,15 +156,15 @@ class Planned:
             raise ParcompError(f"{message}; use all {jax.device_count()}, or list the devices")
 
     @cached_property
-    def _on_cpu(self) -> bool:
+    def _platform(self) -> str:
         self._check_devices()
         assert isinstance(self.mesh, Mesh)
-        return self.mesh.devices.flat[0].platform == "cpu"
+        return self.mesh.devices.flat[0].platform
 
     @cached_property
     def _jitted(self) -> Any:
         options = self._compiler_options or {}
-        return self._jit(true_to_plan(options) if self._on_cpu else options)
+        return self._jit(true_to_plan(options) if self._platform == "cpu" else options)
 
     @cached_property
     def _nested(self) -> Any:
@@ -173,7 +173,7 @@ class Planned:
 
     def _jit(self, compiler_options: dict[str, Any] | None) -> Any:
         names = self._axes.axis_names
-        body = device_function(self._function, names, self._on_cpu)
+        body = device_function(self._function, names, self._platform)
 
         def per_device(*pieces: jax.Array) -> list[jax.Array]:
             collectives = Collectives(names, self._axes.size)

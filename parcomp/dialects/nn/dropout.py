@@ -14,15 +14,7 @@ from parcomp.ir.builder import Builder, register
 from parcomp.ir.op import require
 from parcomp.sharding.rule import RESULT, Factor, Rule
 from parcomp.sharding.spec import FLOATS, INTEGERS, Dims, Spec
-
-# The rounds of MurmurHash3's finaliser: a right shift to mix in, then a multiplier.
-HASH_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))
-GOLDEN = 0x9E3779B9
-
-
-def keep_threshold(rate: float) -> int:
-    """An element is kept if its random bits are at least this."""
-    return min(int(rate * 2**32), 2**32 - 1)
+from parcomp.support.hashing import GOLDEN, HASH_ROUNDS, keep_threshold
 
 
 def hashed(b: Builder, bits: Value, word: Value) -> Value:

@@ -14,6 +14,7 @@ _FILES = (
     "integers",
     "kernels",
     "norms",
+    "attention_kernels",
     "attention",
     "windows",
     "collectives",
@@ -21,7 +22,11 @@ _FILES = (
     "loops",
     "script",
 )
-_UNSTAGED = tuple(f"engines/torch/runtime/{file}.py" for file in _FILES)
+_UNSTAGED = (
+    "support/hashing.py",
+    "dialects/nn/attention/form.py",
+    *(f"engines/torch/runtime/{file}.py" for file in _FILES),
+)
 _STAGED = (
     *_UNSTAGED,
     "pipeline/instructions.py",

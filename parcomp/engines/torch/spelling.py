@@ -32,6 +32,10 @@ def axes_text(axes: Axes) -> str:
     return " ".join(map(str, axes))
 
 
+def offset_text(over: Axes, step: int) -> str:
+    return f"coordinate(mesh.rank, {python(axes_text(over))}) * {step}"
+
+
 def python(value: Any) -> str:
     """A plain value as source code."""
     if isinstance(value, float) and not math.isfinite(value):

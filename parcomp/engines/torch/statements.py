@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from parcomp.dialects.control import ScanOp
-from parcomp.dialects.dist import BarrierOp, WaitOp, is_async
-from parcomp.engines.torch.spelling import call, python, splat
+from parcomp.dialects.dist import BarrierOp, OffsetOp, WaitOp, is_async
+from parcomp.engines.torch.spelling import call, offset_text, python, splat
 from parcomp.engines.torch.table import TABLE, Code, has_kernel, takes_literal, without_work
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.op import Body, Signature
@@ -131,6 +131,8 @@ class Listing:
             self.add("nn.constant", code, (), result)
             return result
         texts, tensors, literal = _with_literal(op, operands)
+        if op.attrs.get("shards", 1) > 1:
+            _read_shard_on_host(texts, tensors)
         spelled = TABLE[name](op, *texts, **op.attrs)
         code = Code(spelled) if isinstance(spelled, str) else spelled
         if name == "dist.slice" and operands[0].maker:
@@ -176,6 +178,14 @@ def _with_literal(
                 tensors = [*operands[:slot], *operands[slot + 1 :]]
                 return [*texts[:slot], python(number), *texts[slot:-1]], tensors, number
     return texts, list(operands), None
+
+
+def _read_shard_on_host(texts: list[str], tensors: list[Variable]) -> None:
+    """Attention's last operand picks its tiles. Reading it from a GPU would stall the host."""
+    maker = tensors[-1].maker
+    if maker and maker.op and maker.kind == OffsetOp.name:
+        texts[-1] = offset_text(maker.op.attrs["over"], maker.op.attrs["step"])
+        tensors.pop()
 
 
 def needed_for(outputs: Sequence[Variable], given: Sequence[Variable] = ()) -> set[Statement]:

@@ -1,141 +1,291 @@
-"""Attention over long sequences, in a loop over blocks of queries.
+"""Attention that never stores its scores: a fused kernel where there is one, and loops elsewhere.
 
-Plans count no memory for the scores, and XLA would store them whole. A block has about as many
-scores as all queries have elements.
+The outer loop runs over blocks of queries, and the inner one over those tiles of keys that the
+block may see. A tile has about as many scores as all queries have elements.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from parcomp.dialects.nn.attention import Form
+from parcomp.dialects.nn.attention import (
+    AttentionBackwardOp,
+    AttentionBiasGradientOp,
+    AttentionGradientOp,
+    AttentionOp,
+    Form,
+)
+from parcomp.dialects.nn.attention.form import COARSE_LOG_SUM, UNBOUNDED, grouped_shape
+from parcomp.dialects.nn.dropout import hashed_array
+from parcomp.engines.xla.fused_attention import fused_attention
 from parcomp.engines.xla.ops import reduced, widened
 from parcomp.ir.op import Signature
+from parcomp.support.hashing import keep_threshold
 
-_FEWEST_ROWS = 16
+State = TypeVar("State")
+
+_FEWEST_ROWS = 64
 """Products of fewer rows waste most of a matrix unit."""
-_FEWEST_BLOCKS = 4
-"""With fewer, the whole scores are small enough, and a loop would only take time to compile."""
-
-Arrays = Sequence[Array]
-Rows = Callable[[Array], Array]
-"""Cuts one block out of an array whose second last dim counts the queries."""
+_FEWEST_TILES = 4
+"""With fewer, the whole scores are small enough, and loops would only take time to compile."""
 
 
-def _block_rows(query: Any, key: Any) -> int:
-    queries, width = query.shape[-2:]
-    return max(_FEWEST_ROWS, queries * width // key.shape[-2])
+class _Span(NamedTuple):
+    """Rows or keys. The last span overlaps the one before it, so that all have one size."""
+
+    start: Any
+    size: int
+    fresh: Any = None
+    """The first index that no earlier span had, if there is an overlap."""
+
+    @property
+    def indices(self) -> Array:
+        return self.start + jnp.arange(self.size, dtype=np.int32)
 
 
-def _over_blocks(
-    block: Callable[[Rows, Array], tuple[Arrays, Arrays]],
-    rows: int,
-    filled: Arrays,
-    summed: Arrays = (),
-) -> list[Array]:
-    """`block(cut, positions)` gives its rows of each of `filled`, and a term for each sum."""
-    queries, dim = filled[0].shape[-2], filled[0].ndim - 2
+class _Block(NamedTuple):
+    rows: _Span
+    position: Any
+    """That of its first query in the whole sequence."""
 
-    def add_block(start: Any, size: int, state: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+
+def _cut(x: Array, span: _Span, dim: int = -2) -> Array:
+    if x.shape[dim] in (1, span.size):
+        return x
+    return lax.dynamic_slice_in_dim(
+        x, span.start, span.size, x.ndim + dim, allow_negative_indices=False
+    )
+
+
+def _put(x: Array, part: Array, span: _Span, dim: int = -2) -> Array:
+    if x.shape[dim] in (1, span.size):
+        return part.astype(x.dtype)
+    return lax.dynamic_update_slice_in_dim(
+        x, part.astype(x.dtype), span.start, x.ndim + dim, allow_negative_indices=False
+    )
+
+
+def _summed_like(term: Array, like: Array) -> Array:
+    return term.sum([d for d, n in enumerate(like.shape) if n != term.shape[d]], keepdims=True)
+
+
+def _added(total: Array, term: Array, span: _Span) -> Array:
+    part = _cut(total, span)
+    return _put(total, part + _summed_like(term, part), span)
+
+
+class _Tiled:
+    """The operands of one op, in which grouped heads are two dims."""
+
+    def __init__(self, operands: Sequence[Array], form: Form, on_cpu: bool) -> None:
+        self.form, self.operands, self.on_cpu = form, operands, on_cpu
+        self.q, self.k, self.v, *self.others = map(self.grouped, operands)
+        self.extras = form.by_role(self.others)
+        (queries, width), self.keys = self.q.shape[-2:], self.k.shape[-2]
+        self.runs = form.runs(queries)
+        area = max(queries * width, _FEWEST_ROWS**2)
+        self.is_small = queries * self.keys < _FEWEST_TILES * area
+        side = 1 << (math.isqrt(area).bit_length() - 1)
+        self.tile_rows = min(side, *(run.stop - run.start for run in self.runs))
+        self.tile_keys = min(side * side // self.tile_rows, self.keys)
+
+    def grouped(self, x: Array) -> Array:
+        return x.reshape(grouped_shape(x.shape, self.operands[0].shape, self.operands[1].shape))
+
+    def product(self, x: Array, y: Array) -> Array:
+        """Matrix units take 16-bit factors, as in the fused kernels. A CPU gains nothing by it."""
+        x, y = (widened(side) if self.on_cpu else side.astype(self.q.dtype) for side in (x, y))
+        return jnp.matmul(x, y, preferred_element_type=jnp.promote_types(x.dtype, np.float32))
+
+    def over_blocks(self, step: Callable[[_Block, State], State], state: State) -> State:
+        shard, size = sum(self.extras["shard"]), self.tile_rows
+        if self.is_small:
+            for run in self.runs:
+                state = step(
+                    _Block(_Span(run.start, run.stop - run.start), run.position(shard)), state
+                )
+            return state
+        table = np.array(
+            [
+                (min(fresh, run.stop - size), fresh, run.base - run.start, run.step)
+                for run in self.runs
+                for fresh in range(run.start, run.stop, size)
+            ],
+            np.int32,
+        )
+        overlaps = bool((table[:, 0] != table[:, 1]).any())
+
+        def one_block(state: State, row: Array) -> tuple[State, None]:
+            start, fresh, base, stride = row
+            rows = _Span(start, size, fresh if overlaps else None)
+            return step(_Block(rows, start + base + stride * shard), state), None
+
+        return lax.scan(one_block, state, table)[0]
+
+    def over_tiles(
+        self, block: _Block, step: Callable[[_Span, State], State], state: State
+    ) -> State:
+        if self.is_small:
+            return step(_Span(0, self.keys), state)
+        (first, last), size = self.form.band, self.tile_keys
+        low = jnp.clip(block.position + first, 0, self.keys) // size
+        high = -(-jnp.clip(block.position + block.rows.size + last, 0, self.keys) // size)
+
+        def one_tile(tile: Array, state: State) -> State:
+            start = jnp.minimum(tile * size, self.keys - size)
+            return step(_Span(start, size, tile * size if self.keys % size else None), state)
+
+        return lax.fori_loop(low, high, one_tile, state)
+
+    def products(self, block: _Block, keys: _Span) -> Array:
+        products = self.product(_cut(self.q, block.rows), _cut(self.k, keys).mT) * self.form.scale
+        cap = self.form.soft_cap
+        return jnp.tanh(products / cap) * cap if cap else products
+
+    def scores(self, block: _Block, keys: _Span, products: Array) -> Array:
         def cut(x: Array) -> Array:
-            return lax.dynamic_slice_in_dim(x, start, size, dim, allow_negative_indices=False)
+            return _cut(_cut(x, block.rows), keys, -1)
 
-        def put(x: Array, part: Array) -> Array:
-            part = part.astype(x.dtype)
-            return lax.dynamic_update_slice_in_dim(
-                x, part, start, dim, allow_negative_indices=False
+        (first, last), extras = self.form.band, self.extras
+        positions = block.position + jnp.arange(block.rows.size, dtype=np.int32)[:, None]
+        masks = list(map(cut, extras["mask"]))
+        if first > -UNBOUNDED:
+            masks.append(keys.indices >= positions + first)
+        if last < UNBOUNDED:
+            masks.append(keys.indices <= positions + last)
+        if keys.fresh is not None:
+            masks.append(keys.indices >= keys.fresh)
+        for of_query, of_key in zip(extras["query_segment"], extras["key_segment"]):
+            masks.append(cut(of_key) == cut(of_query))
+        for of_query, of_key in zip(extras["query_position"], extras["key_position"]):
+            masks.append(cut(of_key) <= cut(of_query))
+        for bias in extras["bias"]:
+            products += cut(bias).astype(products.dtype)
+        for visible in masks:
+            products = jnp.where(visible, products, -np.inf)
+        return products
+
+    def dropped(self, block: _Block, keys: _Span, x: Array) -> Array:
+        if not (rate := self.form.dropout):
+            return x
+        bits = hashed_array(_cut(self.extras["seeds"][0], block.rows), keys.indices)
+        return jnp.where(bits >= np.uint32(keep_threshold(rate)), x * (1 / (1 - rate)), 0)
+
+    def forward(self) -> tuple[Array, Array]:
+        def one_block(block: _Block, results: tuple[Array, Array]) -> tuple[Array, Array]:
+            def one_tile(keys: _Span, state: tuple[Array, ...]) -> tuple[Array, ...]:
+                before, total, mixed = state
+                scores = self.scores(block, keys, self.products(block, keys))
+                top = jnp.maximum(before, reduced(scores, "max", (scores.ndim - 1,))[..., None])
+                shift = jnp.where(top == -np.inf, 0, top)
+                weights, fade = jnp.exp(scores - shift), jnp.exp(before - shift)
+                term = self.product(self.dropped(block, keys, weights), _cut(self.v, keys))
+                return top, total * fade + weights.sum(-1, keepdims=True), mixed * fade + term
+
+            mixed, total = (widened(jnp.zeros_like(_cut(x, block.rows))) for x in results)
+            top, total, mixed = self.over_tiles(block, one_tile, (total - np.inf, total, mixed))
+            total = jnp.where(top == -np.inf, 1, total)
+            parts = mixed / total, top + jnp.log(total)
+            return _put(results[0], parts[0], block.rows), _put(results[1], parts[1], block.rows)
+
+        y, log_sum = (
+            jnp.zeros((*self.q.shape[:-1], n), self.q.dtype) for n in (self.v.shape[-1], 1)
+        )
+        y, log_sum = self.over_blocks(one_block, (y, widened(log_sum)))
+        rows = self.operands[0].shape[:-1]
+        return y.reshape(*rows, -1), log_sum.reshape(rows)
+
+    def replayer(
+        self, block: _Block, g: Array, y: Array, log_sum: Array
+    ) -> Callable[[_Span], tuple[Array, Array, Array]]:
+        """For a tile, it gives the capped products, the weights, and the scores' gradient."""
+        seed, y, shift = (_cut(self.grouped(x), block.rows) for x in (g, y, log_sum[..., None]))
+        level = (widened(seed) * widened(y)).sum(-1, keepdims=True)
+        shift = jnp.where(shift == -np.inf, 0, shift)
+        if block.rows.fresh is not None:
+            shift = jnp.where(block.rows.indices[:, None] >= block.rows.fresh, shift, np.inf)
+
+        def weights_of(keys: _Span, products: Array) -> Array:
+            return jnp.exp(self.scores(block, keys, products) - shift)
+
+        def add_weights(keys: _Span, total: Array) -> Array:
+            return total + weights_of(keys, self.products(block, keys)).sum(-1, keepdims=True)
+
+        divisor: Any = 1
+        if self.extras["bias"]:
+            is_coarse = jnp.isfinite(shift) & (abs(shift) > COARSE_LOG_SUM)
+            total = lax.cond(
+                is_coarse.any(),
+                lambda zeros: self.over_tiles(block, add_weights, zeros),
+                lambda zeros: zeros,
+                jnp.zeros_like(shift),
             )
+            divisor = jnp.where(is_coarse & (total > 0), total, 1)
 
-        parts, terms = block(cut, start + jnp.arange(size))
-        return list(map(put, state[0], parts)), list(map(lax.add, state[1], terms))
+        def replay(keys: _Span) -> tuple[Array, Array, Array]:
+            products = self.products(block, keys)
+            weights = weights_of(keys, products) / divisor
+            pulled = self.dropped(block, keys, self.product(seed, _cut(self.v, keys).mT))
+            return products, weights, weights * (pulled - level)
 
-    blocks, rest = divmod(queries, rows)
-    state: tuple[Arrays, Arrays] = list(filled), list(summed)
-    state = lax.fori_loop(0, blocks, lambda i, state: add_block(i * rows, rows, state), state)
-    if rest:
-        state = add_block(blocks * rows, rest, state)
-    return [*state[0], *state[1]]
+        return replay
 
+    def backward(self, g: Array, y: Array, log_sum: Array) -> tuple[Array, ...]:
+        def one_block(block: _Block, grads: tuple[Array, ...]) -> tuple[Array, ...]:
+            replay, cap = self.replayer(block, g, y, log_sum), self.form.soft_cap
+            q, seed = _cut(self.q, block.rows), _cut(self.grouped(g), block.rows)
 
-def _scores(
-    cut: Rows,
-    positions: Array,
-    q: Array,
-    k: Array,
-    bias: Arrays,
-    scale: float,
-    causal: bool,
-    **_: Any,
-) -> Array:
-    scores = widened(cut(q)) @ widened(k).mT * scale
-    for x in bias:
-        scores += widened(x if x.shape[-2] == 1 else cut(x))
-    if causal:
-        return jnp.where(jnp.arange(k.shape[-2]) <= positions[:, None], scores, -jnp.inf)
-    return scores
+            def one_tile(keys: _Span, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+                (products, weights, d_scores), (d_q, d_k, d_v) = replay(keys), sums
+                d_products = d_scores * self.form.scale
+                if cap:
+                    d_products *= 1 - jnp.square(products / cap)
+                return (
+                    d_q + self.product(d_products, _cut(self.k, keys)),
+                    _added(d_k, self.product(d_products.mT, q), keys),
+                    _added(d_v, self.product(self.dropped(block, keys, weights).mT, seed), keys),
+                )
 
+            d_q, *d_kv = self.over_tiles(block, one_tile, (widened(jnp.zeros_like(q)), *grads[1:]))
+            return _added(grads[0], d_q, block.rows), *d_kv
 
-def _forward(q: Array, k: Array, v: Array, *bias: Array, **attrs: Any) -> tuple[Array, Array]:
-    def block(cut: Rows, positions: Array) -> tuple[Arrays, Arrays]:
-        scores = _scores(cut, positions, q, k, bias, **attrs)
-        top = reduced(scores, "max", (scores.ndim - 1,))[..., None]
-        blind = top == -jnp.inf
-        weights = jnp.exp(scores - jnp.where(blind, 0, top))
-        total = jnp.where(blind, 1, weights.sum(-1, keepdims=True))
-        return [(weights / total) @ widened(v), top + jnp.log(total)], []
+        sums = (widened(jnp.zeros_like(x)) for x in (self.k, self.v))
+        grads = self.over_blocks(one_block, (jnp.zeros_like(self.q), *sums))
+        return tuple(grad.reshape(x.shape).astype(x.dtype) for grad, x in zip(grads, self.operands))
 
-    y = jnp.zeros((*q.shape[:-1], v.shape[-1]), q.dtype)
-    log_sum = widened(jnp.zeros((*q.shape[:-1], 1), q.dtype))
-    y, log_sum = _over_blocks(block, _block_rows(q, k), [y, log_sum])
-    return y, log_sum[..., 0]
+    def bias_gradient(self, g: Array, y: Array, log_sum: Array, of: int) -> Array:
+        def one_block(block: _Block, grad: Array) -> Array:
+            replay = self.replayer(block, g, y, log_sum)
 
+            def one_tile(keys: _Span, rows: Array) -> Array:
+                part = _cut(rows, keys, -1)
+                return _put(rows, part + _summed_like(replay(keys)[2], part), keys, -1)
 
-def _backward(
-    g: Array, y: Array, log_sum: Array, q: Array, k: Array, v: Array, *bias: Array, **attrs: Any
-) -> tuple[Array, ...]:
-    shift = jnp.where(log_sum == -jnp.inf, 0, log_sum)[..., None]
+            return _put(grad, self.over_tiles(block, one_tile, _cut(grad, block.rows)), block.rows)
 
-    def block(cut: Rows, positions: Array) -> tuple[Arrays, Arrays]:
-        weights = jnp.exp(_scores(cut, positions, q, k, bias, **attrs) - cut(shift))
-        seed = widened(cut(g))
-        level = (seed * widened(cut(y))).sum(-1, keepdims=True)
-        d_products = weights * (seed @ widened(v).mT - level) * attrs["scale"]
-        return [d_products @ widened(k)], [d_products.mT @ widened(cut(q)), weights.mT @ seed]
-
-    sums = [widened(jnp.zeros_like(x)) for x in (k, v)]
-    grads = _over_blocks(block, _block_rows(q, k), [jnp.zeros_like(q)], sums)
-    return tuple(grad.astype(q.dtype) for grad in grads)
+        grad = self.over_blocks(one_block, jnp.zeros(self.others[of].shape, log_sum.dtype))
+        bias = self.operands[3 + of]
+        return grad.reshape(bias.shape).astype(bias.dtype)
 
 
-def _result(*operands: Array, **attrs: Any) -> Array:
-    return _forward(*operands, **attrs)[0]
-
-
-def _one_gradient(g: Array, *operands: Array, of: str, **attrs: Any) -> Array:
-    grads = _backward(g, *_forward(*operands, **attrs), *operands, **attrs)
-    return grads[("query", "key", "value").index(of)]
-
-
-_KERNELS: dict[str, tuple[Callable[..., Any], int]] = {
-    "nn.attention": (_result, 0),
-    "nn.attention_forward": (_forward, 0),
-    "nn.attention_backward": (_backward, 3),
-    "nn.attention_gradient": (_one_gradient, 1),
-}
-"""Each with the position of the query among its operands. The key follows it."""
-
-
-def blockwise_kernel(signature: Signature) -> Callable[..., Any] | None:
-    """What computes the op from its operands and attributes, if it is a long attention."""
-    if signature.kind.name not in _KERNELS or not all(spec.size for spec in signature.operands):
-        return None
-    kernel, slot = _KERNELS[signature.kind.name]
-    query, key = signature.operands[slot : slot + 2]
-    form = Form.of(signature.attrs)
-    if form != Form(form.scale, form.causal) or query.shape[:-2] != key.shape[:-2]:
-        return None
-    return kernel if query.shape[-2] >= _FEWEST_BLOCKS * _block_rows(query, key) else None
+def attention(signature: Signature, arrays: Sequence[Array], platform: str | None) -> Any:
+    """The result of any attention op without empty operands, or a tuple of them."""
+    kind: Any = signature.kind
+    saved, operands = arrays[: kind.query_slot], arrays[kind.query_slot :]
+    form, of = Form.of(signature.attrs), signature.attrs.get("of")
+    tiled = _Tiled(operands, form, platform == "cpu")
+    if kind is AttentionBiasGradientOp:
+        return tiled.bias_gradient(*saved, of=of)  # type: ignore[misc,arg-type]
+    kernel = fused_attention(operands, form, platform) or tiled
+    if kind is AttentionBackwardOp:
+        return kernel.backward(*saved)
+    results = kernel.forward()
+    if kind is AttentionGradientOp:
+        return kernel.backward(saved[0], *results)[("query", "key", "value").index(of)]
+    return results[0] if kind is AttentionOp else results

@@ -71,7 +71,7 @@ def emit(lowered: ModuleOp, *, donate: bool = False, on_cpu: bool = False) -> st
     """A module whose `@main` takes and gives one device's shards, to be compiled as N replicas."""
     function = Function(lowered)
     mesh, same = AbstractMesh((function.devices,), (_AXIS,)), PartitionSpec()
-    body = jax.jit(device_function(function, (_AXIS,), on_cpu), keep_unused=True)
+    body = jax.jit(device_function(function, (_AXIS,), "cpu" if on_cpu else None), keep_unused=True)
     mapped = jax.shard_map(body, mesh=mesh, in_specs=same, out_specs=same, check_vma=False)
     with jax.enable_x64(True):
         specs = map(spec_of, function.inputs)

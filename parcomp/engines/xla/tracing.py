@@ -22,10 +22,10 @@ from parcomp.dialects.dist import (
     is_collective,
 )
 from parcomp.dialects.nn.activations import GeluGradientOp
-from parcomp.dialects.nn.attention import AttentionBackwardOp, AttentionGradientOp
+from parcomp.dialects.nn.attention import Attention
 from parcomp.dialects.nn.normalization import NormGradient
 from parcomp.engines.interpreter import with_last_uses
-from parcomp.engines.xla.attention import blockwise_kernel
+from parcomp.engines.xla.attention import attention
 from parcomp.engines.xla.collectives import Collectives
 from parcomp.engines.xla.ops import KERNELS, cast, zeros
 from parcomp.errors import ParcompError
@@ -36,8 +36,12 @@ from parcomp.ir.template import replay_decomposed
 from parcomp.passes.lowering.schedule import with_schedule
 from parcomp.sharding.spec import ITEMSIZE
 
-_REDOING_FORWARD_STEPS = (AttentionBackwardOp, AttentionGradientOp, GeluGradientOp, NormGradient)
-"""Gradient ops whose decompositions start like those of their forward ops."""
+
+def _redoes_forward_steps(op: Op) -> bool:
+    """Whether it is a gradient op that starts like its forward op."""
+    if isinstance(op, Attention):
+        return op.query_slot > 0
+    return isinstance(op, GeluGradientOp | NormGradient)
 
 
 def _is_narrow_product(op: Op) -> bool:
@@ -62,8 +66,6 @@ def _apply(collectives: Collectives, signature: Signature, operands: Sequence[Ar
         return zeros(spec)
     if name in KERNELS:
         return cast(KERNELS[name](spec, *operands, **signature.attrs), spec.dtype)
-    if kernel := blockwise_kernel(signature):
-        return kernel(*operands, **signature.attrs)
     if issubclass(signature.kind, DistOp):
         if (method := getattr(collectives, name.removeprefix("dist."), None)) is None:
             raise ParcompError(f"XLA cannot run {name}; run the pass insert-collectives first")
@@ -72,8 +74,8 @@ def _apply(collectives: Collectives, signature: Signature, operands: Sequence[Ar
 
 
 class _Tracer:
-    def __init__(self, names: tuple[str, ...], devices: int, on_cpu: bool) -> None:
-        self.names, self.devices, self.on_cpu = names, devices, on_cpu
+    def __init__(self, names: tuple[str, ...], devices: int, platform: str | None) -> None:
+        self.names, self.devices, self.platform = names, devices, platform
 
     def run(self, body: Body, arrays: Sequence[Array], trip: Any = None) -> list[Array]:
         # It caches the rank, which belongs to the trace of one body.
@@ -81,7 +83,7 @@ class _Tracer:
         values = dict(zip(body.inputs, arrays, strict=True))
         for op, finished in with_last_uses(body):
             operands = [values[operand] for operand in op.inputs]
-            if isinstance(op, _REDOING_FORWARD_STEPS) or (self.on_cpu and _is_narrow_product(op)):
+            if _redoes_forward_steps(op) or (self.platform == "cpu" and _is_narrow_product(op)):
                 # XLA would share those steps with another op, and keep their results in between.
                 operands = lax.optimization_barrier(operands)
             results: Sequence[Array]
@@ -96,6 +98,8 @@ class _Tracer:
                 values.update(zip(tied, sums))
             elif isinstance(op, WaitOp):
                 results = operands  # XLA splits a collective into a start and an end by itself.
+            elif isinstance(op, Attention) and all(x.size for x in operands):
+                results = op.signature.results_of(attention(op.signature, operands, self.platform))
             else:
                 results = op.signature.results_of(_apply(collectives, op.signature, operands))
             values.update(zip(op.results, results))
@@ -117,9 +121,12 @@ class _Tracer:
 
 
 def device_function(
-    function: Function, names: tuple[str, ...], on_cpu: bool
+    function: Function, names: tuple[str, ...], platform: str | None
 ) -> Callable[..., list[Array]]:
-    """What to give `shard_map` on a mesh with the axes `names`, with `check_vma=False`."""
+    """What to give `shard_map` on a mesh with the axes `names`, with `check_vma=False`.
+
+    Without a `platform`, the function runs on any.
+    """
     function = with_schedule(function.module)
     specs = [*map(spec_of, function.inputs)]
     specs += [spec for op in function.walk() for spec in op.signature.specs]
@@ -127,6 +134,6 @@ def device_function(
 
     def per_device(*arrays: Array) -> list[Array]:
         with jax.enable_x64(True) if wide else nullcontext():
-            return _Tracer(names, function.devices, on_cpu).run(function, arrays)
+            return _Tracer(names, function.devices, platform).run(function, arrays)
 
     return per_device

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from parcomp.dialects.nn.attention.form import COARSE_LOG_SUM, Form, grouped_shape
-from parcomp.dialects.nn.dropout import hashed_array, keep_threshold
+from parcomp.dialects.nn.dropout import hashed_array
+from parcomp.support.hashing import keep_threshold
 
 _BLOCK_SCORES = 1 << 20
 """A block has about this many scores, and at least one query."""

@@ -22,11 +22,6 @@ class Dropout(NamedTuple):
     salt: int = 0
 
 
-def _every_query_sees_a_key(form: Form, queries: int, keys: int) -> bool:
-    seen = (form.band.keys_of(row, row + 1, keys) for row in (0, queries - 1))
-    return all(part.start < part.stop for part in seen)
-
-
 def attend(
     b: Builder,
     query: Value,
@@ -70,12 +65,17 @@ def attend(
     for _, x in named:
         shape = spec_of(x).shape
         extras.append(b.shaped(x, (1,) * (len(lead) + 2 - len(shape)) + shape))
+    keys = spec_of(key).shape[-2]
+    if len(window) == 2:
+        # A side that hides nothing would only rule out the fastest kernels.
+        reaches = queries - 1 + offset, 0 if causal else keys - 1 - offset
+        window = tuple(-1 if size >= reach else size for size, reach in zip(window, reaches))
+        window = () if window == (-1, -1) else window
     roles = "" if len(named) == len(biases) else " ".join(role for role, _ in named)
     form = Form(scale, causal, window, offset, soft_cap, dropout.rate if dropout else 0.0, roles)
     attrs = form._asdict() | attributes
 
-    keys = spec_of(key).shape[-2]
-    if blind == "zero" or (not may_be_blind and _every_query_sees_a_key(form, queries, keys)):
+    if blind == "zero" or (not may_be_blind and form.band.shows_each_query_a_key(queries, keys)):
         return b.attention(query, key, value, *extras, **attrs)
     y, log_sum = b.attention_forward(query, key, value, *extras, **attrs)
     is_blind = b.reshape(b.compare(log_sum, -math.inf, test="eq"), shape=(*lead, queries, 1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
@@ -40,6 +41,10 @@ class Band(NamedTuple):
         """The keys that any query from `start` up to `stop` sees."""
         low = min(max(start + self.first, 0), keys)
         return slice(low, min(max(stop + self.last, low), keys))
+
+    def shows_each_query_a_key(self, queries: int, keys: int) -> bool:
+        seen = (self.keys_of(row, row + 1, keys) for row in (0, queries - 1))
+        return all(part.start < part.stop for part in seen)
 
     def twice_area(self, start: int, stop: int, keys: int) -> int:
         """Twice the scores of these queries. A causal square counts as half, as is usual."""
@@ -141,3 +146,19 @@ def grouped_shape(shape: Dims, query: Dims, key: Dims) -> Dims:
         else:
             sizes += (shared, heads // shared) if size == heads else (size, 1)
     return (*sizes, *shape[-2:])
+
+
+def kernel_batch_dims(query: Dims, key: Dims) -> int | None:
+    """Fused kernels take `[batch, heads, ...]`. This many leading dims make the batch.
+
+    None if no reshape puts the heads of each group side by side.
+    """
+    pairs = list(zip(query[:-2], key))
+    grouped = [d for d, (heads, shared) in enumerate(pairs) if heads != shared]
+    if grouped and any(shared > 1 for _, shared in pairs[grouped[0] + 1 :]):
+        return None
+    return int(len(pairs) > 1 and 0 not in grouped)
+
+
+def kernel_shape(shape: Dims, batch_dims: int) -> Dims:
+    return math.prod(shape[:batch_dims]), math.prod(shape[batch_dims:-2]), *shape[-2:]

@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 
 from parcomp.dialects.nn.attention.form import COARSE_LOG_SUM, UNBOUNDED, Form, grouped_shape
 from parcomp.dialects.nn.base import summed_to, widened
-from parcomp.dialects.nn.dropout import hashed, keep_threshold
+from parcomp.dialects.nn.dropout import hashed
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
 from parcomp.sharding.spec import Dims
+from parcomp.support.hashing import keep_threshold
 
 
 def _spread_shapes(x: Dims, query: Dims) -> tuple[Dims, Dims]:

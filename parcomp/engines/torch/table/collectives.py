@@ -7,6 +7,7 @@ from typing import Any
 from parcomp.engines.torch.spelling import (
     axes_text,
     call,
+    offset_text,
     python,
 )
 from parcomp.engines.torch.table.base import (
@@ -65,5 +66,5 @@ def _own_part(op: Signature, x: str, *, over: Axes, dim: int) -> Code:
 
 @entry("dist.offset")
 def _offset(op: Signature, *, over: Axes, step: int, dtype: DType) -> str:
-    place = f"coordinate(mesh.rank, {python(axes_text(over))})"
-    return f"torch.full((), {place} * {step}, dtype={held_dtype(dtype)}, device=mesh.device)"
+    offset = offset_text(over, step)
+    return f"torch.full((), {offset}, dtype={held_dtype(dtype)}, device=mesh.device)"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from parcomp.dialects.nn.attention import Form
+from parcomp.dialects.nn.attention import Attention, Form
 from parcomp.dialects.nn.normalization import Norm, NormGradient
 from parcomp.engines.torch.spelling import call, python
 from parcomp.engines.torch.table.base import TABLE, Code, entry, kind_of
@@ -18,11 +18,8 @@ def has_kernel(op: Signature) -> bool:
         # The kernels normalise over the last dims.
         axes, ndim = op.attrs["axes"], op.spec.ndim
         return bool(axes) and min(axes) == ndim - len(axes)
-    if kind_of(op).startswith("attention"):
-        q, k, _, *extras = op.operands[op.kind.query_slot :]
-        plain = Form.of(op.attrs) == Form(op.attrs["scale"], op.attrs["causal"])
-        plain &= q.shape[:-2] == k.shape[:-2] and [x.dtype for x in extras] in ([], [q.dtype])
-        return plain and op.kind.name in TABLE and all(spec.size for spec in op.operands)
+    if issubclass(op.kind, Attention):
+        return all(spec.size for spec in op.operands)
     return op.kind.name in TABLE
 
 
@@ -70,8 +67,8 @@ def _norm_gradient(op: Signature, g: str, x: str, *, axes: Dims, epsilon: float)
     return call(kind_of(op), g, x, dims=len(axes), epsilon=epsilon)
 
 
-@entry("attention", "attention_forward", "attention_backward", "attention_gradient")
+@entry("attention", "attention_forward", "attention_backward")
+@entry("attention_gradient", "attention_bias_gradient")
 def _attention(op: Signature, *operands: str, **attrs: Any) -> str:
-    return call(
-        kind_of(op), *operands, scale=attrs["scale"], causal=attrs["causal"], of=attrs.get("of")
-    )
+    given = {key: x for key, x in attrs.items() if x != Form._field_defaults.get(key)}
+    return call(kind_of(op), *operands, **given)
