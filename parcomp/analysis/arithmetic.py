@@ -13,9 +13,11 @@ from parcomp.analysis.graph import Graph, Loop
 from parcomp.analysis.tensor_kinds import TensorKinds
 from parcomp.dialects.nn.attention import (
     BACKWARD_SHARE,
+    Attention,
     AttentionBackwardOp,
     AttentionBiasGradientOp,
     AttentionGradientOp,
+    AttentionRule,
 )
 from parcomp.dialects.nn.slicing import PadOp
 from parcomp.sharding.layout import Axes, count
@@ -127,6 +129,46 @@ class _Dims:
                     degrees[kind] *= pieces
         return Degrees(**degrees)
 
+    def exchanged_for_heads(self, node: int) -> int:
+        """How many ways attention splits heads, where its query's product splits the sequence."""
+        graph = self._graph
+        kind = graph.signatures[node].kind
+        if not issubclass(kind, Attention):
+            return 1
+        sources = [graph.operands[node][kind.query_slot]]
+        for source in sources:
+            if graph.signatures[source].rule.flops:
+                own, before = self.degrees(node), self.degrees(source)
+                lost = before.sequence // math.gcd(before.sequence, own.sequence)
+                return math.gcd(lost, own.tensor // math.gcd(own.tensor, before.tensor))
+            sources += [x for x in graph.operands[source] if x not in sources]
+        return 1
+
+
+class ContextParallelism(NamedTuple):
+    """How an attention op copes with a split sequence."""
+
+    to_heads: int = 1
+    """The ways of an all-to-all from the sequence to the heads."""
+    queries: int = 1
+    """The ways that the queries stay split, while the keys are gathered."""
+    zigzag: bool = False
+
+
+def context_parallelism(kinds: TensorKinds) -> Counter[ContextParallelism]:
+    """The arithmetic of attention under each such split."""
+    graph, dims = kinds.graph, _Dims(kinds)
+    work: Counter[ContextParallelism] = Counter()
+    for node in products(graph):
+        rule, placement = graph.signatures[node].rule, graph.placements[node]
+        if isinstance(rule, AttentionRule) and placement:
+            axes = rule.query_axes(placement)
+            way = ContextParallelism(
+                dims.exchanged_for_heads(node), count(axes), rule.zigzags(axes)
+            )
+            work[way] += rule.flops * graph.trips[node]
+    return work
+
 
 def parallelism(kinds: TensorKinds) -> Counter[Degrees]:
     """The arithmetic that runs under each split. A program without products is weighed by size."""
@@ -135,5 +177,7 @@ def parallelism(kinds: TensorKinds) -> Counter[Degrees]:
     for node in products(graph) or graph.computed:
         signature = graph.signatures[node]
         size = signature.rule.flops or max(spec.size for spec in signature.tensors)
-        work[dims.degrees(node)] += size * graph.trips[node]
+        degrees, ways = dims.degrees(node), dims.exchanged_for_heads(node)
+        degrees = degrees._replace(tensor=degrees.tensor // ways, sequence=degrees.sequence * ways)
+        work[degrees] += size * graph.trips[node]
     return work

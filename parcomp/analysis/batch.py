@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from parcomp.analysis.factor_groups import FactorGroups, Index
 from parcomp.analysis.graph import Graph
+from parcomp.dialects.nn.attention import Attention, AttentionRule
 
 _DATA_ROLES = ("data", "batch")
 
@@ -161,7 +162,7 @@ class _Evidence:
             in_op, rule = in_value[node], graph.signatures[node].rule
             read = [in_value[graph.leaders[operand]] for operand in graph.operands[node]]
             mixed = set().union(*read) - in_op
-            if in_op and (rule.reduced or rule.halos):
+            if in_op and (rule.reduced or rule.halos or isinstance(rule, AttentionRule)):
                 mixed |= self._mixed_by_factors(node) & indices
                 in_value[node] = self._kept(node) & indices
             for index in mixed:
@@ -213,7 +214,7 @@ class _Evidence:
                 yield node, flops * self._graph.trips[node]
 
     def _mixed_by_factors(self, node: int) -> set[Index]:
-        """Those under a window, and those of a sum that the model goes on computing with."""
+        """Those under a window or attention, and those of a sum that the model goes on with."""
         rule = self._graph.signatures[node].rule
         windows = [rule.factors.index(halo.factor) for halo in rule.halos.values()]
         summed = self._summed(node)
@@ -221,7 +222,17 @@ class _Evidence:
             # This ends in a loss or a gradient, unless the result still has the index, as that of
             # attention has its sequence.
             summed &= self._kept(node)
-        return summed | self._of_factors(node, windows)
+        return summed | self._of_factors(node, windows) | self._attended(node)
+
+    def _attended(self, node: int) -> set[Index]:
+        """The sequence of self-attention: the queries count it, and so do the keys."""
+        signature = self._graph.signatures[node]
+        if not issubclass(signature.kind, Attention):
+            return set()
+        slot = signature.kind.query_slot
+        ((_, queries),) = signature.rule.slots[slot][-2]
+        of_keys = self._indices(self._graph.operands[node][slot + 1])
+        return self._of_factors(node, [queries]) & of_keys if queries >= 0 else set()
 
     def _indices(self, node: int) -> set[Index]:
         return self._groups.indices(self._groups.of_node[node])

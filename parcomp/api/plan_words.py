@@ -6,7 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from parcomp.analysis.arithmetic import Degrees, model_flops, parallelism, products
+from parcomp.analysis.arithmetic import (
+    ContextParallelism,
+    Degrees,
+    context_parallelism,
+    model_flops,
+    parallelism,
+    products,
+)
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.tensor_kinds import GRADIENTS, OPTIMIZER_STATE, WEIGHTS, TensorKinds
 from parcomp.api.module_names import ModuleNames, folded, pattern_of
@@ -47,21 +54,36 @@ def _leave_a_rest(shares: Iterable[tuple[str, float]]) -> bool:
     return sum(share for _, share in shares) <= 1 - _VISIBLE_SHARE
 
 
-def _degrees_text(degrees: Degrees, devices: int) -> str:
+def _degrees_text(degrees: Degrees, devices: int, is_context: bool) -> str:
     parts, copies = [], devices
+    words = _PARALLELISM | ({"sequence": "context parallel"} if is_context else {})
     for kind, degree in degrees._asdict().items():
         if degree > 1:
-            parts.append(f"{_PARALLELISM[kind]} {degree} ways")
+            parts.append(f"{words[kind]} {degree} ways")
             copies //= degree
     if copies > 1:
         parts.append(f"repeated on {copies} devices")
     return " x ".join(parts)
 
 
+def _attention_text(way: ContextParallelism) -> str:
+    parts = []
+    if way.to_heads > 1:
+        parts.append(f"exchanges the sequence for heads {way.to_heads} ways (Ulysses)")
+    if way.queries > 1:
+        balance = ", balanced in a zigzag" if way.zigzag else ""
+        parts.append(f"splits its queries {way.queries} ways and gathers its keys{balance}")
+    return f"attention {', and '.join(parts)}" if parts else ""
+
+
 def _splits(kinds: TensorKinds) -> Iterator[str]:
+    ways: Counter[str] = Counter()
+    for way, amount in context_parallelism(kinds).items():
+        ways[_attention_text(way)] += amount
+    of_attention = [words for words, _ in _notable(ways) if words] if ways else []
     work: Counter[str] = Counter()
     for degrees, amount in parallelism(kinds).items():
-        work[_degrees_text(degrees, kinds.graph.devices)] += amount
+        work[_degrees_text(degrees, kinds.graph.devices, bool(of_attention))] += amount
     if work:
         shares = _notable(work)
         for words, share in shares:
@@ -69,6 +91,7 @@ def _splits(kinds: TensorKinds) -> Iterator[str]:
             yield words if is_all else f"{words} for {share:.0%} of the arithmetic"
         if _leave_a_rest(shares):
             yield "other splits for the rest"
+    yield from of_attention
 
 
 def _sharding(graph: Graph, tensors: Iterable[tuple[int, Layout]]) -> str | None:

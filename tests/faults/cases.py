@@ -304,6 +304,27 @@ def gradient_of_the_router_counts_all_experts(s, where):
     return [(total(s, s.mul(y, gates)), 12)]
 
 
+@case(2)
+def labels_shifted_across_a_balanced_sequence(s):
+    """Each position attends only to the embedding of its own label."""
+    tokens = s.given([10, 11, 12, 13], (2,))
+    labels = s.pad(s.slice(tokens, start=(1,), stop=(4,)), -100, low=(0,), high=(1,), interior=(0,))
+    column = s.reshape(s.to(labels, "f32"), shape=(4, 1))
+    q, itself = s.given(np.zeros((4, 1)), (2, 1)), s.given(np.where(np.eye(4), 0, -np.inf))
+    strategy = [[2, 1], [1, 1], [1, 1], [2, 1]]
+    y = s.attention(q, q, column, itself, scale=1.0, causal=True, strategy=strategy)
+    return [(y, [[11], [12], [13], [-100]])]
+
+
+@case(2)
+def causal_attention_over_an_odd_length(s):
+    shares = 1 / np.arange(1.0, 8)
+    q, k = s.given(np.zeros((7, 1)), (2, 1)), s.given(s.random(7, 1), (2, 1))
+    v = s.given(np.arange(7.0)[:, None], (2, 1), gradient=shares[::-1].cumsum()[::-1, None])
+    y = s.attention(q, k, v, scale=1.0, causal=True, strategy=[[2, 1], [1, 1], [1, 1]])
+    return [(total(s, y), 10.5), (y, np.arange(7.0)[:, None] / 2)]
+
+
 def prepared(name, **options):
     """The planned case, its arguments, and all its right results. None stands for an update."""
     devices, build = CASES[name]
