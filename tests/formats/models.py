@@ -118,3 +118,34 @@ def adam_step():
     zeros = jax.tree.map(np.zeros_like, params)
     state = {"params": params, "mean": zeros, "square": zeros, "narrow": up.astype(jnp.bfloat16)}
     return step, state | {"key": jax.random.key(3), "count": np.int32(0)}, x
+
+
+def ragged_step():
+    """The gradients of sorted tokens through `ragged_dot`, and the arguments."""
+    import jax
+    import jax.numpy as jnp
+
+    def loss(w, x):
+        ids = x[:, :3].argmax(1)
+        order = jnp.argsort(ids)
+        y = jax.lax.ragged_dot(x[order], w, jnp.bincount(ids, length=3))
+        return jnp.mean(jnp.tanh(y[jnp.argsort(order)]) * x)
+
+    rng = np.random.default_rng(0)
+    w, x = (rng.standard_normal(shape, np.float32) for shape in [(3, 4, 4), (BATCH, 4)])
+    return jax.value_and_grad(loss), (w, x)
+
+
+def mixtral_block():
+    """An expert layer of transformers that returns a loss, and its input."""
+    import torch
+    from transformers.models.mixtral import MixtralConfig, modeling_mixtral
+
+    config = MixtralConfig(hidden_size=8, intermediate_size=8, num_local_experts=4)
+    config._experts_implementation = "grouped_mm"
+    block = modeling_mixtral.MixtralSparseMoeBlock(config)
+    block.register_forward_hook(lambda module, inputs, y: y.float().square().mean())
+    torch.manual_seed(0)
+    for parameter in block.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    return block.bfloat16(), torch.randn(BATCH, 2, 8).bfloat16()

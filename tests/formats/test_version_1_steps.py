@@ -72,6 +72,26 @@ def test_training_plan_of_a_torch_model():
         np.testing.assert_allclose(result, (parameter - 0.01 * parameter.grad).detach(), atol=1e-6)
 
 
+def test_plan_of_a_ragged_product_that_was_dense():
+    pytest.importorskip("jax")
+    step, arguments = models.ragged_step()
+    program = parcomp.parallelize(
+        parcomp.from_jax(step, *arguments), plan=SAMPLES / "ragged-plan.json"
+    )
+    assert_follows(program, "ragged-plan.json")
+    for result, wanted in zip(program.run(arguments), step(*arguments), strict=True):
+        np.testing.assert_allclose(result, wanted, atol=1e-6)
+
+
+def test_plan_of_an_expert_layer_that_was_dense():
+    pytest.importorskip("transformers")
+    model, x = models.mixtral_block()
+    module = parcomp.from_torch(model, x)
+    program = parcomp.parallelize(module, plan=SAMPLES / "mixtral-plan.json", optimizer="sgd")
+    assert_follows(program, "mixtral-plan.json")
+    assert program.run([x.float().numpy()])[0] == pytest.approx(model(x).item(), rel=0.02)
+
+
 def test_a_plan_of_version_1_is_saved_as_one_and_a_new_plan_as_version_2(tmp_path):
     step, path = {"optimizer": "adam", "clip_norm": 1.0}, tmp_path / "plan.json"
     for version, choice in ((1, {"plan": SAMPLES / "block-plan.json"}), (2, {"random_plan": 0})):

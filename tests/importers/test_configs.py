@@ -13,6 +13,7 @@ import parcomp
 from parcomp.importers.torch.exporting import exported
 from parcomp.importers.torch.program import convert
 from parcomp.importers.transformers import layers, models
+from parcomp.importers.transformers.in_place import without_private_writes
 from parcomp.ir.function import Function
 from tests.commands import MLP, call
 from tests.configs import CONFIGS, VOCABULARY, fields_of, load_config, write_config
@@ -120,6 +121,25 @@ def test_a_layer_with_a_side_channel_is_not_copied(monkeypatch):
         program = exported(model, torch.zeros(2, 4), None)
     with pytest.raises(layers.EntangledLayers):
         convert(program, complete=layers.copy_layers)
+
+
+class Writes(torch.nn.Module):
+    def forward(self, x):
+        private, viewed, base, narrow = x + 1, x + 2, x + 3, x.half()
+        private /= private.sum()
+        view = viewed.reshape(-1)
+        viewed *= 2
+        row = base[0]
+        row += 1
+        narrow += x
+        return private, view, base, narrow
+
+
+def test_only_a_write_that_nothing_else_sees_is_taken_out():
+    graph = exported(Writes(), torch.ones(2, 2), None).graph
+    without_private_writes(graph)
+    writes = [node.target.__name__ for node in graph.nodes if "_." in str(node.target)]
+    assert writes == ["mul_.Tensor", "add_.Tensor", "add_.Tensor"]
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "opt"])

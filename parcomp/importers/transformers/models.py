@@ -22,6 +22,7 @@ from parcomp.importers.torch.experts import routing_experts
 from parcomp.importers.torch.exporting import exported, quiet
 from parcomp.importers.torch.program import convert
 from parcomp.importers.transformers.finishing import finish
+from parcomp.importers.transformers.in_place import without_private_writes
 from parcomp.importers.transformers.layers import (
     EntangledLayers,
     copy_layers,
@@ -197,11 +198,13 @@ def _export(model: Any, batch: int, seq: int) -> ModuleOp:
     try:
         with without_plain_masks(), _KeepConstants(), skipping_equal_layers(model):
             program = exported(model, (), inputs)
+        without_private_writes(program.graph)
         module = convert(program, complete=copy_layers).module
     except (EntangledLayers, ParcompError):
         # If the model itself is at fault, this fails as well, and says so.
         with without_plain_masks(), _KeepConstants():
             program = exported(model, (), inputs)
+        without_private_writes(program.graph)
         module = convert(program).module
     return module
 
