@@ -115,7 +115,9 @@ class TensorKinds:
     def of_node(self) -> list[str]:
         graph = self.graph
         kinds = list(self._of_arguments)
-        from_state = graph.descendants(self.arguments(OPTIMIZER_STATE))
+        # Scalars do not count, since every gradient follows from a loss scale.
+        slots = [node for node in self.arguments(OPTIMIZER_STATE) if graph.spec(node).shape]
+        from_state = graph.descendants(slots)
         is_late = self._past_backward_pass() if self._is_step else [False] * len(graph)
         for node in range(graph.first_op, len(graph)):
             if is_late[node] and from_state[node]:

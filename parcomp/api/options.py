@@ -25,7 +25,7 @@ from parcomp.sharding.layout import MAX_DEVICES
 from parcomp.support.units import parse_bytes
 
 MODES = ("auto", "semi-auto", "propagate", "data-parallel")
-PRECISIONS = ("f32", "bf16-mixed", "bf16")
+PRECISIONS = ("f32", "bf16-mixed", "bf16", "f16-mixed")
 DEFAULT_PRESET = "a100"
 AUTO = "auto"
 IMPLY_TRAINING = ("optimizer", "learning_rate", "clip_norm")
@@ -80,6 +80,15 @@ def _word(*choices: str) -> Check:
         raise ParcompError(f"{name} cannot be {value!r}; use one of {', '.join(choices)}")
 
     return check
+
+
+def _precision(name: str, value: Any) -> str:
+    word = str(value).strip().lower().replace("_", "-")
+    if word in ("f16", "fp16", "float16", "16", "half"):
+        raise ParcompError(
+            f"{name} cannot be {value!r}, as weights in f16 do not train; use f16-mixed"
+        )
+    return "f16-mixed" if word in ("fp16-mixed", "16-mixed") else _word(*PRECISIONS)(name, value)
 
 
 def _count_or_auto(name: str, value: Any) -> int | str:
@@ -228,7 +237,7 @@ class Options:
     )
     precision: str | None = _training(
         None,
-        _word(*PRECISIONS),
+        _precision,
         f"{', '.join(PRECISIONS)}; else the model's, or bf16-mixed for a config",
     )
     learning_rate: float | None = _training(None, _number(0), "replaces the optimizer's own")

@@ -26,6 +26,7 @@ from parcomp.ir.flattening import flatten, without_calls
 from parcomp.ir.function import Function, Result
 from parcomp.ir.op import Op, place_of
 from parcomp.ir.rewriting import copied
+from parcomp.passes.training.loss_scaling import is_loss_scale
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import FLOATS, ITEMSIZE, dtype_of
 
@@ -137,7 +138,17 @@ def verify(
     if telling and all((expected != expected).all() for expected in telling):
         return Verdict(False, worst, "every result is NaN, which proves nothing; give other inputs")
     message = f"{function.ranks} devices agree with one; largest error {worst:.3g}"
+    if name := _lowered_loss_scale(as_written, function):
+        message += f"; the gradients overflow, so the update is skipped; give a lower {name}"
     return Verdict(True, worst, message + _caveat(as_written, in_f64))
+
+
+def _lowered_loss_scale(comparison: _Comparison, function: Function) -> str | None:
+    arrays = comparison.arrays
+    for expected, n in zip(comparison.expected, comparison.updates):
+        if n is not None and is_loss_scale(function.arguments[n]) and expected < arrays[n]:
+            return function.arguments[n].name
+    return None
 
 
 def _fits_in_f64(module: ModuleOp) -> bool:

@@ -22,6 +22,7 @@ from parcomp.ir.op import Body, Op
 from parcomp.ir.rewriting import cloned
 from parcomp.ir.weights import Weights
 from parcomp.passes.training.decompose import decompose
+from parcomp.passes.training.loss_scaling import is_loss_scale
 from parcomp.sharding.shards import cut
 from parcomp.sharding.spec import BOOL, FLOATS, NUMPY_NAMES, Spec, identity, numpy_dtype
 from parcomp.support.files import StrPath, atomic_writer, read_bytes
@@ -31,6 +32,8 @@ MAX_ARCHIVE_BYTES = 16 << 30
 VOCABULARY = "parcomp.vocabulary"
 """The module attribute that bounds the `input_ids` and the `labels` of a language model."""
 _IGNORED_LABEL = -100
+_MODEST_LOSS_SCALE = 64.0
+"""At the usual first scale, gradients often overflow, and the step then updates nothing."""
 
 _NEEDS_POSITIVE = (unary.SqrtOp, unary.RsqrtOp, unary.LogOp, unary.Log1pOp)
 _KEEPS_SIGN = (binary.AddOp, binary.MulOp, binary.DivOp, elementwise.CastOp, indexing.GatherOp)
@@ -164,7 +167,9 @@ def seeded(module: ModuleOp, seed: int) -> Callable[[int, Argument, Spec], np.nd
             high = max(min(domains.bounds.get(key, 10), most), 1)
             return np.asarray(rng.integers(0, high, spec.shape)).astype(numpy_dtype(spec.dtype))
         values: Any = rng.standard_normal(spec.shape, np.float32)
-        if argument.like is not None:
+        if is_loss_scale(argument):
+            values = _MODEST_LOSS_SCALE
+        elif argument.like is not None:
             values = rng.uniform(1e-3, 2e-3, spec.shape)
         elif n in model_state and spec.ndim > 1 and spec.size:
             values = values / math.sqrt(max(*spec.shape, spec.size / max(spec.shape)))

@@ -211,7 +211,7 @@ def test_a_whole_step_refuses_the_option(tmp_path):
     assert "precision bf16 is for steps" in call(f"parcomp plan {step} --precision bf16").error
     step.write_text(SMALL.replace("parameter", "data"))
     assert "needs to know the weights" in call(f"parcomp plan {step} --precision f32").error
-    assert "use one of f32" in call(f"parcomp plan {MLP} --precision fp16").error
+    assert "use one of f32" in call(f"parcomp plan {MLP} --precision fp8").error
 
 
 @pytest.mark.parametrize("model", ["classic", "time"])

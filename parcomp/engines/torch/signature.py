@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from parcomp.engines.torch.spelling import axes_text, listed, python, torch_dtype
+from parcomp.initializers import Constant, parse
 from parcomp.ir.function import Argument, Function, Result
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import Spec
@@ -29,6 +30,14 @@ def layout_tables(function: Function, groups: Iterable[str]) -> list[str]:
     ]
 
 
+def _first_value(argument: Argument) -> float | None:
+    """That of zeros, and of optimizer state such as a loss scale. A script makes up the others."""
+    if argument.init == "zeros":
+        return 0
+    start = parse(argument.init) if argument.role == "state" and argument.init else None
+    return start.value if isinstance(start, Constant) else None
+
+
 def script_tables(function: Function, call: str) -> list[str]:
     """What only a script needs, down to the `call` that starts it."""
     arguments = function.arguments
@@ -37,11 +46,15 @@ def script_tables(function: Function, call: str) -> list[str]:
         for i, result in enumerate(function.results)
         if result.updates is not None
     )
-    zeros = (python(argument.name) for argument in arguments if argument.init == "zeros")
+    starts = (
+        f"{python(argument.name)}: {python(value)}"
+        for argument in arguments
+        if (value := _first_value(argument)) is not None
+    )
     return [
-        "# The results that are an argument's next value, and what starts as zeros.",
+        "# The results that are an argument's next value, and what starts as one number.",
         listed("UPDATES = {", updates, "}", each_a_line=True),
-        listed("ZEROS = [", zeros, "]"),
+        listed("STARTS = {", starts, "}"),
         "",
         'if __name__ == "__main__":',
         f"    {call}",

@@ -47,7 +47,7 @@ _STEPS = '''def step(mesh, *pieces):
 def donating_step(mesh, pieces):
     """Empties `pieces`, so that an argument that nothing else holds is freed early."""
     return PIPELINE.step(mesh, pieces)'''
-_MAIN = "staged_main(PIPELINE, DEVICES, GROUPS, UPDATES, ZEROS)"
+_MAIN = "staged_main(PIPELINE, DEVICES, GROUPS, UPDATES, STARTS)"
 _ALWAYS_USED = frozenset({"Mesh", "Split", "StagedProgram", "join_job", "shard"})
 
 Slot = tuple[int, int]

@@ -32,7 +32,7 @@ _RESERVED = (
     "trip",
     "carried",
 )
-_MAIN = "main(donating_step, DEVICES, GROUPS, ARGUMENTS, RESULTS, UPDATES, ZEROS)"
+_MAIN = "main(donating_step, DEVICES, GROUPS, ARGUMENTS, RESULTS, UPDATES, STARTS)"
 _STRING = re.compile(r'"[^"]*"')
 _DOCSTRING = '''"""One rank's share of a program that parcomp planned for {devices} devices.
 

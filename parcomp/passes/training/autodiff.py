@@ -9,14 +9,17 @@ from typing import Any
 from parcomp.analysis.graph import Graph
 from parcomp.api.options import Objective, default_of
 from parcomp.errors import ParcompError, suggest
-from parcomp.ir.attributes import quoted
+from parcomp.ir.attributes import Value, quoted, spec_of
+from parcomp.ir.builder import Builder
 from parcomp.ir.function import Argument, Function, Result
 from parcomp.ir.template import trace
 from parcomp.ir.verifier import name_ops
 from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass
+from parcomp.passes.training import loss_scaling
 from parcomp.passes.training.backward import Backward, active_nodes
 from parcomp.passes.training.decompose import DecomposePass
+from parcomp.sharding.layout import Layout
 from parcomp.sharding.spec import FLOATS
 
 
@@ -65,7 +68,8 @@ class AutodiffPass(Pass):
     """Appends the backward pass of each objective, and a result for each gradient.
 
     It runs on the single-device program, so collectives need no gradients. If the forward ops
-    are placed, each backward op takes its placement from its forward op.
+    are placed, each backward op takes its placement from its forward op. Under `f16-mixed`, the
+    gradients that are meant for an optimizer are multiplied by a new argument, the loss scale.
     """
 
     name = "autodiff"
@@ -98,6 +102,9 @@ class AutodiffPass(Pass):
             else:
                 node = graph.outputs[objective.loss]
                 backward.add(node, b.scalar(scale, graph.spec(node).dtype))
+            if loss_scaling.scales_loss(function, objective):
+                arguments.append(loss_scaling.scale_argument(function, position, backward.placed))
+                _scale_seeds(backward, b.input(loss_scaling.SCALE_SPEC))
             backward.run(function.ops)
             for node in wrt:
                 outputs.append(backward.take(node))
@@ -105,6 +112,23 @@ class AutodiffPass(Pass):
         function.replace(b, outputs, arguments, results)
         if graph.loops:
             name_ops(Function(function.module))
+
+
+def _scale_seeds(backward: Backward, scale: Value) -> None:
+    def build(b: Builder, seed: Value, scale: Value) -> Sequence[Value]:
+        return [b.mul(seed, b.to(scale, spec_of(seed).dtype))]
+
+    graph = backward.graph
+    for node, seed in list(backward.grads.items()):
+        held, name = (
+            graph.layout(node).without_partial,
+            f"{graph.name(node)}{backward.suffix}.scaled",
+        )
+        template = trace([spec_of(seed), spec_of(scale)], build)
+        scaled: list[Any] = backward.emit(
+            template, [seed, scale], name, graph.origin(node), [held, Layout(())], [held]
+        )
+        (backward.grads[node],) = scaled
 
 
 def _seed_from_arguments(backward: Backward, scale: float, position: int) -> list[Argument]:

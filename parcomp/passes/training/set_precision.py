@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from parcomp.dialects.custom import CustomOp
+from parcomp.dialects.nn.attention import Attention
 from parcomp.dialects.nn.elementwise import CastOp
 from parcomp.dialects.nn.indexing import GatherOp
 from parcomp.dialects.nn.normalization import BatchNormOp
@@ -22,6 +23,7 @@ from parcomp.ir.function import Function
 from parcomp.ir.op import Op, Signature, signature_of
 from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import UnrollPass
+from parcomp.passes.training.f16_range import beyond_f16
 from parcomp.sharding.spec import FLOATS, ITEMSIZE, DType, numpy_dtype
 
 PRECISION = "parcomp.precision"
@@ -33,6 +35,10 @@ _LARGEST_BF16 = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
 
 def weight_dtype(precision: str) -> DType:
     return "bf16" if precision == "bf16" else "f32"
+
+
+def activation_dtype(precision: str) -> DType:
+    return precision.removesuffix("-mixed")
 
 
 def require_weights_kept(function: Function, precision: str | None) -> None:
@@ -113,7 +119,7 @@ class _Retyper:
     """Builds the new body, and casts each value at most once to each dtype."""
 
     def __init__(self, function: Function, precision: str) -> None:
-        self.precision = precision
+        self.precision, self.narrow = precision, activation_dtype(precision)
         specs = [
             spec._replace(dtype=weight_dtype(precision))
             if argument.role == "parameter" and spec.dtype in FLOATS
@@ -130,6 +136,7 @@ class _Retyper:
         self.from_data, self.before_products = from_data(function), _before_products(function)
         self.from_weights = _from_role(function, "parameter")
         self.advancing_buffers = _advancing_buffers(function)
+        self.out_of_range = beyond_f16(function) if self.narrow == "f16" else set()
 
     def dtype(self, old: Value) -> DType:
         return spec_of(self.values[old]).dtype
@@ -159,28 +166,34 @@ class _Retyper:
         if self.precision == "f32":
             return "f32"
         floats = [x for x in op.inputs if _is_float(x) and not isinstance(x.owner, ConstantOp)]
-        narrow = [self.dtype(x) == "bf16" for x in floats]
+        narrow = [self.dtype(x) == self.narrow for x in floats]
+        in_range = self.out_of_range.isdisjoint((*op.inputs, *op.results))
         if not any(map(_is_float, op.results)):
             # Rounding an operand could change the outcome of a comparison.
-            return "bf16" if narrow and all(narrow) else "f32"
+            return self.narrow if narrow and all(narrow) and in_range else "f32"
         has_weights = op.result in self.from_weights
         if op.result not in self.from_data and not (has_weights and self.precision == "bf16"):
             return "f32"
         # Positions times frequencies are such an outer product, and bf16 cannot count past 256.
         if op.signature.rule.flops and (has_weights or not _is_outer_product(op)):
-            return "bf16"
+            return self.narrow
         if op.result in self.advancing_buffers:
             return "f32"  # A small step would be rounded away.
         if self.before_products.isdisjoint(op.results) or isinstance(op, _ACCUMULATING):
             return "f32"
         # A fixed table, such as a noise schedule, may hold values that bf16 cannot tell apart.
         embeds = isinstance(op, GatherOp) and self._is_weight(op.inputs[0])
-        return "bf16" if embeds or any(narrow) else "f32"
+        return self.narrow if (embeds or any(narrow)) and in_range else "f32"
 
     def _operand_dtypes(self, op: Op, dtype: DType) -> Sequence[DType]:
         if isinstance(op, BatchNormOp):
             # A cast of the running statistics would hide them from their update.
             return [dtype, *[self.dtype(op.inputs[-1])] * 4]
+        if isinstance(op, Attention):
+            # Its biases may have dtypes of their own.
+            first = op.query_slot + 3
+            extras = ("f32" if x in self.out_of_range else dtype for x in op.inputs[first:])
+            return [*[dtype] * first, *extras]
         return [dtype] * len(op.inputs)
 
     def add(self, op: Op) -> None:
@@ -234,6 +247,7 @@ class SetPrecisionPass(Pass):
     Sums, updates of buffers, all that follows the last product, and all that the data do not
     reach stay in f32.
     `autodiff` then gives each cast weight an f32 gradient. `bf16` stores the weights in bf16 too.
+    `f16-mixed` is `bf16-mixed` with f16, and also keeps in f32 what may leave the range of f16.
 
     Other arguments, results that are no scalars, and a user's own ops keep their dtypes. Loops
     are unrolled.

@@ -1,4 +1,4 @@
-"""Under mixed precision, the gradient of a weight's bf16 copy is f32 from its first sum on.
+"""Under mixed precision, the gradient of a weight's 16-bit copy is f32 from its first sum on.
 
 Were it cast afterwards, each device and each micro-batch would round its own part first.
 """
@@ -15,23 +15,25 @@ from parcomp.ir.builder import Builder
 from parcomp.ir.function import Function
 from parcomp.ir.op import Op
 from parcomp.ir.template import Template, trace
-from parcomp.passes.training.set_precision import PRECISION, from_data
+from parcomp.passes.training.set_precision import PRECISION, activation_dtype, from_data
 
 
 def weight_copies(function: Function) -> set[Value]:
-    """The bf16 casts of weights, and of what is computed from weights alone."""
-    if function.setting(PRECISION) != "bf16-mixed":
+    """The 16-bit casts of weights, and of what is computed from weights alone."""
+    precision = function.setting(PRECISION)
+    if precision not in ("bf16-mixed", "f16-mixed"):
         return set()
     # The gradient of a result is given, in that result's dtype.
     others = from_data(function) | set(function.outputs)
     # A loop gives gradients in the dtypes of its operands.
     others.update(x for op in function.ops if op.has_body for x in op.inputs)
+    narrowing = "f32", activation_dtype(precision)
     return {
         op.result
         for op in function.ops
         if isinstance(op, CastOp)
         and op.result not in others
-        and (spec_of(op.inputs[0]).dtype, spec_of(op.result).dtype) == ("f32", "bf16")
+        and (spec_of(op.inputs[0]).dtype, spec_of(op.result).dtype) == narrowing
     }
 
 
@@ -53,7 +55,7 @@ def with_wide_outputs(template: Template, wide: tuple[bool, ...]) -> Template:
 
         def widen(value: Value) -> Value:
             op = value.owner
-            if spec_of(value).dtype != "bf16":
+            if spec_of(value).dtype not in ("f16", "bf16"):
                 return value
             if not (isinstance(op, Op) and _is_retypable(op) and follows_sum(value)):
                 return b.to(value, "f32")

@@ -29,10 +29,10 @@ def read_inputs(path: str, arguments: dict[str, Split]) -> dict[str, Tensor]:
     return given
 
 
-def made_up(split: Split, zeros: bool) -> Tensor:
+def made_up(split: Split, start: float | None) -> Tensor:
     """A stand-in for an argument. Floats are small and positive, which suits most ops."""
-    if zeros or not split.dtype.is_floating_point:
-        return torch.zeros(split.shape, dtype=split.dtype)
+    if start is not None or not split.dtype.is_floating_point:
+        return torch.full(split.shape, start or 0, dtype=split.dtype)
     return (torch.rand(split.shape) / max((1, *split.shape[1:]))).to(split.dtype)
 
 
@@ -43,7 +43,7 @@ def command_line(
     parser = argparse.ArgumentParser(description=f"Runs the program on {devices} ranks.")
     parser.add_argument(
         "--inputs",
-        help="whole tensors by argument name, from torch.save; others are random or zero",
+        help="whole tensors by argument name, from torch.save; others are made up",
     )
     parser.add_argument("--outputs", help="where torch.save puts the list of whole results")
     parser.add_argument("--steps", type=int, default=1, help="each takes the state of the last")
@@ -66,13 +66,13 @@ def first_pieces(
     arguments: dict[str, Split],
     own: Container[str],
     given: dict[str, Tensor],
-    zeros: Sequence[str],
+    starts: dict[str, float],
 ) -> dict[str, Any]:
     """Each rank makes up every missing tensor, so that all start from the same ones."""
     torch.manual_seed(0)
     pieces = dict.fromkeys(arguments)
     for name, split in arguments.items():
-        whole = given[name] if name in given else made_up(split, name in zeros)
+        whole = given[name] if name in given else made_up(split, starts.get(name))
         if name in own:
             pieces[name] = shard(whole, split, mesh.rank).to(mesh.device, copy=True)
     return pieces
@@ -120,13 +120,13 @@ def main(
     arguments: dict[str, Split],
     results: Sequence[Split],
     updates: dict[int, str],
-    zeros: Sequence[str],
+    starts: dict[str, float],
 ) -> None:
     def whole_result(number: int, piece: Tensor) -> Tensor:
         return unshard(piece, results[number])
 
     options, given = command_line(devices, arguments)
     mesh = Mesh(devices, axes, join_job())
-    pieces = first_pieces(mesh, arguments, arguments, given, zeros)
+    pieces = first_pieces(mesh, arguments, arguments, given, starts)
     run_steps(options, mesh, step, pieces, results, updates, whole_result)
     dist.destroy_process_group()

@@ -17,11 +17,11 @@ def staged_main(
     devices: int,
     axes: Sequence[str],
     updates: dict[int, str],
-    zeros: Sequence[str],
+    starts: dict[str, float],
 ) -> None:
     options, given = command_line(devices, program.arguments)
     mesh = Mesh(devices, axes, join_job())
-    pieces = first_pieces(mesh, program.arguments, program.arguments_of(mesh.rank), given, zeros)
+    pieces = first_pieces(mesh, program.arguments, program.arguments_of(mesh.rank), given, starts)
     whole_result = functools.partial(program.whole_result, mesh)
     run_steps(options, mesh, program.step, pieces, program.results, updates, whole_result)
     dist.barrier()  # A stage that is done must not leave while others still need it.
