@@ -124,6 +124,7 @@ class _Assignment:
         self._follow_users(later)
         self._follow_operands(later)
         self._follow_users(range(len(graph)))
+        self._hand_down(later)
         for node in graph.followers:
             self.layer_of[node] = self.layer_of[graph.leaders[node]]
 
@@ -143,6 +144,15 @@ class _Assignment:
                 layers = {layer_of[user] for user in dependents[node]} - {None}
                 if len(layers) == 1:
                     (layer_of[node],) = layers
+
+    def _hand_down(self, nodes: Sequence[int]) -> None:
+        """A gradient's casts and views on its way into the layer below belong to that layer. The
+        first layer has none below it, and would otherwise differ from the rest."""
+        graph, layer_of = self.graph, self.layer_of
+        for node in reversed(nodes):
+            if len(graph.operands[node]) == 1 and (own := layer_of[node]):
+                if {layer_of[user] for user in graph.dependents[node]} == {own - 1}:
+                    layer_of[node] = own - 1
 
     def _follow_operands(self, nodes: Iterable[int]) -> None:
         """A scalar, such as the factor that clips all gradients, says nothing of any layer."""
