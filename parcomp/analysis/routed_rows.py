@@ -13,15 +13,18 @@ from parcomp.analysis.graph import Graph
 from parcomp.analysis.strategies import divisors
 from parcomp.dialects.nn.base import Composite
 from parcomp.dialects.nn.experts import IDS, Grouped, experts_of
+from parcomp.dialects.nn.views import BroadcastOp, ReshapeOp
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.op import Body, Op, Signature
 from parcomp.sharding.rule import RESULT
 from parcomp.sharding.spec import Dims
 
-_ROWS_AN_EXPERT = 1024
-"""The size at which a group within one example aims. Larger groups have fewer strays by chance."""
-_ROWS_AN_EXPERT_ACROSS_EXAMPLES = 64
-"""The same for a group of several examples, which micro-batches can no longer part."""
+_FEWEST_AN_EXPERT, _ENOUGH_AN_EXPERT = 64, 128
+"""The rows that a group should have for each expert. Smaller ones have more strays by chance."""
+_BLOCKS_AN_EXAMPLE = 8
+"""Within those limits a sequence is this many groups, so that devices can split it."""
+_MOST_REMADE = 8
+"""How many ops back a value is followed to find something smaller to send."""
 
 
 class RowUse(NamedTuple):
@@ -70,7 +73,6 @@ class ExpertLayer:
         self.products, self.ids = products, products[0].inputs[IDS]
         self.rows = spec_of(self.ids).shape
         self._taken = taken
-        self._follow_from_ids: dict[Value, bool] = {self.ids: True}
         self.ops: set[Op] = set(products)
         """Those that run on the rows in the experts' order."""
         after = self._after_products()
@@ -93,14 +95,22 @@ class ExpertLayer:
         use = self.use(op)
         return bool(use and use.keeps_rows)
 
-    def follows_from_ids(self, value: Value) -> bool:
-        """Whether each row depends on its id alone, as a bias does, and so need not travel."""
-        if value not in self._follow_from_ids:
-            op, follows = value.owner, False
-            if isinstance(op, Op) and op not in self.products and self._keeps_rows(op):
-                follows = all(map(self.follows_from_ids, self._row_operands(op)))
-            self._follow_from_ids[value] = follows
-        return self._follow_from_ids[value]
+    def _bytes_to_send(self, value: Value, depth: int = _MOST_REMADE) -> int:
+        """The least that must travel for the experts to have the value."""
+        if value is self.ids:
+            return 0
+        return min(spec_of(value).nbytes, self._bytes_to_remake(value, depth))
+
+    def _bytes_to_remake(self, value: Value, depth: int) -> int:
+        op = value.owner
+        if not depth or not isinstance(op, Op) or op in self.products or not self._keeps_rows(op):
+            return spec_of(value).nbytes
+        return sum(self._bytes_to_send(x, depth - 1) for x in set(self._row_operands(op)))
+
+    def is_remade(self, value: Value) -> bool:
+        """Whether it is less to send what a value is made from, as the ids are for a bias."""
+        is_less = self._bytes_to_remake(value, _MOST_REMADE) < spec_of(value).nbytes
+        return is_less and value is not self.ids
 
     def _after_products(self) -> set[Op]:
         found, pending = set(self.products), list(filter(self._keeps_rows, self.products))
@@ -120,17 +130,34 @@ class ExpertLayer:
                     self.ops.add(op)
                     pending.append(op)
 
-    def is_inside(self, value: Value) -> bool:
+    def _is_inside(self, value: Value) -> bool:
         op = value.owner
         return isinstance(op, Op) and op in self.ops and self._keeps_rows(op)
 
     def _spares_traffic(self, op: Op) -> bool:
-        """Whether the op's result is less to bring back than its operands, as a sum of two is."""
-        operands = {x for x in self._row_operands(op) if not self.follows_from_ids(x)}
-        if not all(map(self.is_inside, operands)):
-            return False
-        spared = sum(spec_of(x).nbytes for x in operands if x.has_one_use())
-        return not self._keeps_rows(op) or op.signature.spec.nbytes < spared
+        """Whether less travels if the op runs with the experts, as a sum of two results does."""
+        added, spared = op.signature.spec.nbytes if self._keeps_rows(op) else 0, 0
+        for operand in set(self._row_operands(op)):
+            if not self._is_inside(operand):
+                added += self._bytes_to_send(operand)
+            elif all(use.operation is op or use.operation in self.ops for use in operand.uses):
+                spared += spec_of(operand).nbytes
+        return added < spared
+
+
+def repeated_tokens(value: Value, features: int) -> tuple[Value, int] | None:
+    """If `value` has each row of another tensor several times in turn, that one and the count."""
+    op = value.owner
+    while isinstance(op, ReshapeOp) and not is_pinned(op):
+        op = op.inputs[0].owner
+    if not isinstance(op, BroadcastOp) or is_pinned(op):
+        return None
+    kept = dict(zip(op.signature.attrs["dims"], op.signature.operands[0].shape))
+    shape = op.signature.spec.shape
+    stretched = [d for d, size in enumerate(shape) if size != kept.get(d, 1)]
+    if len(stretched) != 1 or math.prod(shape[stretched[0] + 1 :]) != features:
+        return None
+    return op.inputs[0], shape[stretched[0]]
 
 
 def expert_layers(body: Body) -> list[ExpertLayer]:
@@ -188,7 +215,8 @@ class Groupings:
         rows, experts = product.signature.operands[IDS].size, experts_of(product.signature)
         devices, (borders, examples) = self._graph.function.ranks, self._borders(product)
         has_long_examples = math.gcd(rows // examples, experts) > 1 and rows >= examples * experts
-        wanted = _ROWS_AN_EXPERT if has_long_examples else _ROWS_AN_EXPERT_ACROSS_EXAMPLES
+        in_block = rows / (examples * _BLOCKS_AN_EXAMPLE * experts)
+        wanted = min(max(in_block, _FEWEST_AN_EXPERT), _ENOUGH_AN_EXPERT)
 
         def merit(grouping: Grouping) -> tuple:
             groups, homes, at_home = grouping

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 from parcomp.analysis.graph import Graph
-from parcomp.analysis.routed_rows import ExpertLayer, Grouping, Groupings, expert_layers
+from parcomp.analysis.routed_rows import (
+    ExpertLayer,
+    Grouping,
+    Groupings,
+    assumed_imbalance,
+    expert_layers,
+    repeated_tokens,
+)
 from parcomp.dialects.nn.experts import IDS, Grouped, GroupIdsOp, experts_of
 from parcomp.errors import ParcompWarning
 from parcomp.ir.attributes import Value, spec_of
@@ -41,10 +49,13 @@ def _order(b: Builder, ids: Value, *, grouping: Grouping, experts: int) -> list[
     return [order, b.argsort(b.shaped(order, spec_of(by_group).shape), dim=1)]
 
 
-def _permuted(b: Builder, x: Value, order: Value, *, features: Dims, shape: Dims) -> list[Value]:
+def _permuted(b: Builder, x: Value, order: Value, *, shape: Dims, features: Dims) -> list[Value]:
+    """`x` may have each row just once for several in turn, as a token stands for its choices."""
     groups, rows = spec_of(order).shape[0], spec_of(order).size
-    table = b.shaped(x, (groups, rows // groups, *features))
-    return [b.shaped(b.gather(table, order, dims=(1,), batch=((0, 0),)), shape)]
+    repeats = math.prod(shape) // spec_of(x).size if spec_of(x).size else 1
+    table = b.shaped(x, (groups, rows // groups // repeats, *features))
+    index = order if repeats == 1 else b.floor_div(order, repeats)
+    return [b.shaped(b.gather(table, index, dims=(1,), batch=((0, 0),)), shape)]
 
 
 class _Dispatcher:
@@ -81,15 +92,23 @@ class _Dispatcher:
         build = partial(_permuted, features=features, shape=shape)
         return self._emit(user, "combine" if back else "dispatch", build, x, self._orders[back])[0]
 
+    def _without_repeats(self, old: Value) -> Value:
+        features = spec_of(old).size // math.prod(self.grouping)
+        if not self.is_sorted and features and (found := repeated_tokens(old, features)):
+            tokens, repeats = found
+            if self.grouping.homes * self.grouping.at_home % repeats == 0:
+                return tokens
+        return old
+
     def routed(self, old: Value, rows: Dims, user: Op) -> Value:
         """`old` in the experts' order, with the leading dims `rows`."""
         if old not in self._routed:
-            if old is not self.layer.ids and self.layer.follows_from_ids(old):
+            if self.layer.is_remade(old):
                 assert isinstance(old.owner, Op)
                 self.add(old.owner, user)
             else:
-                moved = self._moved(user, old, self.rewriter.in_token_order(old, user), back=False)
-                self._routed[old] = {self.grouping: moved}
+                sent = self.rewriter.in_token_order(self._without_repeats(old), user)
+                self._routed[old] = {self.grouping: self._moved(user, old, sent, back=False)}
         forms = self._routed[old]
         if rows not in forms:
             shape = (*rows, *spec_of(old).shape[len(self.layer.rows) :])
@@ -149,6 +168,19 @@ class _BodyRewriter(Rewriter):
         for output in body.outputs:
             if isinstance(output.owner, Op):
                 self.in_token_order(output, output.owner)
+        if self._dispatchers:
+            self._erase_replaced()
+
+    def _erase_replaced(self) -> None:
+        """Drops the ops whose only work was to prepare rows in the order of the tokens."""
+        outputs = set(self.outputs)
+        for op in reversed(self.body.ops):
+            copy = self.values.get(id(op.result)) if len(op.results) == 1 else None
+            if copy is None or op.result.first_use is None or op.attribute("chunk") is not None:
+                continue
+            if copy.first_use is None and copy not in outputs:
+                assert isinstance(copy.owner, Op)
+                self.b.block.erase_op(copy.owner)
 
     def fresh(self, name: str) -> str:
         numbered, number = name, 0
@@ -207,9 +239,9 @@ class DispatchExpertsPass(Pass):
         return (InlinePass(),)
 
     def transform(self, function: Function) -> None:
-        if self.expert_imbalance is not None and not has_experts(function):
-            message = "expert_imbalance has no effect, as the model routes no rows to experts"
-            warnings.warn(f"{message}; leave it out", ParcompWarning, stacklevel=1)
-        elif function.ranks > 1:
+        if function.ranks > 1 and has_experts(function):
             rewriter = _BodyRewriter(function, _Program(function, self.expert_imbalance))
             function.replace(rewriter.b, rewriter.outputs)
+        if self.expert_imbalance and not assumed_imbalance(Graph(Function(function.module))):
+            message = "expert_imbalance has no effect, as there are no routed experts to split"
+            warnings.warn(f"{message}; leave it out", ParcompWarning, stacklevel=1)
