@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from parcomp.dialects import expert_parallel
 from parcomp.dialects.control import ScanOp
 from parcomp.dialects.dist import MarkerOp, WaitOp
-from parcomp.dialects.expert_parallel import working_bytes
+from parcomp.dialects.nn.attention import Attention
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.function import Function
-from parcomp.ir.op import Body, Op
+from parcomp.ir.op import Body, Op, Signature
 
 
 class Buffers(NamedTuple):
@@ -42,6 +43,13 @@ def is_view(op: Op) -> bool:
 def shares_memory(op: Op) -> bool:
     """Whether each result lies in the buffer of the operand at the same position."""
     return isinstance(op, MarkerOp)
+
+
+def working_bytes(signature: Signature) -> int:
+    """What an engine holds while the op runs, beside its operands and its results."""
+    if issubclass(signature.kind, Attention):
+        return signature.kind.working_bytes(signature.operands)
+    return expert_parallel.working_bytes(signature)
 
 
 def values_read(op: Op) -> Sequence[Value]:

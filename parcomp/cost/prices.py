@@ -19,7 +19,7 @@ from parcomp.dialects.expert_parallel import (
     stray_traffic,
     working_bytes,
 )
-from parcomp.dialects.nn.attention import AttentionRule
+from parcomp.dialects.nn.attention import Attention, AttentionRule
 from parcomp.dialects.nn.experts import Grouped
 from parcomp.dialects.nn.widening import MATRIX_PRODUCTS
 from parcomp.ir.op import Signature
@@ -199,7 +199,7 @@ class Prices:
         slots = range(len(signature.operands))
         extras = [self._halos_and_mask(signature, slot, layouts[slot]) for slot in slots]
         if isinstance(rule, AttentionRule):
-            extras += self._zigzag(signature, rule, placement)
+            extras += self._attention(signature, rule, placement)
         if issubclass(signature.kind, Grouped):
             extras.append(self._routing(signature, placement, seconds))
         return _total([Price(compute=seconds), *extras])
@@ -226,11 +226,15 @@ class Prices:
             for moved, width, runs in stray_traffic(local)
         )
 
-    def _zigzag(
+    def _attention(
         self, signature: Signature, rule: AttentionRule, placement: Placement
     ) -> list[Price]:
-        """For each tensor of which attention exchanges half the queries, what that takes."""
-        axes, layouts, prices = rule.query_axes(placement), rule.layouts(placement), []
+        """Its working memory, and the exchange of half the queries of each tensor in a zigzag."""
+        axes, layouts, kind = rule.query_axes(placement), rule.layouts(placement), signature.kind
+        assert issubclass(kind, Attention)
+        operands = zip(signature.operands, layouts)
+        shards = [Spec(layout.local_shape(spec.shape), spec.dtype) for spec, layout in operands]
+        prices = [Price(scratch_bytes=kind.working_bytes(shards))]
         for slot in rule.query_dims if rule.zigzags(axes) else ():
             spec = signature.tensors[slot]
             size, itemsize = shard_bytes(spec, layouts[slot]), ITEMSIZE[spec.dtype]

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.analysis.liveness import memory_profile, shares_memory, values_read
+from parcomp.analysis.liveness import memory_profile, shares_memory, values_read, working_bytes
 from parcomp.dialects.control import IndexOp, ScanOp
 from parcomp.dialects.dist import DistOp, MarkerOp, OffsetOp, ReshardOp, WaitOp, is_async
-from parcomp.dialects.expert_parallel import ExpertParallelOp, working_bytes
+from parcomp.dialects.expert_parallel import ExpertParallelOp
 from parcomp.engines.interpreter import Evaluator, evaluate, with_last_uses
 from parcomp.engines.stages import run_stages
 from parcomp.errors import ParcompError

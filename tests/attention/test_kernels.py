@@ -14,10 +14,10 @@ from tests.attention.problems import plain
 BF16 = numpy_dtype("bf16")
 
 
-def xla_temporaries(program):
+def xla_memory(program):
     from parcomp.engines.xla import Executable
 
-    return Executable(program.lowered).memory_analysis().temp_size_in_bytes
+    return Executable(program.lowered).memory_analysis()
 
 
 def test_xla_holds_under_a_fifth_of_what_plain_jit_does():
@@ -29,7 +29,7 @@ def test_xla_holds_under_a_fifth_of_what_plain_jit_does():
         return (jax.nn.dot_product_attention(*by_rows, is_causal=True) ** 2).sum()
 
     theirs = jax.jit(jax.grad(loss, (0, 1, 2))).lower(*problem.floats).compile().memory_analysis()
-    assert xla_temporaries(problem.program()) < theirs.temp_size_in_bytes / 5
+    assert xla_memory(problem.program()).temp_size_in_bytes < theirs.temp_size_in_bytes / 5
 
 
 @pytest.mark.parametrize("devices", [1, 4])
@@ -37,8 +37,10 @@ def test_xla_keeps_near_the_plans_memory_at_32k_tokens(devices):
     pytest.importorskip("jax")
     problem = plain((1, 4, 32768, 16), (1, 4, 32768, 16), causal=True, soft_cap=30.0)
     problem.floats.append(np.zeros((1, 4, 1, 32768), np.float32))
-    program = problem.program(devices)
-    assert xla_temporaries(program) < program.plan.peak_memory
+    program = problem.program(devices, cost_model="time")
+    held = xla_memory(program)
+    total = held.argument_size_in_bytes + held.output_size_in_bytes + held.temp_size_in_bytes
+    assert total < 1.25 * program.plan.peak_memory
 
 
 def traced_torch(problem):

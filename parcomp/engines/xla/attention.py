@@ -1,7 +1,7 @@
 """Attention that never stores its scores: a fused kernel where there is one, and loops elsewhere.
 
 The outer loop runs over blocks of queries, and the inner one over those tiles of keys that the
-block may see. A tile has about as many scores as all queries have elements.
+block may see.
 """
 
 from __future__ import annotations
@@ -21,7 +21,12 @@ from parcomp.dialects.nn.attention import (
     AttentionOp,
     Form,
 )
-from parcomp.dialects.nn.attention.form import COARSE_LOG_SUM, UNBOUNDED, grouped_shape
+from parcomp.dialects.nn.attention.form import (
+    COARSE_LOG_SUM,
+    TILES_IN_QUERY,
+    UNBOUNDED,
+    grouped_shape,
+)
 from parcomp.dialects.nn.dropout import hashed_array
 from parcomp.engines.xla.fused_attention import fused_attention
 from parcomp.engines.xla.ops import reduced, widened
@@ -55,20 +60,30 @@ class _Block(NamedTuple):
     """That of its first query in the whole sequence."""
 
 
+def _as_bits(x: Array) -> Array:
+    """XLA's CPU backend would widen a whole 16-bit tensor in order to slice it."""
+    return x.view(np.uint16) if x.dtype.itemsize == 2 else x
+
+
 def _cut(x: Array, span: _Span, dim: int = -2) -> Array:
     if x.shape[dim] in (1, span.size):
         return x
-    return lax.dynamic_slice_in_dim(
-        x, span.start, span.size, x.ndim + dim, allow_negative_indices=False
+    part = lax.dynamic_slice_in_dim(
+        _as_bits(x), span.start, span.size, x.ndim + dim, allow_negative_indices=False
     )
+    return part.view(x.dtype)
 
 
 def _put(x: Array, part: Array, span: _Span, dim: int = -2) -> Array:
     if x.shape[dim] in (1, span.size):
         return part.astype(x.dtype)
     return lax.dynamic_update_slice_in_dim(
-        x, part.astype(x.dtype), span.start, x.ndim + dim, allow_negative_indices=False
-    )
+        _as_bits(x),
+        _as_bits(part.astype(x.dtype)),
+        span.start,
+        x.ndim + dim,
+        allow_negative_indices=False,
+    ).view(x.dtype)
 
 
 def _summed_like(term: Array, like: Array) -> Array:
@@ -89,7 +104,7 @@ class _Tiled:
         self.extras = form.by_role(self.others)
         (queries, width), self.keys = self.q.shape[-2:], self.k.shape[-2]
         self.runs = form.runs(queries)
-        area = max(queries * width, _FEWEST_ROWS**2)
+        area = max(queries * width // TILES_IN_QUERY, _FEWEST_ROWS**2)
         self.is_small = queries * self.keys < _FEWEST_TILES * area
         side = 1 << (math.isqrt(area).bit_length() - 1)
         self.tile_rows = min(side, *(run.stop - run.start for run in self.runs))

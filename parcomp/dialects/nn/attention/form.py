@@ -18,6 +18,10 @@ COARSE_LOG_SUM = 1024.0
 """Where a bias such as -1e9 covers a whole row, rounding loses the logarithm in its log-sum-exp.
 So the weights of a row whose log-sum-exp is larger than this are normalised again."""
 
+TILES_IN_QUERY = 4
+"""The query has this many times the elements of a tile of scores. An engine holds about as many
+tiles at once."""
+
 ROLES = (
     "bias",
     "mask",

@@ -28,7 +28,7 @@ from parcomp.ir.builder import Builder, register
 from parcomp.ir.op import require
 from parcomp.sharding.layout import Axes, count, is_even
 from parcomp.sharding.rule import RESULT, Rule
-from parcomp.sharding.spec import Spec
+from parcomp.sharding.spec import ITEMSIZE, Spec
 
 _OPERANDS = ("query", "key", "value")
 BACKWARD_SHARE = {"query": 0.5, "key": 1.0, "value": 1.0}
@@ -62,6 +62,14 @@ class Attention(TensorOp):
     """An op that computes scores. What it reads of the forward pass stands before the query."""
 
     query_slot: ClassVar[int] = 0
+
+    @classmethod
+    def working_bytes(cls, operands: Sequence[Spec]) -> int:
+        """What an engine holds while the op runs on these shards: tiles, and sums in f32."""
+        q, k, v = operands[cls.query_slot :][: len(_OPERANDS)]
+        wide = ITEMSIZE[log_sum_dtype(q)]
+        sums_keys = cls.query_slot > 0 and wide > ITEMSIZE[q.dtype]
+        return wide * (q.size + (k.size + v.size if sums_keys else 0))
 
     @classmethod
     def localize(cls, b: Builder, site: Site, *operands: Value, **attrs: Any) -> Any:

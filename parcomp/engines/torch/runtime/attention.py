@@ -16,6 +16,7 @@ from torch import Tensor
 
 from parcomp.dialects.nn.attention.form import (
     COARSE_LOG_SUM,
+    TILES_IN_QUERY,
     UNBOUNDED,
     Form,
     grouped_shape,
@@ -89,7 +90,7 @@ class TiledAttention:
         self.shard = sum(map(int, roles.pop("shard")))
         self.extras = {role: list(map(self.grouped, xs)) for role, xs in roles.items()}
         self.queries, self.keys = self.q.shape[-2], self.k.shape[-2]
-        self.budget = max(self.q.numel() // 2, FEWEST_TILE_ELEMENTS)
+        self.budget = max(self.q.numel() // TILES_IN_QUERY, FEWEST_TILE_ELEMENTS)
         """The most elements in the scores or in the mask of a tile."""
         self.is_tame = is_tame([*operands[:3], *read], roles["bias"])
         self.batch_dims = kernel_batch_dims(*self.shapes)
