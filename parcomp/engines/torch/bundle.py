@@ -54,7 +54,13 @@ def _global_names(source: str) -> frozenset[str]:
 @cache
 def definitions(staged: bool = False) -> dict[str, _Definition]:
     """Every global name of the runtime. The files are read, as importing them needs torch."""
-    found = {}
+    found: dict[str, _Definition] = {}
+
+    def define(name: str, source: str) -> None:
+        # All files share one namespace in an emitted module.
+        assert name not in found, f"the runtime defines {name} twice"
+        found[name] = _Definition(source, _global_names(source))
+
     for file in _STAGED if staged else _UNSTAGED:
         text = resources.files("parcomp").joinpath(file).read_text("utf-8")
         lines = text.splitlines()
@@ -62,10 +68,9 @@ def definitions(staged: bool = False) -> dict[str, _Definition]:
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 first = min(part.lineno for part in (node, *node.decorator_list))
                 source = "\n".join(lines[first - 1 : node.end_lineno])
-                found[node.name] = _Definition(source, _global_names(source))
+                define(node.name, source)
             elif isinstance(node, ast.Assign):
-                source = ast.unparse(node)
-                found[ast.unparse(node.targets[0])] = _Definition(source, _global_names(source))
+                define(ast.unparse(node.targets[0]), ast.unparse(node))
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 origin = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
                 for alias in [] if origin.startswith("from parcomp") else node.names:

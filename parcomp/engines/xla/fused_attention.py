@@ -21,7 +21,7 @@ from parcomp.dialects.nn.attention.form import (
     UNBOUNDED,
     Band,
     Form,
-    Run,
+    QueryRun,
     kernel_batch_dims,
     kernel_shape,
 )
@@ -181,7 +181,7 @@ class FusedAttention:
     def _folded(self, x: Array) -> Array:
         return x.reshape(kernel_shape(x.shape, self.batch_dims))
 
-    def _square(self, run: Run, start: Any) -> list[Array]:
+    def _square(self, run: QueryRun, start: Any) -> list[Array]:
         """The operands for a run of queries, and for as many keys from `start`."""
         starts = run.start, start, start, run.start, start
         return [_rows(x, first, self.side) for x, first in zip(self.operands, starts)]
@@ -203,7 +203,7 @@ class FusedAttention:
             jax.eval_shape(lambda: self._square(self.runs[0], 0)), Band(last=0)
         )
 
-    def _forward_run(self, run: Run) -> tuple[Array, Array]:
+    def _forward_run(self, run: QueryRun) -> tuple[Array, Array]:
         def merge(square: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             y, log_sum = state
             part, own = self.kernel.forward(self._square(run, square * self.side), Band())
@@ -225,7 +225,7 @@ class FusedAttention:
         rows = self.given[0].shape[:-1]
         return y.reshape(*rows, -1), log_sum.reshape(rows)
 
-    def _backward_run(self, run: Run, saved: Arrays, sums: Arrays) -> list[Array]:
+    def _backward_run(self, run: QueryRun, saved: Arrays, sums: Arrays) -> list[Array]:
         own = [_rows(x, run.start, self.side) for x in saved]
 
         def add(start: Array, band: Band, sums: Arrays) -> list[Array]:

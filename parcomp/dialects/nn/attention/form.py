@@ -62,7 +62,7 @@ class Band(NamedTuple):
         return upper - lower
 
 
-class Run(NamedTuple):
+class QueryRun(NamedTuple):
     """Rows of a device's queries that are neighbours in the whole sequence too."""
 
     start: int
@@ -109,7 +109,7 @@ class Form(NamedTuple):
         named = list(zip(self.role_names(len(extras)), extras))
         return {role: [x for name, x in named if name == role] for role in ROLES}
 
-    def runs(self, queries: int) -> tuple[Run, ...]:
+    def runs(self, queries: int) -> tuple[QueryRun, ...]:
         return runs_of(queries, self.shards, self.zigzag)
 
 
@@ -118,19 +118,21 @@ def kept_rows(queries: int) -> int:
     return -(-queries // 2)
 
 
-def runs_of(queries: int, shards: int, zigzag: bool) -> tuple[Run, ...]:
+def runs_of(queries: int, shards: int, zigzag: bool) -> tuple[QueryRun, ...]:
     """A zigzag has the first half of a shard, and the second half of the opposite one."""
     if not zigzag:
-        return (Run(0, queries, 0, queries),)
+        return (QueryRun(0, queries, 0, queries),)
     kept = kept_rows(queries)
-    return Run(0, kept, 0, queries), Run(kept, queries, (shards - 1) * queries + kept, -queries)
+    return QueryRun(0, kept, 0, queries), QueryRun(
+        kept, queries, (shards - 1) * queries + kept, -queries
+    )
 
 
 @lru_cache(maxsize=1 << 12)
 def busiest_shard(band: Band, queries: int, keys: int, shards: int, zigzag: bool) -> int:
     """The largest `twice_area` of any device, if each has this many queries."""
 
-    def work(run: Run, shard: int) -> int:
+    def work(run: QueryRun, shard: int) -> int:
         start = run.position(shard)
         return band.twice_area(start, start + run.stop - run.start, keys)
 
