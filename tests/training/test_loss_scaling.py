@@ -174,6 +174,22 @@ def test_each_objective_has_its_own_scale():
     assert scales == [2**16, 2**15]
 
 
+def test_an_optimizer_that_passes_slots_on_is_skipped_too():
+    class Delayed(parcomp.SGD):
+        slots = ("last", "copy", "older")
+
+        def update(self, b, weight, grad, last, _, older):
+            return b.sub(weight, older), grad, grad, last
+
+    step = nn.parallelize(Mlp().loss, X, Y, devices=2, optimizer=Delayed(), **F16)
+    states = []
+    for targets in (Y / 9, Y / 8, Y / 7, Y * 1e6):
+        step(X, targets)
+        states.append({name: x.numpy() for name, x in step.state.items() if "fc2.weight" in name})
+    assert len(states[-1]) == 4 and all(x.any() for x in states[-1].values())
+    np.testing.assert_equal(states[-1], states[-2])
+
+
 def test_cotangents_are_scaled_for_an_optimizer():
     module = nn.trace(Mlp(), X)
     options = {"devices": 2, "objectives": Objective(None, optimizer=parcomp.SGD(1e8))}

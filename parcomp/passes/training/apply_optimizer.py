@@ -44,7 +44,7 @@ def _update(optimizer: Optimizer, specs: tuple[Spec, ...], scaled: bool) -> Temp
 def _skippable(update: Template) -> Template:
     """The update with a last input. If that is false, it gives the old weight and slots."""
 
-    def build(b: Builder, *inputs: Value) -> Sequence[Value]:
+    def build(b: Builder, *inputs: Value) -> Sequence[Value | None]:
         weight, _, *state, finite = inputs
         olds = [weight, *state][: len(update.outputs)]
         makers = [update.makers[n][0] - len(update.inputs) for n in update.outputs if n is not None]
