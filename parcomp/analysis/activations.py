@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from parcomp.analysis.graph import Graph, Loop
 from parcomp.analysis.layers import layer_starts
+from parcomp.dialects.xla import runs_once
 from parcomp.ir.op import Body, Op
 
 
@@ -100,7 +101,7 @@ class _Block:
             results = self._results(op)
             leaves = any(n in self.outputs or self._last_forward_use(n) >= end for n in results)
             leaves = leaves or is_sent(op)
-            if not op.has_body and not leaves and self.needed[results[0]]:
+            if not (op.has_body or leaves or runs_once(op)) and self.needed[results[0]]:
                 inner.append(results)
         reads = [user for results in inner for n in results for user in self._backward_users(n)]
         if not reads:
@@ -128,7 +129,7 @@ class _Block:
         for op in loop.op.body.ops:
             if op.inputs and not op.has_body and self.needed[node := graph.node_of(op.result)]:
                 size = sum(spec.nbytes for spec in op.signature.specs) * trips
-                yield Activation(node, node in stacked, size, idle, can_replay=True)
+                yield Activation(node, node in stacked, size, idle, can_replay=not runs_once(op))
 
     def _slices_back(self, port: int) -> bool:
         op = self.graph.op(port)

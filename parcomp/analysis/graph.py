@@ -279,6 +279,9 @@ class Graph:
             dependencies[node] += (leader,)
             if self.operands[node]:
                 dependencies[leader] += (node,)
+        for loop in self.loops:
+            for node in loop.inputs[1 : loop.op.carries] if loop.op.conditional else ():
+                dependencies[node] += (loop.inputs[0],)
         return dependencies
 
     @cached_property

@@ -17,6 +17,7 @@ from parcomp.analysis.graph import Graph, Loop
 from parcomp.dialects.nn.attention import AttentionRule
 from parcomp.dialects.nn.binary import DivOp, MulOp
 from parcomp.dialects.nn.sources import is_zero
+from parcomp.dialects.xla import runs_once
 from parcomp.ir.op import Op
 from parcomp.sharding.layout import Axis, Layout, canonical
 from parcomp.sharding.rule import Placement
@@ -116,6 +117,8 @@ class TimeSplit:
         rule = self.graph.signatures[node].rule
         mixed = [halo.factor for halo in rule.halos.values()]
         mixed += [rule.factors[position] for position in rule.inner]
+        if self.graph.signatures[node].attrs.get("mesh"):
+            return  # It is written for pieces of one size.
         if isinstance(rule, AttentionRule):
             mixed += [factor for factor in rule.factors if factor.contiguous]
         mixed += [] if rule.home is None else [rule.factors[rule.home]]
@@ -174,6 +177,8 @@ class TimeSplit:
         nodes = [n for n in range(loop.inputs.start, loop.results.stop) if self.needed[n]]
         if not any(node in self.layouts for node in nodes):
             return
+        if any(map(runs_once, loop.op.body.walk())):
+            raise CoupledLoop(loop.op)
         pending = [node for node in nodes if self._is_term(node)]
         while pending:
             for user in graph.dependents[pending.pop()]:

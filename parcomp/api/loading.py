@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.api import plan_file
 from parcomp.errors import ParcompError
+from parcomp.importers import serialized
 from parcomp.importers.transformers import configs, from_config
 from parcomp.ir import verifier
 from parcomp.ir.attributes import Value
@@ -20,7 +21,8 @@ from parcomp.support.files import StrPath, decode_text, read_bytes
 
 _ZIP = b"PK\x03\x04"
 _FIRST_DIALECT = re.compile(
-    r'//.*|(?:(?:%[^\s=]++\s*+=\s*+"?)|[{,] ?)(nn|dist|control|stablehlo|chlo|mhlo|sdy|jax|tf)\.\w'
+    r'//.*|(?:(?:%[^\s=]++\s*+=\s*+"?)|[{,] ?)'
+    r"(nn|dist|control|xla|stablehlo|chlo|mhlo|sdy|jax|tf)\.\w"
     r'|"(?:[^"\\\n]++|\\.)*+"'
 )
 """An op's or an attribute's dialect. Comments and strings match too, so that they are skipped."""
@@ -28,8 +30,9 @@ _FIRST_DIALECT = re.compile(
 
 def from_text(text: str, name: str, first_line: int = 1) -> ModuleOp:
     """IR of ours or StableHLO, whichever the first op or attribute belongs to."""
+    serialized.refuse_other_dialects(text, name)
     dialect = next((match[1] for match in _FIRST_DIALECT.finditer(text) if match[1]), "nn")
-    if dialect in ("nn", "dist", "control"):
+    if dialect in ("nn", "dist", "control", "xla"):
         return parse(text, name, first_line)
     from parcomp.importers.stablehlo import from_stablehlo
 
@@ -53,7 +56,8 @@ def from_bytes(
 
         module = load_archive(data, name)
     else:
-        text = decode_text(data, name)
+        serialized.refuse_other_formats(data, name)
+        text = serialized.stablehlo_text(data, name) or decode_text(data, name)
         if configs.is_json(text):
             if plan:
                 batch, seq = plan_file.sizes(plan, batch, seq)
@@ -108,7 +112,7 @@ def read_model(path: StrPath, sized: bool) -> tuple[bytes, str]:
 
 
 def load(path: StrPath, *, batch: int | None = None, seq: int | None = None) -> ModuleOp:
-    """Reads parcomp IR, StableHLO text, a `torch.export` archive or a Hugging Face config.
+    """Reads parcomp IR, StableHLO, a `torch.export` archive or a Hugging Face config.
 
     They are told apart by content. A config may also be given by its model's folder or its name on
     the hub, and needs `batch`, the sequences of a whole step, and `seq`, the tokens of each.

@@ -33,6 +33,9 @@ from parcomp.pipeline.record import PipelineRecord
 from parcomp.sharding.layout import Axes, Layout, as_set, canonical, count, grid, nests
 from parcomp.sharding.rule import RESULT, Placement
 
+ANY_SIZES = "any sizes"
+"""In the place of a model's fingerprint, it lets a plan serve ops of the same names."""
+
 _TABLES = ("arguments", "strategies", "placements")
 _PLAN_AGAIN = "so it is for another model; plan again"
 
@@ -290,14 +293,15 @@ def _check_model(graph: Graph, plan: StoredPlan, options: Options) -> None:
         raise ParcompError(f"this plan is for {was}; give the same --train and --optimizer")
     arguments = [graph.name(node) for node in range(graph.first_op)]
     _check_names("argument", arguments, plan.arguments)
-    for node, name in enumerate(arguments):
+    is_sized = plan.model != ANY_SIZES
+    for node, name in enumerate(arguments) if is_sized else ():
         stored, spec = plan.arguments[name].type, graph.spec(node)
         require(
             stored == str(spec), f"the plan has {name!r} as {stored}, not {spec}, {_PLAN_AGAIN}"
         )
     _check_names("op", [graph.name(node) for node in graph.computed], plan.strategies)
     require(
-        plan.model == _fingerprint(graph),
+        not is_sized or plan.model == _fingerprint(graph),
         f"the plan's ops differ from the model's in kind, type or wiring, {_PLAN_AGAIN}",
     )
 

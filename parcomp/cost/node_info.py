@@ -138,7 +138,9 @@ def _read_from_memory(graph: Graph, uses: Sequence[Sequence[Use]]) -> list[bool]
     for node in reversed(range(len(graph))):
         for user, _ in () if is_read[node] else uses[node]:
             rule = graph.signatures[user].rule
-            reads_memory = rule.flops or rule.inner or (rule.view and is_read[user])
+            reads_memory = (
+                rule.flops or rule.inner or rule.is_kernel or (rule.view and is_read[user])
+            )
             if reads_memory or user in ports or graph.phases[node] != graph.phases[user]:
                 is_read[node] = True
     return is_read
@@ -156,7 +158,7 @@ def values_in_memory(graph: Graph, uses: Sequence[Sequence[Use]]) -> list[bool]:
         in_memory[node] = True
     for node in graph.computed:
         rule = graph.signatures[node].rule
-        if graph.is_port(node) or len(rule.specs) > 1:
+        if graph.is_port(node) or len(rule.specs) > 1 or rule.is_kernel:
             in_memory[node] = True
         elif rule.view:
             # A broadcast is not in memory at its own size.

@@ -1,5 +1,5 @@
-"""The `nn`, `dist` and `control` dialects. Importing them registers their ops."""
+"""The `nn`, `dist`, `control` and `xla` dialects. Importing them registers their ops."""
 
-from parcomp.dialects import control, dist, expert_parallel, nn
+from parcomp.dialects import control, dist, expert_parallel, nn, xla
 
-__all__ = ["control", "dist", "expert_parallel", "nn"]
+__all__ = ["control", "dist", "expert_parallel", "nn", "xla"]

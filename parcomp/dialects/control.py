@@ -14,7 +14,7 @@ from parcomp.ir.attributes import Specs, Value, spec_of, symbol_text, tensor_typ
 from parcomp.ir.builder import Builder, register
 from parcomp.ir.op import Op, Signature, require, signature_of
 from parcomp.sharding.rule import Rule
-from parcomp.sharding.spec import Spec
+from parcomp.sharding.spec import BOOL, Spec
 
 MAX_TRIPS = (1 << 31) - 1
 """The index of a trip is an i32."""
@@ -36,6 +36,9 @@ class ScanOp(Op):
     are the loop's first results. Of the next `slices` operands, trip `i` gets element `i` of
     dim 0. Each trip gets the other operands as they are. Further values that the body yields are
     stacked along a new dim 0. With `reverse`, the index counts down.
+
+    A `conditional` loop is a `while`: it runs for as long as its first carry is true, and has no
+    slices, stacks or index. Its `trips` are only what it is priced at.
     """
 
     name = "control.scan"
@@ -48,6 +51,7 @@ class ScanOp(Op):
         carries: int = 0,
         slices: int = 0,
         reverse: bool = False,
+        conditional: bool = False,
         results: Specs,
     ) -> Specs:
         require(1 <= trips <= MAX_TRIPS, f"trips must be from 1 to {MAX_TRIPS:,}, not {trips}")
@@ -58,6 +62,9 @@ class ScanOp(Op):
         require(same, f"its first {carries} results must have the types of the carried operands")
         for spec in (*operands[carries : carries + slices], *results[carries:]):
             require(spec.shape[:1] == (trips,), f"dim 0 of {spec} must be its {trips} trips")
+        if conditional:
+            require(results[0] == Spec((), BOOL), "its first carry must be one boolean")
+            require(not slices and len(results) == carries, "is conditional, so it can only carry")
         return results
 
     @property
@@ -73,8 +80,19 @@ class ScanOp(Op):
         return self.signature.attrs["reverse"]
 
     @property
+    def conditional(self) -> bool:
+        return self.signature.attrs["conditional"]
+
+    @property
+    def course(self) -> dict[str, Any]:
+        """What `LoopBuilder.finish` takes to make a loop with the same trips."""
+        return {key: self.signature.attrs[key] for key in ("trips", "reverse", "conditional")}
+
+    @property
     def indices(self) -> range:
         """The index of each trip, in the order in which they run."""
+        if self.conditional:
+            return range(MAX_TRIPS)
         return range(self.trips)[::-1] if self.reverse else range(self.trips)
 
     def roles(self, operands: Sequence[Any]) -> Roles:
@@ -175,6 +193,7 @@ class LoopBuilder:
         *,
         trips: int,
         reverse: bool = False,
+        conditional: bool = False,
     ) -> Op:
         """Appends the loop to `outer`. `carried` has the next value of each carry, in order."""
         _order_inputs(
@@ -183,7 +202,8 @@ class LoopBuilder:
         operands = [*self._initial, *self._slices, *self._invariants]
         yielded = [*carried, *stacked]
         attrs = {"trips": trips, "carries": len(carried), "slices": len(self._slices)}
-        signature = loop_signature(attrs | {"reverse": reverse}, operands, yielded)
+        attrs |= {"reverse": reverse, "conditional": conditional}
+        signature = loop_signature(attrs, operands, yielded)
         return outer.emit_with_body(signature, operands, None, self.b, yielded)
 
 
@@ -214,7 +234,7 @@ class IndexOp(Op):
 
     def verify_(self) -> None:
         super().verify_()
-        if not isinstance(self.parent_op(), ScanOp):
+        if not isinstance(loop := self.parent_op(), ScanOp) or loop.conditional:
             raise self.error("stands outside a loop; move it into the body of a control.scan")
 
 

@@ -93,6 +93,8 @@ def _run_loop(
 ) -> list[np.ndarray]:
     (carried, sliced, invariant), body, rows = loop.roles(operands), loop.body, {}
     for trip in loop.indices:
+        if loop.conditional and not carried[0]:
+            return list(carried)
         elements = [stack[trip, ...] for stack in sliced]
         yielded = _run_body(body, [*carried, *elements, *invariant], evaluate, trip)
         carried, rows[trip] = yielded[: loop.carries], yielded[loop.carries :]

@@ -130,6 +130,9 @@ class Simulator:
         rows: dict[int, list[Shards]] = {}
         between_trips = self._live_bytes + _bytes_of(carried)
         for trip in loop.indices:
+            if loop.conditional and not carried[0][0]:
+                self._live_bytes = between_trips
+                return list(carried)
             elements = [[shard[trip, ...] for shard in stack] for stack in sliced]
             self._live_bytes = between_trips + _bytes_of(elements)
             yielded = self._run_body(body, [*carried, *elements, *invariant], trip)

@@ -25,7 +25,7 @@ class _Flattener:
 
     def __init__(self, function: Function, unrolls: LoopFilter) -> None:
         self.callees = {name: Body(func.body.block) for name, func in function.callees.items()}
-        self.unrolls = unrolls
+        self.unrolls = lambda loop: unrolls(loop) and not loop.signature.attrs["conditional"]
         self.taken = {op.label for op in function.walk()}
         self._rows: dict[Value, Sequence[Value]] = {}
         """For each stack that an unrolled loop gave, its elements, which a later one may read."""

@@ -53,6 +53,8 @@ class Argument:
     """The fusion group of its gradient."""
     batch_dim: int | None = None
     """The dim that counts the examples of a step. The role `batch` implies dim 0."""
+    memory: str | None = None
+    """XLA's memory kind, such as `pinned_host`, if it is not the device's."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Result:
     pin: Layout | None = None
     layout: Layout | None = None
     whole: Dims | None = None
+    memory: str | None = None
 
     @property
     def partner(self) -> int | None:
@@ -76,6 +79,7 @@ _FIELDS = {
     "init": ("nn.init", "str"),
     "like": ("nn.like", "int"),
     "batch_dim": ("nn.batch_dim", "int"),
+    "memory": ("xla.memory", "str"),
     "updates": ("nn.updates", "int"),
     "gradient": ("nn.gradient", "int"),
     "pin": ("dist.pin", "Layout"),

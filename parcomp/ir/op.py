@@ -46,6 +46,7 @@ ATTRIBUTES = {
     "reason": "str",
     "scope": "str",
     "origin": "str",
+    "named_scope": "str",
     "async": "bool",
     "chunk": "int",
     "pipelined": "bool",

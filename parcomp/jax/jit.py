@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import Mesh
 
+from parcomp.api import plan_format
 from parcomp.api.options import Options, given, objectives_of
 from parcomp.api.unstaged import without_stages
+from parcomp.engines.comparison import Verdict
 from parcomp.errors import ParcompError
+from parcomp.importers.jax_lowering import lowered_for
 from parcomp.importers.stablehlo import from_stablehlo
+from parcomp.importers.stablehlo.ports import unique_names
+from parcomp.ir.function import Function
+from parcomp.jax.arguments import Call, static_arguments
+from parcomp.jax.checking import compare
+from parcomp.jax.devices import listed, platform_of_cluster, platform_of_device, users_mesh
 from parcomp.jax.hardware import cluster_of
-from parcomp.jax.planned import Planned
-from parcomp.jax.processes import check_same_model, shared_plan
-from parcomp.passes import manager
+from parcomp.jax.planned import Planned, Target
+from parcomp.jax.planning import Planner
+from parcomp.jax.stages import Lowered, Traced
 
 _JIT_OPTIONS = (
     "static_argnums",
@@ -29,40 +35,12 @@ _JIT_OPTIONS = (
     "in_shardings",
     "out_shardings",
 )
+_IDLE_JIT_OPTIONS = ("keep_unused", "inline")
+"""These change nothing that a caller can see."""
 _FOR_STAGES = (
     "plan with parcomp.parallelize(parcomp.from_jax(step, *arguments), stages=N), "
     'and call its .run(arrays, "xla")'
 )
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else [value] if isinstance(value, int | str) else list(value)
-
-
-def _static_arguments(fn: Callable[..., Any], jit_options: dict[str, Any]) -> set[int | str]:
-    """Positions and names. As in `jax.jit`, one kind that is given alone implies the other."""
-    numbers, names = (_listed(jit_options.get(f"static_arg{kind}")) for kind in ("nums", "names"))
-    static = {*numbers, *names}
-    if bool(numbers) != bool(names):
-        for i, parameter in enumerate(inspect.signature(fn).parameters.values()):
-            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and {i, parameter.name} & static:
-                static |= {i, parameter.name}
-    return static
-
-
-def _abstract(leaf: Any) -> tuple[Any, ...]:
-    try:
-        aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-    except TypeError:
-        message = f"an argument holds a {type(leaf).__name__}, which is no array"
-        raise ParcompError(f"{message}; list it in static_argnums") from None
-    return aval.shape, aval.dtype, aval.weak_type
-
-
-def _traced_as(leaf: Any) -> jax.ShapeDtypeStruct:
-    """Without its sharding, which would pin the plan to wherever the array happens to be."""
-    shape, dtype, weak_type = _abstract(leaf)
-    return jax.ShapeDtypeStruct(shape, dtype, weak_type=weak_type)
 
 
 class Parallelized:
@@ -71,90 +49,115 @@ class Parallelized:
     def __init__(self, fn: Callable[..., Any], devices: Any, options: dict[str, Any]) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._jit_options = {key: options.pop(key) for key in _JIT_OPTIONS if key in options}
+        for key in _IDLE_JIT_OPTIONS:
+            options.pop(key, None)
         self._compiler_options = options.pop("compiler_options", None)
+        self._platform = options.pop("platform", None)
         self._jitted = jax.jit(fn, keep_unused=True, **self._jit_options)
-        self._static = _static_arguments(fn, self._jit_options)
-        self._devices = _listed_devices(devices, self._jit_options)
-        if devices is not None or self._devices:
-            options["devices"] = devices if self._devices is None else len(self._devices)
+        self._static = static_arguments(fn, self._jit_options)
+        self._devices = devices
+        if devices is not None:
+            options["devices"] = (
+                getattr(devices, "size", None) or len(listed(devices) or ()) or devices
+            )
         asked = (options.pop("options", None) or Options()).replace(**options)
         self._options = without_stages(asked, "parcomp.jax.parallelize", _FOR_STAGES)
         if objectives_of(self._options):
             raise ParcompError("a JAX function is the whole step; use jax.grad in it, not train")
         if self._options.precision:
             raise ParcompError("a JAX function is the whole step; cast in it, and drop precision")
-        self._plans: dict[Any, Planned] = {}
+        self.clear_cache()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        planned, leaves = self._find(args, kwargs)
-        return planned.run(leaves)
+        call = Call(self._static, args, kwargs)
+        return self._planned(call, None).run(call.leaves)
 
     def plan(self, *args: Any, **kwargs: Any) -> Planned:
-        """The plan for such arguments, which may be `jax.ShapeDtypeStruct`s. Nothing runs."""
-        return self._find(args, kwargs)[0]
+        """The plan for such arguments on the cluster. They may be `jax.ShapeDtypeStruct`s."""
+        return self._planned(Call(self._static, args, kwargs), self._cluster_platform)
 
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """The program on flat leaves, for `.as_text()` or `.compile().memory_analysis()`."""
-        return self.plan(*args, **kwargs).lower()
+    def trace(self, *args: Any, **kwargs: Any) -> Traced:
+        call = Call(self._static, args, kwargs)
+        return Traced(call.traced_by(self._jitted), functools.partial(self._planned, call))
 
-    def _find(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Planned, list[Any]]:
-        passed: dict[Any, Any] = dict(enumerate(args)) | kwargs
-        keys = {
-            k % len(args) if isinstance(k, int) and -len(args) <= k < 0 else k for k in self._static
-        }
-        static = {key: value for key, value in passed.items() if key in keys}
-        dynamic = [x for i, x in enumerate(args) if i not in keys]
-        leaves, tree = jax.tree.flatten(
-            (dynamic, {k: x for k, x in kwargs.items() if k not in keys})
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        """The program that a call would run, for `.as_text()` or `.compile()`."""
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The shapes and dtypes of the results. Nothing is planned."""
+        return self.trace(*args, **kwargs).out_info
+
+    def verify(self, *args: Any, **kwargs: Any) -> Verdict:
+        """Runs the plan and `jax.jit` on copies of the arguments, and compares their results."""
+        call = Call(self._static, args, kwargs)
+        devices = self._planned(call, None).program.devices
+        return compare(self, self._jitted, call, devices)
+
+    def clear_cache(self) -> None:
+        """Forgets all plans, so that the next call searches for its own sizes."""
+        self._plans: dict[Hashable, Planned] = {}
+        self._planner = Planner()
+        self._jitted.clear_cache()
+
+    @property
+    def _cluster_platform(self) -> str | None:
+        return self._platform or platform_of_cluster(self._options.cluster)
+
+    def _planned(self, call: Call, platform: str | None) -> Planned:
+        """Without a `platform`, for that of the devices, or of the cluster if they are too few."""
+        if planned := self._plans.get((call.key, platform)):
+            return planned
+        traced = call.traced_by(self._jitted)
+        mesh = users_mesh(self._devices or self._count, self._jit_options, call.leaves, traced)
+        named = listed(self._devices) or listed(mesh)
+        devices = named or jax.devices()
+        options = self._completed_options(devices, mesh.size if mesh else len(devices))
+        assert options.devices is not None
+        is_present = options.devices <= len(devices)
+        own = (
+            platform
+            or (not is_present and self._cluster_platform)
+            or platform_of_device(devices[0])
         )
-        try:
-            fixed = frozenset((key, type(value), value) for key, value in static.items())
-        except TypeError as error:
-            raise ParcompError(f"a static argument has an {error}; use a tuple") from None
-        kind = tree, fixed, tuple(map(_abstract, leaves)), _tracing_settings()
-        if kind not in self._plans:
-            shapes = {
-                k: x if k in static else jax.tree.map(_traced_as, x) for k, x in passed.items()
-            }
-            positional = [shapes.pop(i) for i in range(len(args))]
-            self._plans[kind] = self._search(self._jitted.trace(*positional, **shapes))
-        return self._plans[kind], leaves
+        if not (planned := self._plans.get((call.key, own))):
+            lowering = lowered_for(traced, own, keeps_callbacks=True)
+            module = from_stablehlo(lowering.text, f"<{traced.fun_name}>")
+            _name_arguments(Function(module), traced)
+            solved = self._planner.solved(module, options, mesh, call.family)
+            target = Target(own, mesh, named, self._compiler_options)
+            planned = Planned(solved, traced, lowering.callbacks, target)
+        if not planned.holds_tracers:
+            self._plans[call.key, platform] = self._plans[call.key, own] = planned
+        return planned
 
-    def _search(self, traced: Any) -> Planned:
-        # For the CPU, JAX emits no kernels that only one accelerator has.
-        text = traced.lower(lowering_platforms=("cpu",)).as_text(debug_info=True)
-        module = from_stablehlo(text, f"<{traced.fun_name}>")
-        check_same_model(module)
-        program = manager.parallelize(module, self._completed_options())
-        lowered = shared_plan(program.lowered)
-        return Planned(program, lowered, traced, self._devices, self._compiler_options)
-
-    def _completed_options(self) -> Options:
-        """What the caller left open is read off JAX's devices, as late as can be."""
+    @property
+    def _count(self) -> int | None:
+        """Of the devices, if an option says it."""
         options = self._options
-        defaults: dict[str, Any] = {"plain_boundaries": True}
-        if not (options.cluster or options.plan):
-            devices = self._devices or jax.devices()
-            defaults["devices"] = count = options.devices or len(devices)
-            if count <= len(devices) and options.cost_model != "classic":
-                defaults["cluster"] = cluster_of(devices[:count])
+        stored = plan_format.read(options.plan).devices if options.plan else None
+        return options.devices or (options.cluster.devices if options.cluster else stored)
+
+    def _completed_options(self, devices: list[Any], count: int) -> Options:
+        """What the caller left open is read off JAX's devices, as late as can be."""
+        options, count = self._options, self._count or count
+        defaults: dict[str, Any] = {"plain_boundaries": True, "devices": count}
+        is_open = not (options.cluster or options.plan or options.cost_model == "classic")
+        if is_open and count <= len(devices):
+            defaults["cluster"] = cluster_of(devices[:count])
         return Options(**defaults | given(options))
 
 
-def _listed_devices(devices: Any, jit_options: dict[str, Any]) -> list[Any] | None:
-    """By rank, if the caller named them: directly, as a mesh, or by a sharding."""
-    if devices is None:
-        meshes = (getattr(x, "mesh", None) for x in jax.tree.leaves(jit_options))
-        devices = next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
-    listed = np.ravel(devices.devices if isinstance(devices, Mesh) else devices).tolist()
-    return listed if all(isinstance(device, jax.Device) for device in listed) else None
-
-
-def _tracing_settings() -> tuple[Any, ...]:
-    return jax.enable_x64.value, jax.default_matmul_precision.value
+def _name_arguments(function: Function, traced: Any) -> None:
+    """JAX leaves the paths out of the text of a function that takes refs."""
+    if any(isinstance(aval, jax.ref.AbstractRef) for aval in traced.jaxpr.in_avals):
+        paths = [*(traced.jaxpr.jaxpr.debug_info.arg_names or ()), *[None] * len(function.inputs)]
+        names = unique_names(paths[: len(function.inputs)])
+        arguments = [replace(old, name=name) for old, name in zip(function.arguments, names)]
+        function.annotate(arguments, function.results)
 
 
 def parallelize(
@@ -162,10 +165,11 @@ def parallelize(
 ) -> Any:
     """`jax.jit` with a searched plan. Without `fn`, it gives a decorator.
 
-    `devices` is a count, or JAX devices in rank order; by default, all of them. The other keywords
-    are those of `parcomp.Options`, and `jax.jit`'s for static and donated arguments, shardings
-    (which pin the plan) and compiler options. Results stay sharded, and one that replaces a donated
-    argument is sharded like it.
+    `devices` is a count, a mesh, or JAX devices in rank order; by default, the current mesh or all
+    devices. `platform` names that of a cluster which is no preset. The other keywords are those of
+    `parcomp.Options`, and `jax.jit`'s for static and donated arguments, shardings (which pin the
+    plan) and compiler options. Results stay sharded, and one that replaces a donated argument is
+    sharded like it.
     """
     if fn is None:
         return functools.partial(parallelize, devices=devices, **options)

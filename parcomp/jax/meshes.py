@@ -7,9 +7,18 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from parcomp.sharding.layout import Axes, Axis, Layout, is_even, is_strided, merged
+from parcomp.sharding.layout import (
+    Axes,
+    Axis,
+    Layout,
+    canonical,
+    count,
+    is_even,
+    is_strided,
+    merged,
+)
 from parcomp.sharding.spec import Dims
 
 
@@ -22,7 +31,8 @@ def common_mesh(layouts: Iterable[Layout], devices: int) -> AbstractMesh:
             cuts = more
     falling = sorted(cuts, reverse=True)
     sizes = tuple(high // low for high, low in itertools.pairwise(falling)) or (1,)
-    return AbstractMesh(sizes, tuple(f"d{i}" for i in range(len(sizes))))
+    names = tuple(f"d{i}" for i in range(len(sizes)))
+    return AbstractMesh(sizes, names, (AxisType.Auto,) * len(sizes))
 
 
 def _digits(mesh: Any) -> dict[str, Axis]:
@@ -32,7 +42,7 @@ def _digits(mesh: Any) -> dict[str, Axis]:
     }
 
 
-def _names(size: int, axes: Axes, mesh: AbstractMesh) -> tuple[str, ...] | str | None:
+def _names(size: int, axes: Axes, mesh: Any) -> tuple[str, ...] | str | None:
     if is_strided(axes) or not is_even(size, axes):
         return None
     digits, cutting = _digits(mesh), merged(axis for axis in axes if axis.stride)
@@ -47,9 +57,25 @@ def _names(size: int, axes: Axes, mesh: AbstractMesh) -> tuple[str, ...] | str |
     return names if len(names) > 1 else names[0]
 
 
-def partition_spec(layout: Layout, shape: Dims, mesh: AbstractMesh) -> PartitionSpec:
+def partition_spec(layout: Layout, shape: Dims, mesh: Any) -> PartitionSpec:
     """A dim stays whole where JAX has no words for its split: uneven, strided, or off the mesh."""
     return PartitionSpec(*(_names(size, axes, mesh) for size, axes in zip(shape, layout.dims)))
+
+
+def on_mesh(layout: Layout, shape: Dims, mesh: Any) -> Layout:
+    """The nearest layout that a mesh can name. A dim takes the whole of each axis that it used."""
+    free, dims = [digit for digit in _digits(mesh).values() if digit.size > 1], []
+    for size, axes in zip(shape, layout.dims):
+        taken: list[Axis] = []
+        for axis, digit in itertools.product(axes, list(free)):
+            overlap = (
+                digit.stride < axis.stride * axis.size and axis.stride < digit.stride * digit.size
+            )
+            if overlap and digit in free and size % count((*taken, digit)) == 0:
+                taken.append(digit)
+                free.remove(digit)
+        dims.append(canonical(size, tuple(taken)))
+    return Layout(tuple(dims))
 
 
 def layout_of(sharding: NamedSharding, ndim: int) -> Layout:

@@ -3,27 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
-from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.engines.xla.collectives import Collectives
 from parcomp.engines.xla.cpu import true_to_plan
+from parcomp.engines.xla.opaque import Callback
 from parcomp.engines.xla.tracing import device_function
+from parcomp.engines.xla.verbatim import on_device
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
-from parcomp.jax.leaves import as_raw, like_typed
+from parcomp.jax.devices import in_torus_order, platform_of_device
+from parcomp.jax.leaves import as_raw, as_tensor, from_tensor, like_typed
 from parcomp.jax.meshes import common_mesh, layout_of, partition_spec
+from parcomp.jax.planning import Solved
 from parcomp.sharding.layout import Layout, canonical
 from parcomp.sharding.spec import Dims
 
-if TYPE_CHECKING:
-    from parcomp.api.program import Program
+
+class Target(NamedTuple):
+    """What a plan is to run on."""
+
+    platform: str
+    mesh: Any
+    """The user's, if there is one."""
+    devices: Sequence[Any] | None
+    """By rank, if the user has named them."""
+    compiler_options: dict[str, Any] | None
 
 
 class _Boundary(NamedTuple):
@@ -33,14 +45,23 @@ class _Boundary(NamedTuple):
     inner: Layout
     outer: Layout
     spec: PartitionSpec
+    memory: str | None
+    leaf: Any
 
     @staticmethod
-    def of(shape: Dims, layout: Layout, leaf: Any, mesh: AbstractMesh) -> _Boundary:
-        # The words of a random key are never apart.
-        spec = partition_spec(layout, shape[: len(leaf.shape)], mesh)
-        return _Boundary(shape, layout, layout_of(NamedSharding(mesh, spec), len(shape)), spec)
+    def of(shape: Dims, record: Any, leaf: Any, mesh: AbstractMesh) -> _Boundary:
+        # The words of a random key are never apart, nor are the parts of a complex number.
+        spec = partition_spec(record.layout, shape[: len(leaf.shape)], mesh)
+        outer = layout_of(NamedSharding(mesh, spec), len(shape))
+        return _Boundary(shape, record.layout, outer, spec, record.memory, leaf)
 
-    def carry(self, collectives: Collectives, x: jax.Array, inward: bool) -> jax.Array:
+    def enter(self, collectives: Collectives, x: jax.Array) -> jax.Array:
+        return self._carry(collectives, as_tensor(on_device(x) if self.memory else x), inward=True)
+
+    def leave(self, collectives: Collectives, x: jax.Array) -> jax.Array:
+        return from_tensor(self._carry(collectives, x, inward=False), self.leaf)
+
+    def _carry(self, collectives: Collectives, x: jax.Array, inward: bool) -> jax.Array:
         inner, outer = (tuple(map(canonical, self.shape, s.dims)) for s in (self.inner, self.outer))
         if inner == outer:
             return x
@@ -51,7 +72,10 @@ class _Boundary(NamedTuple):
 def _placed(leaf: Any, sharding: NamedSharding) -> Any:
     """`leaf` on its devices. One that is not a global array must be whole in every process."""
     if isinstance(leaf, jax.Array):
-        if isinstance(leaf, jax.core.Tracer) or leaf.sharding == sharding:
+        if isinstance(leaf, jax.core.Tracer):
+            explicit = sharding.mesh.are_all_axes_explicit
+            return jax.sharding.reshard(leaf, sharding) if explicit else leaf
+        if leaf.sharding == sharding:
             return leaf
         if sharding.is_fully_addressable or not leaf.is_fully_addressable:
             return jax.device_put(leaf, sharding)
@@ -59,6 +83,11 @@ def _placed(leaf: Any, sharding: NamedSharding) -> Any:
     dtype = jax.typeof(raw).dtype
     whole = np.asarray(raw, dtype)
     return like_typed(jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__), leaf)
+
+
+def _write(ref: Any, value: jax.Array) -> None:
+    """A ref stays where it is, so one that is sharded like its argument costs no transfer."""
+    ref[...] = value if isinstance(value, jax.core.Tracer) else jax.device_put(value, ref.sharding)
 
 
 def _without_gradient(function: Callable[..., Any]) -> Any:
@@ -87,64 +116,81 @@ class Planned:
     """
 
     def __init__(
-        self,
-        program: Program,
-        lowered: ModuleOp,
-        traced: Any,
-        devices: Sequence[Any] | None,
-        compiler_options: dict[str, Any] | None,
+        self, solved: Solved, traced: Any, callbacks: Sequence[Callback], target: Target
     ) -> None:
-        self.program, self._function = program, Function(lowered)
-        self._devices, self._compiler_options = devices, compiler_options
-        self._in_tree, self._out_tree = traced.in_tree, traced.out_tree
-        self._inputs, self._outputs = map(jax.tree.leaves, (traced.args_info, traced.out_info))
-        function = self._function
+        self.program, self.traced, self.platform = solved.program, traced, target.platform
+        self._callbacks, self._target = callbacks, target
+        self._function = function = Function(solved.lowered)
+        # The program takes the tracers that the function closes over, its arguments, and the refs
+        # that it closes over. It gives the results, what each ref then holds, and perhaps a token.
+        self._tracers = list(traced._consts)
+        self._refs = [x for x in traced.jaxpr.consts if isinstance(x, jax.Ref)]
+        self.holds_tracers = any(isinstance(x, jax.core.Tracer) for x in self._tracers + self._refs)
+        arguments, results = map(jax.tree.leaves, (traced.args_info, traced.out_info))
+        self._own = slice(len(self._tracers), len(self._tracers) + len(arguments))
+        inputs = [*self._tracers, *arguments, *self._refs]
+        avals = [*traced.jaxpr.in_avals, *map(jax.typeof, self._refs)]
+        self._written = [n for n, aval in enumerate(avals) if isinstance(aval, jax.ref.AbstractRef)]
+        self._donated = [n for n, leaf in enumerate(inputs) if getattr(leaf, "donated", False)]
+        outputs = [*results, *(inputs[n] for n in self._written)]
         records: list[Any] = [*function.arguments, *function.results]
-        layouts = [record.layout for record in records]
-        self._axes = common_mesh(layouts, function.devices)
-        specs = [*function.input_specs, *function.output_specs]
-        boundaries = [
-            _Boundary.of(spec.shape, layout, leaf, self._axes)
-            for spec, layout, leaf in zip(specs, layouts, self._inputs + self._outputs, strict=True)
-        ]
+        self._axes: AbstractMesh = (
+            target.mesh.abstract_mesh
+            if target.mesh
+            else common_mesh([record.layout for record in records], function.devices)
+        )
         self._entries, self._exits = (
-            boundaries[: len(self._inputs)],
-            boundaries[len(self._inputs) :],
+            [_Boundary.of(spec.shape, record, leaf, self._axes) for spec, record, leaf in ports]
+            for ports in (
+                zip(function.input_specs, function.arguments, inputs, strict=True),
+                zip(function.output_specs, function.results, outputs),
+            )
         )
 
     @cached_property
     def mesh(self) -> Mesh | AbstractMesh:
         """Abstract if the plan is for more devices than JAX has."""
-        devices = (self._devices or jax.devices())[: self._axes.size]
-        if len(devices) < self._axes.size:
-            return self._axes
-        return Mesh(np.reshape(devices, self._axes.axis_sizes), self._axes.axis_names)
+        if isinstance(self._target.mesh, Mesh):
+            return self._target.mesh
+        axes, devices = self._axes, self._target.devices
+        if devices is None:
+            used = (op.signature.attrs.get("over") for op in self._function.walk())
+            devices = in_torus_order(jax.devices()[: axes.size], filter(None, used))
+        if len(devices) < axes.size:
+            return axes
+        return Mesh(np.reshape(devices, axes.axis_sizes), axes.axis_names, axes.axis_types)
+
+    def _as_arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        args, kwargs = self.traced.in_tree.unflatten(leaves[self._own])
+        return (*args, kwargs) if kwargs else tuple(args)
+
+    def _as_results(self, leaves: Sequence[Any]) -> Any:
+        return self.traced.out_tree.unflatten(leaves[: self.traced.out_tree.num_leaves])
 
     @property
     def in_specs(self) -> tuple[Any, ...]:
-        args, kwargs = self._in_tree.unflatten(entry.spec for entry in self._entries)
-        return (*args, kwargs) if kwargs else tuple(args)
+        return self._as_arguments([entry.spec for entry in self._entries])
 
     @property
     def out_specs(self) -> Any:
-        return self._out_tree.unflatten(exit.spec for exit in self._exits)
+        return self._as_results([exit.spec for exit in self._exits])
 
     @property
     def in_shardings(self) -> tuple[Any, ...]:
-        return jax.tree.map(self._sharding, self.in_specs)
+        return self._as_arguments(self._entry_shardings)
 
     @property
     def out_shardings(self) -> Any:
-        return jax.tree.map(self._sharding, self.out_specs)
+        return self._as_results(list(map(self._sharding, self._exits)))
 
-    def _sharding(self, spec: PartitionSpec) -> NamedSharding:
-        return NamedSharding(self.mesh, spec)
+    def _sharding(self, boundary: _Boundary) -> NamedSharding:
+        return NamedSharding(self.mesh, boundary.spec, memory_kind=boundary.memory)
 
     @cached_property
     def _entry_shardings(self) -> list[NamedSharding]:
-        return [self._sharding(entry.spec) for entry in self._entries]
+        return list(map(self._sharding, self._entries))
 
-    def _check_devices(self) -> None:
+    def check_devices(self) -> None:
         wanted = self._axes.size
         if not isinstance(self.mesh, Mesh):
             raise ParcompError(
@@ -154,31 +200,31 @@ class Planned:
         if len({device.process_index for device in self.mesh.devices.flat}) < jax.process_count():
             message = f"the plan's {wanted} devices leave a process with none"
             raise ParcompError(f"{message}; use all {jax.device_count()}, or list the devices")
-
-    @cached_property
-    def _platform(self) -> str:
-        self._check_devices()
-        assert isinstance(self.mesh, Mesh)
-        return self.mesh.devices.flat[0].platform
+        if (present := platform_of_device(self.mesh.devices.flat[0])) != self.platform:
+            cause = f"this was lowered for {self.platform}, and the devices are {present}"
+            raise ParcompError(f"{cause}; lower it for those")
 
     @cached_property
     def _jitted(self) -> Any:
-        options = self._compiler_options or {}
-        return self._jit(true_to_plan(options) if self._platform == "cpu" else options)
+        options = self._target.compiler_options or {}
+        return self._jit(true_to_plan(options) if self.platform == "cpu" else options)
 
     @cached_property
-    def _nested(self) -> Any:
-        """JAX takes compiler options only from the outermost `jit`."""
-        return self._jit(self._compiler_options)
+    def _runnable(self) -> tuple[Any, Any]:
+        """Alone, and inside a `jit`: JAX takes compiler options only from the outermost."""
+        self.check_devices()
+        return self._jitted, self._jit(self._target.compiler_options)
 
     def _jit(self, compiler_options: dict[str, Any] | None) -> Any:
         names = self._axes.axis_names
-        body = device_function(self._function, names, self._platform)
+        body = device_function(self._function, names, self.platform, self._callbacks)
 
         def per_device(*pieces: jax.Array) -> list[jax.Array]:
             collectives = Collectives(names, self._axes.size)
-            results = body(*(e.carry(collectives, x, True) for e, x in zip(self._entries, pieces)))
-            return [e.carry(collectives, x, False) for e, x in zip(self._exits, results)]
+            # The module says the precision of each product, whatever the caller's default is.
+            with jax.default_matmul_precision(None):
+                results = body(*(e.enter(collectives, x) for e, x in zip(self._entries, pieces)))
+            return [exit.leave(collectives, x) for exit, x in zip(self._exits, results)]
 
         out_specs = [exit.spec for exit in self._exits]
         in_specs = tuple(entry.spec for entry in self._entries)
@@ -188,19 +234,44 @@ class Planned:
 
         def parallelized(*leaves: Any) -> list[jax.Array]:
             results = _without_gradient(mapped)(*map(as_raw, leaves))
-            return list(map(like_typed, results, self._outputs))
+            return [like_typed(x, exit.leaf) for x, exit in zip(results, self._exits)]
 
+        parallelized.__name__ = self.traced.fun_name
         return jax.jit(
             parallelized,
             in_shardings=self._entry_shardings,
-            out_shardings=list(map(self._sharding, out_specs)),
-            donate_argnums=[i for i, leaf in enumerate(self._inputs) if leaf.donated],
+            out_shardings=list(map(self._sharding, self._exits)),
+            donate_argnums=[*self._donated, *self._written],
             compiler_options=compiler_options,
         )
 
-    def lower(self) -> jax.stages.Lowered:
-        return self._jitted.lower(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._inputs))
+    def _own_context(self, is_traced: bool) -> AbstractContextManager[Any]:
+        """Under `jax.set_mesh`, JAX takes no other mesh."""
+        current = jax.sharding.get_abstract_mesh()
+        if current.empty or (self._target.mesh is not None and current == self._axes):
+            return nullcontext()
+        if is_traced or not isinstance(self.mesh, Mesh):
+            return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
+        return jax.set_mesh(self.mesh)
 
-    def run(self, leaves: Sequence[Any]) -> Any:
-        jitted = self._nested if _is_traced() else self._jitted
-        return self._out_tree.unflatten(jitted(*map(_placed, leaves, self._entry_shardings)))
+    def lower(self) -> jax.stages.Lowered:
+        """The program on flat leaves."""
+        shapes = [
+            jax.ShapeDtypeStruct(entry.leaf.shape, entry.leaf.dtype, sharding=sharding)
+            for entry, sharding in zip(self._entries, self._entry_shardings)
+        ]
+        with self._own_context(is_traced=False):
+            return self._jitted.trace(*shapes).lower(lowering_platforms=(self.platform,))
+
+    def run(self, leaves: Sequence[Any], compiled: Any = None) -> Any:
+        is_traced = _is_traced()
+        function = compiled or self._runnable[is_traced]
+        inputs = [*self._tracers, *leaves, *self._refs]
+        refs = [inputs[n] for n in self._written]
+        for n in self._written:
+            inputs[n] = inputs[n][...]
+        with self._own_context(is_traced):
+            results = function(*map(_placed, inputs, self._entry_shardings))
+        for ref, value in zip(refs, results[len(results) - len(refs) :]):
+            _write(ref, value)
+        return self._as_results(results)

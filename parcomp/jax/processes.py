@@ -34,12 +34,16 @@ def _wiring(body: Body) -> list[object]:
     return [*steps, [numbers[x] for x in body.outputs]]
 
 
-def _dissenters(module: ModuleOp) -> list[int]:
-    """The processes whose module is not that of process 0. Files and lines do not count."""
+def digest_of(module: ModuleOp) -> bytes:
+    """Equal for equal programs. Files and lines do not count."""
     function = Function(module)
     program = function.input_specs, function.arguments, function.results, _wiring(function)
-    digest = hashlib.sha256(repr(program).encode())
-    digests = multihost_utils.process_allgather(np.frombuffer(digest.digest(), np.uint8))
+    return hashlib.sha256(repr(program).encode()).digest()
+
+
+def _dissenters(module: ModuleOp) -> list[int]:
+    """The processes whose module is not that of process 0."""
+    digests = multihost_utils.process_allgather(np.frombuffer(digest_of(module), np.uint8))
     return np.flatnonzero((digests != digests[0]).any(axis=1)).tolist()
 
 
@@ -49,6 +53,11 @@ def check_same_model(module: ModuleOp) -> None:
             f"process {others[0]} traced another program than process 0; "
             "give every process the same function, and the same global shapes and dtypes"
         )
+
+
+def agreed(text: str) -> str:
+    """Process 0's text."""
+    return text if jax.process_count() == 1 else _broadcast(text, source=0)
 
 
 def shared_plan(lowered: ModuleOp) -> ModuleOp:

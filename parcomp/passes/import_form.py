@@ -6,9 +6,11 @@ import re
 from collections.abc import Sequence
 
 from parcomp.api import plan_file, plan_format
-from parcomp.api.options import Options
+from parcomp.api.options import Options, objectives_of
+from parcomp.dialects.control import ScanOp
 from parcomp.ir.function import Function
 from parcomp.ir.import_forms import DENSE, OUTSIDE_LOOPS, UNROLLED, is_offered
+from parcomp.ir.op import Op
 from parcomp.passes.pipelines import AutoParallel, PassCall
 from parcomp.passes.planning.cost_models import cost_model_of
 from parcomp.passes.settings import resolve
@@ -37,6 +39,8 @@ def _needs_unrolled(function: Function, pipeline: Sequence[PassCall | AutoParall
         options = resolve(function, _options_of(item))
         if not cost_model_of(options).plans_whole_step:
             return True
+        if objectives_of(options) and any(map(_is_conditional, function.walk())):
+            return True  # Only unrolled to its bound has such a loop a gradient.
         if options.plan:
             names = plan_format.read(options.plan).strategies
             if not any(OUTSIDE_LOOPS in name for name in names):
@@ -44,6 +48,10 @@ def _needs_unrolled(function: Function, pipeline: Sequence[PassCall | AutoParall
         if any(_UNROLLED_NAME.fullmatch(name) for name in options.pins.keys() - arguments):
             return True
     return False
+
+
+def _is_conditional(op: Op) -> bool:
+    return isinstance(op, ScanOp) and op.conditional
 
 
 def _options_of(item: PassCall | AutoParallel) -> Options:

@@ -98,6 +98,9 @@ class Rule:
     Devices that split the factor `home` have different experts, and exchange rows inside the op.
     """
 
+    is_kernel = False
+    """Whether the op runs apart from its neighbours, even if it is no contraction."""
+
     def __init__(
         self,
         operands: Sequence[Sequence[Dim]],

@@ -128,7 +128,7 @@ def test_a_custom_op_of_pytorch_finds_the_op():
         ("mine", "i, j", abs, "cannot read the rule"),
         ("mine", "i -> j", abs, "only in the result"),
         ("mine", "ii -> i", abs, "write I"),
-        ("mine", "i -> i", None, "needs functions"),
+        ("mine", "i -> i", "abs", "needs functions"),
         ("mine", "i -> i", lambda x, *, size: x, "annotate the attribute 'size'"),
         ("mine", "i -> i", lambda x, *, name="": x, "'name' is taken"),
     ],

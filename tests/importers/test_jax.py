@@ -103,6 +103,6 @@ def test_a_function_that_jax_cannot_trace_is_an_error():
         from_jax(lambda x: x if x > 0 else -x, 1.0)
 
 
-def test_an_unsupported_op_is_placed_in_the_users_file():
-    with pytest.raises(ParcompError, match=r"chlo.lgamma: 1 use, at .*test_jax.py:\d+"):
-        from_jax(lambda x: jax.lax.lgamma(x), 1.0)
+def test_an_op_without_a_rule_is_placed_in_the_users_file():
+    (op,) = Function(from_jax(lambda x: jax.lax.lgamma(x), 1.0)).ops
+    assert op.signature.attrs["what"] == "lgamma" and "test_jax.py:" in place_of(op.location)

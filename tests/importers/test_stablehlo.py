@@ -208,17 +208,30 @@ def test_ops_are_placed_at_the_users_line_or_else_in_the_file():
 
 def test_one_error_lists_every_unsupported_op():
     body = """
-      %0 = stablehlo.cholesky %x, lower = true : M
-      %1 = stablehlo.custom_call @my_kernel(%0) : (M) -> M
-      %2 = stablehlo.convert %1 : (M) -> tensor<4x8xcomplex<f32>>
-      %3 = stablehlo.cholesky %1, lower = true : M"""
-    loop = LOOP.replace("%i = %zero", "%i = %start").replace("%0", "%4")
-    assert error_of(program(body + loop, "%x: M, %start: I")).splitlines()[1:] == [
-        "  stablehlo.cholesky: 2 uses, the first at m.mlir:3:1",
-        "  stablehlo.custom_call @my_kernel: 1 use, at m.mlir:4:1",
-        "  stablehlo.convert (on complex<f32>): 1 use, at m.mlir:5:1",
-        "  stablehlo.while (with a trip count that depends on the data): 1 use, at m.mlir:9:1",
+      %0 = stablehlo.partition_id : tensor<ui32>
+      %1 = stablehlo.tuple %x : tuple<M>
+      %2 = stablehlo.partition_id : tensor<ui32>
+      return %x : M"""
+    assert error_of(program(body)).splitlines()[1:] == [
+        "  stablehlo.partition_id (a collective outside a shard_map): 2 uses, "
+        "the first at m.mlir:3:1",
+        "  stablehlo.tuple (on tuple<tensor<4x8xf32>>): 1 use, at m.mlir:4:1",
     ]
+
+
+def test_ops_without_a_rule_pass_through():
+    body = """
+      %0 = stablehlo.custom_call @my_kernel(%x) : (M) -> M
+      %1 = stablehlo.custom_call @my_kernel(%0) : (M) -> M
+      return %1 : M"""
+    module = imported(body)
+    first, second = Function(module).ops
+    assert first.signature is second.signature
+    assert parcomp.to_text(parcomp.parse(parcomp.to_text(module))) == parcomp.to_text(module)
+    for engine in ("numpy", "torch"):
+        with pytest.raises(ParcompError, match="only XLA can run my_kernel"):
+            program = parcomp.parallelize(module, devices=2)
+            program.emit(engine) if engine == "torch" else program.run([np.ones((4, 8), "f")])
 
 
 def test_a_custom_call_may_name_a_registered_op():
@@ -246,7 +259,7 @@ def test_a_call_without_results_is_dropped_with_a_warning():
         (program("\n%0 = call @mian(%x) : (M) -> M\nreturn %0 : M"), "did you mean 'main'"),
         (program("\nreturn", "%x: tensor<?xf32>", ""), "an argument (of tensor<?xf32>)"),
         (program(CONSTRAINED.replace('"b"', '"c"'), head=MESH), 'the mesh has no axis "c"'),
-        (program(LOOP.replace("dense<1>", "dense<0>")), "stablehlo.while (of over 20,000 trips)"),
+        (program("\n%0 = mine.abs %x : (M) -> M\nreturn %0 : M"), "mine.abs: 1 use, at m.mlir:3:1"),
     ],
     ids=range(10),
 )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +19,19 @@ from parcomp.sharding.spec import FLOATS, NUMBERS, DType, Pairs, Spec, numpy_dty
 
 Labels = Sequence[Hashable]
 
+_LEVEL = "(default|high|highest)"
+_PRECISION = re.compile(rf"|{_LEVEL}(,{_LEVEL})?|(\w+ ){{3}}(\d+ ){{3}}(true|false)")
+
 
 def einsum(
-    b: Builder, x: Value, xs: Labels, y: Value, ys: Labels, out: Labels, dtype: DType | None = None
+    b: Builder,
+    x: Value,
+    xs: Labels,
+    y: Value,
+    ys: Labels,
+    out: Labels,
+    dtype: DType | None = None,
+    precision: str = "",
 ) -> Value:
     """A product of labelled tensors. Dims labelled 1 have size 1 and take no part."""
     out = [label for label in out if label != 1]
@@ -36,13 +48,14 @@ def einsum(
         and free[-1] in ys
         and [*batch, *sorted(free, key=xs.__contains__)] == out != batch + free
     ):
-        return einsum(b, y, ys, x, xs, out, dtype)
+        return einsum(b, y, ys, x, xs, out, dtype, precision)
     product = b.dot(
         x,
         y,
         batch=tuple((xs.index(label), ys.index(label)) for label in batch),
         contract=tuple((xs.index(label), ys.index(label)) for label in shared if label not in out),
         dtype=dtype or spec_of(x).dtype,
+        precision=precision,
     )
     return b.permuted(product, [(batch + free).index(label) for label in out])
 
@@ -51,12 +64,21 @@ def _flops(factors: Sequence[Factor]) -> int:
     return 2 * math.prod(factor.size for factor in factors)
 
 
-def _gradients(b: Builder, g: Value, x: Value, y: Value, labels: Sequence[Labels]) -> Gradients:
+def check_precision(precision: str) -> None:
+    known = _PRECISION.fullmatch(precision)
+    require(known, f"precision cannot be {precision!r}; use default, high or highest")
+
+
+def _gradients(
+    b: Builder, g: Value, x: Value, y: Value, labels: Sequence[Labels], precision: str = ""
+) -> Gradients:
+    if "," in precision:
+        precision = max(precision.split(","))  # The words rise in the alphabet too.
     xs, ys, out = labels
     g = b.to(g, spec_of(x).dtype)
     return (
-        b.shaped(einsum(b, g, out, y, ys, xs), spec_of(x).shape),
-        b.shaped(einsum(b, x, xs, g, out, ys), spec_of(y).shape),
+        b.shaped(einsum(b, g, out, y, ys, xs, precision=precision), spec_of(x).shape),
+        b.shaped(einsum(b, x, xs, g, out, ys, precision=precision), spec_of(y).shape),
     )
 
 
@@ -76,13 +98,23 @@ class DotOp(TensorOp):
     """A general contraction over the dim pairs `contract`, separately for the pairs `batch`.
 
     The result has the batch dims, then the other dims of `x`, then those of `y`. Its dtype may
-    be wider than the operands'.
+    be wider than the operands'. `precision` is XLA's: `default`, `high` or `highest`, one of those
+    for each side, or the seven fields of a dot algorithm, as in `bf16 bf16 f32 1 1 3 false`.
     """
 
     name = "nn.dot"
 
     @staticmethod
-    def rule(x: Spec, y: Spec, *, batch: Pairs = (), contract: Pairs = (), dtype: DType) -> Rule:
+    def rule(
+        x: Spec,
+        y: Spec,
+        *,
+        batch: Pairs = (),
+        contract: Pairs = (),
+        dtype: DType,
+        precision: str = "",
+    ) -> Rule:
+        check_precision(precision)
         alike = (common_dtype(x, y, among=NUMBERS) in FLOATS) == (dtype in FLOATS)
         require(alike and dtype in NUMBERS, f"cannot give {dtype} from {x.dtype}; cast instead")
         xs, ys, out = _dot_factors(x, y, batch, contract)
@@ -91,7 +123,7 @@ class DotOp(TensorOp):
 
     @staticmethod
     def evaluate(
-        x: np.ndarray, y: np.ndarray, *, batch: Pairs, contract: Pairs, dtype: DType
+        x: np.ndarray, y: np.ndarray, *, batch: Pairs, contract: Pairs, dtype: DType, **_: Any
     ) -> np.ndarray:
         xs, ys, out = _dot_factors(Spec(x.shape, dtype), Spec(y.shape, dtype), batch, contract)
         lead, inner = out[: len(batch)], [xs[i] for i, _ in contract]
@@ -117,8 +149,10 @@ class DotOp(TensorOp):
         batch: Pairs,
         contract: Pairs,
         dtype: DType,
+        precision: str,
     ) -> Gradients:
-        return _gradients(b, g, x, y, _dot_factors(spec_of(x), spec_of(y), batch, contract))
+        labels = _dot_factors(spec_of(x), spec_of(y), batch, contract)
+        return _gradients(b, g, x, y, labels, precision)
 
 
 def _matmul_factors(x: Spec, y: Spec, transpose_a: bool, transpose_b: bool) -> list[list]:

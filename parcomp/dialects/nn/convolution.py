@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from parcomp.dialects.nn.base import Gradients, Site, TensorOp, common_dtype
+from parcomp.dialects.nn.contractions import check_precision
 from parcomp.dialects.nn.windows import (
     Spatial,
     Window,
@@ -56,6 +58,7 @@ class ConvOp(TensorOp):
     """Cross-correlates `x` (batch, channel, space...) with `w` (out, in / groups, space...).
 
     `dilation` spaces the kernel's taps and `spread` the image's elements. Padding may be negative.
+    `precision` is that of `dot`.
     """
 
     name = "nn.conv"
@@ -70,7 +73,9 @@ class ConvOp(TensorOp):
         dilation: Dims = (),
         spread: Dims = (),
         groups: int = 1,
+        precision: str = "",
     ) -> Rule:
+        check_precision(precision)
         require(
             x.ndim == w.ndim >= 2, f"{x} and {w} need batch or out, channel and equal space dims"
         )
@@ -93,7 +98,9 @@ class ConvOp(TensorOp):
         )
 
     @staticmethod
-    def evaluate(x: np.ndarray, w: np.ndarray, *, groups: int, **attrs: Any) -> np.ndarray:
+    def evaluate(
+        x: np.ndarray, w: np.ndarray, *, groups: int, precision: str = "", **attrs: Any
+    ) -> np.ndarray:
         slides = windows(x.shape[2:], w.shape[2:], **attrs)
         steps = [s.steps for s in slides]
         batch, outputs, points = x.shape[0], w.shape[0] // groups, math.prod(steps)
@@ -108,28 +115,27 @@ class ConvOp(TensorOp):
     ) -> Gradients:
         if not spec_of(g).size:
             return None, None
+        conv = partial(b.conv, groups=groups, precision=max(attrs.pop("precision").split(",")))
         slides = windows(spec_of(x).shape[2:], spec_of(w).shape[2:], **attrs)
         flipped = b.reverse(_swap_leading(b, w, groups, 0), dims=tuple(range(2, 2 + len(slides))))
-        dx = b.conv(g, flipped, groups=groups, **attrs_of([s.transposed() for s in slides]))
+        dx = conv(g, flipped, **attrs_of([s.transposed() for s in slides]))
         # The gradient slides over the image as a kernel, with the batch as their channels.
         by_tap = [
             s._replace(stride=s.dilation, dilation=s.stride, high=s.high - s.slack) for s in slides
         ]
         images, kernels = _swap_leading(b, x, groups, 1), _swap_leading(b, g, 1, 0)
-        return dx, _swap_leading(
-            b, b.conv(images, kernels, groups=groups, **attrs_of(by_tap)), 1, 0
-        )
+        return dx, _swap_leading(b, conv(images, kernels, **attrs_of(by_tap)), 1, 0)
 
     @classmethod
     def localize(cls, b: Builder, site: Site, *operands: Value, **attrs: Any) -> Value:
-        groups = attrs.pop("groups")
+        groups, precision = attrs.pop("groups"), attrs.pop("precision")
         if channels := spec_of(operands[1]).shape[1]:
             groups = spec_of(operands[0]).shape[1] // channels
         elif groups > 1:
             return b.full(site.shape, 0, site.signature.spec.dtype)
         image, kernel = (spec.shape[2:] for spec in site.signature.operands)
         local = local_attrs(site, windows(image, kernel, **attrs), 2)
-        return b.conv(*operands, groups=groups, **local)
+        return b.conv(*operands, groups=groups, precision=precision, **local)
 
 
 def _general(x: Dims, w: Dims, stride: Dims, padding: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from parcomp.dialects.control import ScanOp
 from parcomp.dialects.dist import BarrierOp, OffsetOp, WaitOp, is_async
+from parcomp.dialects.xla import OpaqueOp, only_on_xla
 from parcomp.engines.torch.spelling import call, offset_text, python, splat
 from parcomp.engines.torch.table import TABLE, Code, has_kernel, takes_literal, without_work
 from parcomp.ir.attributes import Value, spec_of
@@ -103,6 +104,8 @@ class Listing:
         lists = [f"[{', '.join(group)}]" for group in slots]
         trips = f"range({loop.trips})" + ("[::-1]" if loop.reverse else "")
         text = call("scan", "mesh", loop_name(len(self._loops) - 1), trips, *lists)
+        if loop.conditional:
+            text = call("while_loop", "mesh", loop_name(len(self._loops) - 1), lists[0], lists[2])
         results = [Variable(loop.label or "loop", spec) for spec in loop.signature.specs]
         code = Code(text if len(results) > 1 else f"{text}[0]", shared=True)
         self.add(loop.name, code, operands, *results).loop = inner
@@ -123,6 +126,10 @@ class Listing:
     def _translated(self, op: Signature, operands: Sequence[Variable]) -> Any:
         """A variable for the op's result, or a tuple if it has several."""
         name = op.kind.name
+        if op.kind is OpaqueOp:
+            raise only_on_xla(op.attrs["what"])
+        if " " in op.attrs.get("precision", ""):
+            raise only_on_xla(f"the dot algorithm {op.attrs['precision']!r}")
         if not has_kernel(op):
             return self._decomposed(op, operands)
         hint = self._op.label or name.partition(".")[2]

@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from parcomp.dialects.nn.windows import Window, windows
 from parcomp.engines.xla.experts import grouped_matmul, grouped_outer
+from parcomp.engines.xla.precision import lax_precision
 from parcomp.sharding.spec import (
     DTYPE_NAMED,
     FLOATS,
@@ -111,7 +112,9 @@ def _iota(out: Spec, *, dim: int, shape: Dims, dtype: DType) -> Array:
     return lax.broadcasted_iota(_index_dtype(shape[dim]), shape, dim)
 
 
-def _dot(out: Spec, x: Array, y: Array, *, batch: Pairs, contract: Pairs, dtype: DType) -> Array:
+def _dot(
+    out: Spec, x: Array, y: Array, *, batch: Pairs, contract: Pairs, dtype: DType, precision: str
+) -> Array:
     if numpy_dtype(dtype).itemsize < x.dtype.itemsize and is_float(x):
         x, y = (cast(side, "f32") for side in (x, y))
     elif not is_float(x) or dtype == "f64":
@@ -121,7 +124,9 @@ def _dot(out: Spec, x: Array, y: Array, *, batch: Pairs, contract: Pairs, dtype:
     sides: Any = [
         [[pair[side] for pair in pairs] for side in (0, 1)] for pairs in (contract, batch)
     ]
-    return lax.dot_general(x, y, sides, preferred_element_type=numpy_dtype(total))
+    return lax.dot_general(
+        x, y, sides, lax_precision(precision), preferred_element_type=numpy_dtype(total)
+    )
 
 
 def _padded(x: Array, slides: Sequence[Window], fill: np.ndarray) -> Array:
@@ -135,7 +140,7 @@ def _padded(x: Array, slides: Sequence[Window], fill: np.ndarray) -> Array:
     return x
 
 
-def _conv(out: Spec, x: Array, w: Array, *, groups: int, **attrs: Any) -> Array:
+def _conv(out: Spec, x: Array, w: Array, *, groups: int, precision: str, **attrs: Any) -> Array:
     if not x.size:
         return zeros(out)
     slides = windows(x.shape[2:], w.shape[2:], **attrs)
@@ -150,6 +155,7 @@ def _conv(out: Spec, x: Array, w: Array, *, groups: int, **attrs: Any) -> Array:
         lhs_dilation=[s.spread for s in slides],
         rhs_dilation=[s.dilation for s in slides],
         feature_group_count=groups,
+        precision=lax_precision(precision),
         preferred_element_type=np.float32 if out.dtype == "f16" else None,
     )
 

@@ -1,7 +1,4 @@
-"""The per-device program as StableHLO text, and that text run as XLA replicas.
-
-All of parcomp's calls below JAX's public interface are in this file.
-"""
+"""The per-device program as StableHLO text, and that text run as XLA replicas."""
 
 from __future__ import annotations
 
@@ -14,7 +11,7 @@ import jax
 import jax.extend
 import numpy as np
 from jax.extend.mlir import ir
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxlib import xla_client
 from xdsl.dialects.builtin import ModuleOp
 
@@ -38,8 +35,9 @@ _EXACT_AND_PATIENT: dict[str, Any] = {
 _HASTY: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_use_fusion_emitters": False,
 }
+if jax.version.__version_info__ < (0, 11):
+    _HASTY["xla_cpu_use_fusion_emitters"] = False
 _HASTY_ELEMENTS_AN_OP = 1 << 19
 """With smaller ops, over all devices, optimising machine code takes longer than one run."""
 
@@ -57,27 +55,46 @@ def _as_replica(op: Any) -> Any:
     return ir.WalkResult.ADVANCE
 
 
-def _donate(main: Any, function: Function) -> None:
-    """Lets each result that updates an argument take over that argument's buffer."""
-    attributes: list[dict[str, Any]] = [{} for _ in function.inputs]
+def _describe_ports(main: Any, function: Function, donate: bool) -> None:
+    """Writes the memory kinds. With `donate`, a result takes the buffer of what it updates."""
+    arguments, results = (
+        [{"mhlo.memory_kind": ir.StringAttr.get(x.memory)} if x.memory else {} for x in records]
+        for records in (function.arguments, function.results)
+    )
     for k, result in enumerate(function.results):
-        if result.updates is not None:
+        if donate and result.updates is not None:
             number = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), k)
-            attributes[result.updates] = {"tf.aliasing_output": number}
-    main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
+            arguments[result.updates]["tf.aliasing_output"] = number
+    for key, attributes in (("arg_attrs", arguments), ("res_attrs", results)):
+        if any(attributes):
+            main.attributes[key] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, attributes)))
+
+
+def _lowered(traced: Any, function: Function, on_cpu: bool) -> Any:
+    """For a CPU, JAX writes portable ops, but it refuses most dot algorithms."""
+    precisions = {op.signature.attrs.get("precision", "") for op in function.walk()}
+    algorithms = sorted(precision for precision in precisions if " " in precision)
+    platform = "cuda" if algorithms and not on_cpu else "cpu"
+    try:
+        return traced.lower(lowering_platforms=(platform,)).compiler_ir()
+    except ValueError as error:
+        if not algorithms:
+            raise
+        cause = f"a CPU lacks one of the dot algorithms {algorithms}"
+        raise ParcompError(f"{cause}; run it on an accelerator, or use the numpy engine") from error
 
 
 def emit(lowered: ModuleOp, *, donate: bool = False, on_cpu: bool = False) -> str:
     """A module whose `@main` takes and gives one device's shards, to be compiled as N replicas."""
     function = Function(lowered)
-    mesh, same = AbstractMesh((function.devices,), (_AXIS,)), PartitionSpec()
+    mesh, same = AbstractMesh((function.devices,), (_AXIS,), (AxisType.Auto,)), PartitionSpec()
     body = jax.jit(device_function(function, (_AXIS,), "cpu" if on_cpu else None), keep_unused=True)
     mapped = jax.shard_map(body, mesh=mesh, in_specs=same, out_specs=same, check_vma=False)
     with jax.enable_x64(True):
         specs = map(spec_of, function.inputs)
         shards = [jax.ShapeDtypeStruct(shape, numpy_dtype(dtype)) for shape, dtype in specs]
         traced = jax.jit(mapped, keep_unused=True).trace(*shards)
-        module: Any = traced.lower(lowering_platforms=("cpu",)).compiler_ir()
+        module = _lowered(traced, function, on_cpu)
     with module.context:
         symbols = {op.attributes["sym_name"].value: op for op in module.body.operations}
         for name, op in symbols.items():
@@ -85,8 +102,7 @@ def emit(lowered: ModuleOp, *, donate: bool = False, on_cpu: bool = False) -> st
                 op.erase()
         ir.SymbolTable.set_symbol_name(symbols["per_device"], "main")
         ir.SymbolTable.set_visibility(symbols["per_device"], "public")
-        if donate:
-            _donate(symbols["per_device"], function)
+        _describe_ports(symbols["per_device"], function, donate)
         module.operation.walk(_as_replica)
         i32, attributes = ir.IntegerType.get_signless(32), module.operation.attributes
         attributes["sym_name"] = ir.StringAttr.get("parcomp")
@@ -126,7 +142,9 @@ class Executable:
         self.function = Function(lowered)
         self.devices = list(devices) or local_devices(self.function.devices)
         # Nothing checks that the parts of a replicated array are equal.
-        self._everywhere = NamedSharding(Mesh(np.array(self.devices), (_AXIS,)), PartitionSpec())
+        self._everywhere = NamedSharding(
+            Mesh(np.array(self.devices), (_AXIS,), (AxisType.Auto,)), PartitionSpec()
+        )
         sizes = [op.signature.spec.size * len(self.devices) for op in self.function.walk()]
         hasty = once and sum(sizes) <= _HASTY_ELEMENTS_AN_OP * len(sizes)
         on_cpu = self.devices[0].platform == "cpu"

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from parcomp.dialects.control import IndexOp, ScanOp
+from parcomp.dialects.custom import CustomOp
 from parcomp.dialects.dist import (
     AllReduceOp,
     BarrierOp,
@@ -24,9 +25,11 @@ from parcomp.dialects.dist import (
 from parcomp.dialects.nn.activations import GeluGradientOp
 from parcomp.dialects.nn.attention import Attention
 from parcomp.dialects.nn.normalization import NormGradient
+from parcomp.dialects.xla import BARRIER, PRECISION, AnnotationOp, OpaqueOp
 from parcomp.engines.interpreter import with_last_uses
 from parcomp.engines.xla.attention import attention
 from parcomp.engines.xla.collectives import Collectives
+from parcomp.engines.xla.opaque import Callback, run_annotation, run_kernel, run_opaque
 from parcomp.engines.xla.ops import KERNELS, cast, zeros
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import Value, spec_of
@@ -64,6 +67,8 @@ def _apply(collectives: Collectives, signature: Signature, operands: Sequence[Ar
     name, spec = signature.kind.name, signature.spec
     if len(signature.specs) == 1 and not spec.size:
         return zeros(spec)
+    if issubclass(signature.kind, CustomOp) and (made := run_kernel(signature, operands)):
+        return tuple(made) if len(made) > 1 else made[0]
     if name in KERNELS:
         return cast(KERNELS[name](spec, *operands, **signature.attrs), spec.dtype)
     if issubclass(signature.kind, DistOp):
@@ -73,22 +78,38 @@ def _apply(collectives: Collectives, signature: Signature, operands: Sequence[Ar
     return replay_decomposed(signature, operands, partial(_apply, collectives))
 
 
+def _pass_barrier(held_back: list[Value], values: dict[Value, Array]) -> None:
+    """Each operand of a user's barrier is an op of its own, so that it may have its own layout.
+    They pass one barrier again when the first of them is needed."""
+    if live := [value for value in held_back if value in values]:
+        values.update(zip(live, lax.optimization_barrier([values[value] for value in live])))
+    held_back.clear()
+
+
 class _Tracer:
-    def __init__(self, names: tuple[str, ...], devices: int, platform: str | None) -> None:
-        self.names, self.devices, self.platform = names, devices, platform
+    def __init__(
+        self, names: tuple[str, ...], devices: int, platform: str | None, callbacks: Sequence[Callback]
+    ) -> None:
+        self.names, self.devices, self.platform, self.callbacks = names, devices, platform, callbacks
 
     def run(self, body: Body, arrays: Sequence[Array], trip: Any = None) -> list[Array]:
         # It caches the rank, which belongs to the trace of one body.
         collectives = Collectives(self.names, self.devices)
         values = dict(zip(body.inputs, arrays, strict=True))
+        held_back: list[Value] = []
         for op, finished in with_last_uses(body):
+            if held_back and not set(held_back).isdisjoint(op.inputs):
+                _pass_barrier(held_back, values)
             operands = [values[operand] for operand in op.inputs]
             if _redoes_forward_steps(op) or (self.platform == "cpu" and _is_narrow_product(op)):
                 # XLA would share those steps with another op, and keep their results in between.
                 operands = lax.optimization_barrier(operands)
             results: Sequence[Array]
             if isinstance(op, ScanOp):
-                results = self._scan(op, operands)
+                results = self._while(op, operands) if op.conditional else self._scan(op, operands)
+            elif isinstance(op, AnnotationOp) and op.signature.attrs["what"] == BARRIER:
+                results = operands
+                held_back.append(op.result)
             elif isinstance(op, IndexOp):
                 results = [trip]
             elif isinstance(op, BarrierOp):
@@ -98,14 +119,32 @@ class _Tracer:
                 values.update(zip(tied, sums))
             elif isinstance(op, WaitOp):
                 results = operands  # XLA splits a collective into a start and an end by itself.
-            elif isinstance(op, Attention) and all(x.size for x in operands):
-                results = op.signature.results_of(attention(op.signature, operands, self.platform))
             else:
-                results = op.signature.results_of(_apply(collectives, op.signature, operands))
+                scope = op.attribute("named_scope")
+                with jax.named_scope(scope) if scope else nullcontext():
+                    results = self._computed(collectives, op, operands)
             values.update(zip(op.results, results))
             for value in finished:
                 del values[value]
+        _pass_barrier(held_back, values)
         return [values[output] for output in body.outputs]
+
+    def _computed(self, collectives: Collectives, op: Op, operands: list[Array]) -> Sequence[Array]:
+        if isinstance(op, OpaqueOp):
+            return run_opaque(collectives, self.callbacks, op.signature, operands)
+        if isinstance(op, Attention) and all(x.size for x in operands):
+            return op.signature.results_of(attention(op.signature, operands, self.platform))
+        if isinstance(op, AnnotationOp):
+            return [run_annotation(op.signature, *operands)]
+        return op.signature.results_of(_apply(collectives, op.signature, operands))
+
+    def _while(self, loop: ScanOp, operands: Sequence[Array]) -> list[Array]:
+        carried, _, invariant = loop.roles(operands)
+
+        def one_trip(carry: list[Array]) -> list[Array]:
+            return self.run(loop.body, [*carry, *invariant])
+
+        return lax.while_loop(lambda carry: carry[0], one_trip, list(carried))
 
     def _scan(self, loop: ScanOp, operands: Sequence[Array]) -> list[Array]:
         carried, sliced, invariant = loop.roles(operands)
@@ -121,7 +160,7 @@ class _Tracer:
 
 
 def device_function(
-    function: Function, names: tuple[str, ...], platform: str | None
+    function: Function, names: tuple[str, ...], platform: str | None, callbacks: Sequence[Callback] = ()
 ) -> Callable[..., list[Array]]:
     """What to give `shard_map` on a mesh with the axes `names`, with `check_vma=False`.
 
@@ -131,9 +170,16 @@ def device_function(
     specs = [*map(spec_of, function.inputs)]
     specs += [spec for op in function.walk() for spec in op.signature.specs]
     wide = any(ITEMSIZE[spec.dtype] == 8 for spec in specs)
+    precision = function.setting(PRECISION)
 
     def per_device(*arrays: Array) -> list[Array]:
-        with jax.enable_x64(True) if wide else nullcontext():
-            return _Tracer(names, function.devices, platform).run(function, arrays)
+        with (
+            jax.enable_x64(True) if wide else nullcontext(),
+            jax.default_matmul_precision(precision) if precision else nullcontext(),
+            # The caller's strictness is about its own code, which has been traced by now.
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
+            return _Tracer(names, function.devices, platform, callbacks).run(function, arrays)
 
     return per_device

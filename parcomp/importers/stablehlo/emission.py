@@ -39,9 +39,12 @@ def _emit_body(b: Builder, values: dict[Node, Any], outputs: Sequence[Node]) -> 
             values[node] = trip_index(b)
         elif uses[node] and node not in values:
             b.location = locate(*node.place)
-            values[node] = value = b.emit(node.signed(), [values[x] for x in node.operands])
+            op = b.emit_op(node.signed(), [values[x] for x in node.operands])
+            values[node] = op.result if len(op.results) == 1 else op.results
             if node.placement:
-                value.owner.placement = node.placement  # type: ignore[union-attr]
+                op.placement = node.placement
+            if node.named_scope and node.operands:
+                op.set_attribute("named_scope", node.named_scope)
     return [values[node] for node in outputs]
 
 
@@ -52,7 +55,9 @@ def _emit_loop(b: Builder, loop: Loop, operands: Sequence[Value]) -> dict[int, V
     yielded = _emit_body(builder.b, inputs, list(loop.outputs.values()))
     carries = sum(x.kind == "carry" for x in loop.inputs)
     carried, stacked = yielded[:carries], yielded[carries:]
-    op = builder.finish(b, carried, stacked, trips=loop.trips, reverse=loop.reverse)
+    op = builder.finish(
+        b, carried, stacked, trips=loop.trips, reverse=loop.reverse, conditional=loop.conditional
+    )
     return dict(zip(loop.outputs, op.results))
 
 
@@ -63,7 +68,7 @@ def _absorb(view: Node, source: Node, uses: Counter[Node]) -> None:
         uses[source] -= 1
     elif uses[source] == 1 and (rewritten := _with_view(view, source)):
         view.kind, view.signature, view.operands = "merged", *rewritten
-        view.place = source.place
+        view.place, view.named_scope = source.place, source.named_scope
         uses[source] = 0
 
 
@@ -91,6 +96,8 @@ def _with_view(view: Node, source: Node) -> tuple[Signature, tuple[Node, ...]] |
         if view.attrs["perm"] != (*range(lead), *range(end, view.ndim), *range(lead, end)):
             return None
         swapped = {key: tuple((j, i) for i, j in attrs[key]) for key in ("batch", "contract")}
+        if "," in attrs["precision"]:
+            return None  # Each side has its own.
         attrs, operands = attrs | swapped, operands[::-1]
     else:
         return None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,9 +13,9 @@ from parcomp.engines.interpreter import evaluate
 from parcomp.importers.stablehlo.places import Place
 from parcomp.importers.stablehlo.scanner import Dense
 from parcomp.ir.builder import KINDS
-from parcomp.ir.op import Signature, signature_of
+from parcomp.ir.op import Op, Signature, signature_of
 from parcomp.sharding.rule import Placement
-from parcomp.sharding.spec import Dims, DType, Spec, dtype_of, numpy_dtype
+from parcomp.sharding.spec import BOOL, Dims, DType, Spec, dtype_of, numpy_dtype
 
 if TYPE_CHECKING:
     from parcomp.importers.stablehlo.loops import Loop
@@ -35,7 +36,7 @@ class Node:
 
     __slots__ = (
         *("attrs", "kind", "number", "operands", "place", "placement", "signature", "spec"),
-        *("depth", "dtype", "ends", "shape", "static", "thin", "value"),
+        *("depth", "dtype", "ends", "shape", "static", "thin", "value", "named_scope"),
     )
 
     def __init__(
@@ -43,7 +44,7 @@ class Node:
     ) -> None:
         self.kind, self.operands, self.attrs, self.spec = kind, operands, attrs, spec
         self.shape, self.dtype = spec
-        self.place = g.place
+        self.place, self.named_scope = g.place, g.named_scope
         self.number = g.count = g.count + 1
         self.depth: int = max([x.depth for x in operands], default=0) if g.depth else 0
         """How deep the innermost open loop lies whose trips change its value; 0 for none."""
@@ -98,7 +99,13 @@ def ancestors(
 class NodeTable:
     def __init__(self) -> None:
         self.place: Place = ("", 0, 0)
-        """Given to new nodes."""
+        self.named_scope = ""
+        """Both are given to new nodes."""
+        self.names_precisions = False
+        """Whether the module has a precision of its own, which a default product must not take."""
+        self.token: Node | None = None
+        """What the last side effect gave. The next one takes it, which keeps them in order."""
+        self._conditions: list[Callable[[], Node]] = []
         self.count = 0
         self.scope = 0
         """Work is not shared between scopes: a backward loop that recomputes means to."""
@@ -127,6 +134,20 @@ class NodeTable:
         finally:
             self.depth -= 1
 
+    @contextmanager
+    def only_if(self, holds: Callable[[], Node]) -> Iterator[None]:
+        """For a branch, whose ops run whether it is taken or not."""
+        self._conditions.append(holds)
+        try:
+            yield
+        finally:
+            self._conditions.pop()
+
+    def condition(self) -> Node:
+        """Whether the source program gets to the op that is being imported."""
+        tests = [holds() for holds in self._conditions] or [self.scalar(True, BOOL)]
+        return reduce(partial(self.op, "bit_and"), tests)
+
     def mark(self) -> tuple[int, int]:
         return len(self._nodes), len(self._thinned)
 
@@ -148,14 +169,16 @@ class NodeTable:
         """The op of `x` on other operands, neither simplified nor shared."""
         node = Node(x.kind, operands, x.attrs, x.spec, self)
         node.place, node.signature, node.placement = x.place, x.signature, x.placement
+        node.named_scope = x.named_scope
         return node
 
     def loop(self, loop: Loop, operands: Sequence[Node]) -> Node:
-        """It has no value of its own; `loop_result` gives its results."""
+        """It has no value of its own; `result` gives its results."""
         return Node("scan", tuple(operands), {"loop": loop}, Spec((), "i32"), self)
 
-    def loop_result(self, loop: Node, key: int, spec: Spec) -> Node:
-        return Node("result", (loop,), {"key": key}, spec, self)
+    def result(self, maker: Node, key: int, spec: Spec) -> Node:
+        """One result of a loop, or of an op with several."""
+        return Node("result", (maker,), {"key": key}, spec, self)
 
     def input(self, spec: Spec) -> Node:
         """A value of which nothing is known."""
@@ -171,6 +194,20 @@ class NodeTable:
             node.signature = signature
             node = self._nodes[key] = self._folded(node)
         return node
+
+    def external(self, kind: type[Op], operands: Sequence[Node], **attrs: Any) -> list[Node]:
+        """The results of an op that must not be folded, and that may have several."""
+        key = (kind, tuple(operands), self.scope, *attrs.items())
+        if key not in self._nodes:
+            signature = signature_of(kind, tuple([x.spec for x in operands]), attrs)
+            node = Node(kind.name, tuple(operands), signature.attrs, signature.spec, self)
+            node.signature, self._nodes[key] = signature, node
+        node = self._nodes[key]
+        if len(specs := node.signed().specs) == 1:
+            return [node]
+        for k, spec in enumerate(specs):
+            self._nodes.setdefault((node, k), self.result(node, k, spec))
+        return [self._nodes[node, k] for k in range(len(specs))]
 
     def stack(self, parts: Sequence[Node], dim: int, spec: Spec) -> Node:
         """A `concat` that is neither checked nor remembered, as a loop makes one in every trip."""

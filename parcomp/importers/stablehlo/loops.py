@@ -21,10 +21,12 @@ class Loop:
     """The body's input for each operand, in their order. Carries come first, and have a key."""
     outputs: dict[int, Node]
     """What the body yields, by the key of its result. A carry's result has the carry's key."""
+    conditional: bool = False
+    """Whether the first carry says if there is another trip. `trips` is then an estimate."""
 
     def reduced_to(self, keys: Iterable[int]) -> Loop:
         """The loop with only the outputs and inputs that the results with these keys need."""
-        kept = set(keys)
+        kept = {*keys, *list(self.outputs)[: self.conditional]}
         while True:
             live, _ = _live([self.outputs[key] for key in kept])
             carries = {key for x, key in self.inputs.items() if key is not None and x in live}
@@ -41,6 +43,12 @@ class Loop:
 def _operands_of(reduced: Loop, node: Node) -> tuple[Node, ...]:
     pairs = zip(node.attrs["loop"].inputs, node.operands)
     return tuple(operand for x, operand in pairs if x in reduced.inputs)
+
+
+def operands_for(result: Node) -> tuple[Node, ...]:
+    """The operands of a loop on which one of its results depends."""
+    (node,) = result.operands
+    return _operands_of(node.attrs["loop"].reduced_to([result.attrs["key"]]), node)
 
 
 def _live(outputs: Sequence[Node]) -> tuple[set[Node], dict[Node, Loop]]:

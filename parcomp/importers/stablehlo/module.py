@@ -2,35 +2,47 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import partial
 from itertools import count
 
 from xdsl.dialects.builtin import ModuleOp
 
 import parcomp.dialects.nn  # noqa: F401
+from parcomp.dialects.xla import PRECISION
 from parcomp.errors import ParcompError
 from parcomp.importers.experts import has_experts, route_experts
+from parcomp.importers.serialized import stablehlo_text
 from parcomp.importers.stablehlo.emission import emit
-from parcomp.importers.stablehlo.inliner import Inliner
+from parcomp.importers.stablehlo.inliner import Inliner, NeedsUnrolling
 from parcomp.importers.stablehlo.loops import drop_dead_results
-from parcomp.importers.stablehlo.syntax import MALFORMED, Region, Source
+from parcomp.importers.stablehlo.packing import (
+    Operand,
+    boundary_spec,
+    from_boundary,
+    packed,
+    to_boundary,
+)
+from parcomp.importers.stablehlo.ports import records
+from parcomp.importers.stablehlo.syntax import MALFORMED, Source
 from parcomp.ir import import_forms
 from parcomp.ir.attributes import tensor_type
 from parcomp.ir.builder import Builder, location, paused_collector
-from parcomp.ir.function import Argument, Function, Result
+from parcomp.ir.function import Function, Result
 from parcomp.ir.op import Body, require
 from parcomp.ir.verifier import check_devices, name_ops
-from parcomp.sharding.spec import DTYPES
-
-_SUBSCRIPT = re.compile(r"""\[(['"]?)(.*?)\1\]""")
+from parcomp.sharding.foreign import TOKEN, parts_of
 
 
-def from_stablehlo(text: str, name: str = "<string>") -> ModuleOp:
-    """The function `@main` of StableHLO text, pretty or generic. Errors call the text `name`."""
+def from_stablehlo(text: str | bytes, name: str = "<string>") -> ModuleOp:
+    """The function `@main` of StableHLO. Errors call it `name`.
+
+    It is text, pretty or generic, or the bytes of MLIR bytecode, of a portable artifact or of a
+    `jax.export` serialisation, which are read through jaxlib.
+    """
+    if isinstance(text, bytes | bytearray):
+        text = stablehlo_text(bytes(text), name) or text
     if not isinstance(text, str):
         raise ParcompError(f"StableHLO must be text, not {type(text).__name__}; use as_text()")
     return _imported(text, name, rolls=True)
@@ -60,41 +72,43 @@ def _imported(text: str, name: str, rolls: bool, dense: bool = False) -> ModuleO
 
 def _module(source: Source, entry: str, place: str, rolls: bool, dense: bool) -> ModuleOp:
     main, inliner = source.functions[entry], Inliner(source, rolls, dense)
+    g, inputs = inliner.g, []
+    operands: list[Operand] = []
     for port in main.arguments:
-        if port.spec.dtype in DTYPES:
-            tensor_type(port.spec)
-        else:
+        is_index = port.attrs.get("jax.global_constant") == "_platform_index"
+        require(not is_index, "this was exported for several platforms; export it for one")
+        if parts_of(port.spec) is None:
             inliner.unsupported.add("an argument", place, f"of {port.spec.dtype}")
-    inputs = [inliner.g.input(port.spec) for port in main.arguments]
-    outputs = inliner.call(entry, *inputs)
+            if "?" in port.spec.dtype:
+                inliner.unsupported.check(source.name, "give every dim a size, and export again")
+            operands.append(g.input(port.spec))
+        elif port.spec.dtype == TOKEN:
+            operands += packed([port.spec], ())
+        else:
+            tensor_type(spec := boundary_spec(port.spec))
+            inputs.append(g.input(spec))
+            operands.append(from_boundary(g, port.spec, inputs[-1]))
     try:
-        inliner.unsupported.check(source.name)
-    except ParcompError:
-        if inliner.has_rolled:
-            # A loop's result may be a constant that a later op needs, such as a trip count.
-            with suppress(ParcompError):
-                return _module(source, entry, place, rolls=False, dense=dense)
-        raise
-    same = [x.spec for x in outputs] == [port.spec for port in main.results]
+        returned = inliner.call(entry, *operands)
+    except NeedsUnrolling:
+        return _module(source, entry, place, rolls=False, dense=dense)
+    inliner.unsupported.check(source.name)
+    same = [x.spec for x in returned] == [port.spec for port in main.results]
     require(same, f"@{entry} returns other types than it declares; fix its signature")
-
-    updates, pin = _donations(main), inliner.shardings.of_port
-    donated = set(updates.values())
-    names = unique_names([source.locations.name(port.location) for port in main.arguments])
-    arguments = [
-        Argument(names[i], "state" if i in donated else "data", pin=pin(port.attrs, port.spec))
-        for i, port in enumerate(main.arguments)
-    ]
-    results = [
-        Result(updates.get(i), pin=pin(port.attrs, port.spec))
-        for i, port in enumerate(main.results)
-    ]
+    outputs = [to_boundary(g, x) for x in returned if x.spec.dtype != TOKEN]
+    arguments, results = records(source, main, inliner.shardings)
+    if g.token:
+        # Whatever no result needs is dropped.
+        outputs.append(g.token)
+        results.append(Result())
     if inliner.has_rolled:
         drop_dead_results(outputs)
     b = Builder()
     function = Function(Function.build(b, arguments, emit(b, inputs, outputs), results))
     function.func.location = location(source.name, main.line)  # type: ignore[assignment]
     function.set("parcomp.source", "stablehlo")
+    if source.precision:
+        function.set(PRECISION, source.precision)
     if devices := inliner.shardings.devices:
         check_devices(devices)
         function.set("dist.devices", devices)
@@ -125,32 +139,3 @@ def _name_by_loop(body: Body, prefix: str, loop_numbers: Iterator[int]) -> None:
             op.set_attribute("name", prefix + name)
             if op.has_body:
                 _name_by_loop(op.body, f"{name}.", loop_numbers)
-
-
-def _donations(main: Region) -> dict[int, int]:
-    """For each result that is the next value of an argument, that argument."""
-    updates: dict[int, int] = {}
-    for i, port in enumerate(main.arguments):
-        if (result := port.attrs.get("tf.aliasing_output")) is not None:
-            free = 0 <= result < len(main.results) and result not in updates
-            require(free, f"argument {i} cannot alias result {result}; fix tf.aliasing_output")
-            if main.results[result].spec == port.spec:
-                updates[result] = i
-    # Where JAX leaves the pairing to the compiler, equal types pair up in order.
-    for i, port in enumerate(main.arguments):
-        if port.attrs.get("jax.buffer_donor"):
-            alike = (r for r, other in enumerate(main.results) if other.spec == port.spec)
-            if (result := next((r for r in alike if r not in updates), None)) is not None:
-                updates[result] = i
-    return updates
-
-
-def unique_names(paths: Sequence[str | None]) -> list[str]:
-    """`params['mlp'][0]` becomes `params.mlp.0`, and a missing or repeated path `arg<i>`."""
-    names: dict[str, None] = {}
-    for i, path in enumerate(paths):
-        name = _SUBSCRIPT.sub(r".\2", path or "")
-        if not name or name in names or re.fullmatch(r"arg\d+", name):
-            name = f"arg{i}"
-        names[name] = None
-    return list(names)

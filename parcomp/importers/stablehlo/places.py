@@ -16,6 +16,11 @@ _NAME = re.compile(STRING)
 _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 _PARCOMP = f"{Path(__file__).parents[2]}{os.sep}"
 _DEEPEST = 200
+_NAMED = re.compile(rf"({STRING})(?:\((.*)\))?")
+_JAX_SCOPE = re.compile(
+    r"(?:\w+\()*(?:p?jit\(.*|while|body|cond|branch_\d+_fun|\w+_call|checkpoint|remat\w*|.*->.*)?\)*"
+)
+"""A part of a name stack that holds no name of the user's, such as `transpose(jvp(jit(f)))`."""
 
 
 def show_place(place: Place) -> str:
@@ -28,6 +33,7 @@ class Locations:
     def __init__(self) -> None:
         self.aliases: dict[str, str] = {}
         self._places: dict[str, Place | None] = {}
+        self._stacks: dict[str, tuple[str, str]] = {}
 
     def place(self, location: str, depth: int = 0) -> Place | None:
         """The innermost frame outside installed libraries, or else the innermost of all."""
@@ -41,6 +47,17 @@ class Locations:
                     frames.append(frame)
             self._places[location] = min(frames, key=_in_library, default=None)
         return self._places.get(location)
+
+    def name_stack(self, location: str) -> tuple[str, str]:
+        """The user's `named_scope`s around an op, joined by slashes, and JAX's primitive."""
+        if location not in self._stacks:
+            named = _NAMED.fullmatch(self.aliases.get(location, location))
+            if named and named[1].endswith(':"') and named[2]:  # It only names the kind of op.
+                named = _NAMED.fullmatch(self.aliases.get(named[2], named[2]))
+            *scopes, primitive = unquoted(named[1]).split("/") if named else [""]
+            own = (scope for scope in scopes if not _JAX_SCOPE.fullmatch(scope))
+            self._stacks[location] = "/".join(own), primitive
+        return self._stacks[location]
 
     def name(self, location: str) -> str | None:
         """What JAX calls an argument, such as `params['w']`."""

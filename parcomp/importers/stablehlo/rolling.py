@@ -45,7 +45,7 @@ def rolled(g: Algebra, op: Form, initial: Sequence[Node]) -> list[Node] | None:
         with trip.open():
             following = op.regions[1](*state)
     carried = [k for k in range(len(state)) if k not in counters and k not in unchanged]
-    closer = _Closer(g, trip, {k: (initial[k], state[k], following[k]) for k in carried})
+    closer = Closer(g, trip, {k: (initial[k], state[k], following[k]) for k in carried})
     ops = trips * closer.size
     if trip.picks_branch and ops <= _MOST_BRANCHING_OPS:
         return None
@@ -96,11 +96,20 @@ def _survey(
     return trips, counters, unchanged
 
 
-class _Closer:
-    """Makes a loop of one trip's nodes. `carries` holds initial, current and next values."""
+class Closer:
+    """Makes a loop of one trip's nodes. `carries` holds initial, current and next values.
 
-    def __init__(self, g: Algebra, trip: Trip, carries: dict[int, tuple[Node, Node, Node]]) -> None:
-        self.g, self.trip, self.carries = g, trip, carries
+    The first carry of a `conditional` loop says whether it goes on.
+    """
+
+    def __init__(
+        self,
+        g: Algebra,
+        trip: Trip,
+        carries: dict[int, tuple[Node, Node, Node]],
+        conditional: bool = False,
+    ) -> None:
+        self.g, self.trip, self.carries, self.conditional = g, trip, carries, conditional
         following = [x for _, _, x in carries.values()]
         self.nodes = ancestors(following, above_depth=trip.depth - 1)
         self.size = len(self.nodes)
@@ -143,10 +152,10 @@ class _Closer:
         outputs |= {key: x for x, key in stack_keys.items()}
         loop = self._loop(carried, outputs)
         stacks = {
-            x: g.loop_result(loop, key, Spec((self.trip.trips, *x.shape), x.dtype))
+            x: g.result(loop, key, Spec((self.trip.trips, *x.shape), x.dtype))
             for x, key in stack_keys.items()
         }
-        results = {k: g.loop_result(loop, k, x.spec) for k, (x, _, _) in carried.items()}
+        results = {k: g.result(loop, k, x.spec) for k, (x, _, _) in carried.items()}
         for k, rows in self.filled.items():
             initial = self.carries[k][0]
             stack = self._in_order(self._stack(written[k], stacks), rows.mirrored)
@@ -209,7 +218,7 @@ class _Closer:
             elif node not in copies:
                 copies[node] = g.copy(node, tuple(map(copy, node.operands)))
         yielded = {key: copy(x) for key, x in outputs.items()}
-        return g.loop(Loop(trip.trips, self.reverse, inputs, yielded), operands)
+        return g.loop(Loop(trip.trips, self.reverse, inputs, yielded, self.conditional), operands)
 
 
 def _without_views(x: Node) -> Node:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from parcomp.dialects.xla import Pattern
 from parcomp.errors import suggest
 from parcomp.importers.stablehlo.scanner import STRING
 from parcomp.ir.op import require
@@ -47,12 +48,31 @@ class Shardings:
         require(len(shardings) == len(specs), f"cannot read the sharding <{text[:80]}>; fix it")
         return [self._shardy(spec, *groups) for spec, groups in zip(specs, shardings)]
 
-    def _shardy(self, spec: Spec, name: str, mesh: str, text: str) -> Layout | None:
+    def manual(self, attrs: Mapping[str, Any], specs: list[Spec]) -> tuple[Dims, list[Pattern]]:
+        """The sizes of a `shard_map`'s mesh, and its manual axes in each operand and result."""
+        shardings = _SHARDING.findall(attrs["in_shardings"] + attrs["out_shardings"])
+        require(shardings and len(shardings) == len(specs), "cannot read its shardings; fix them")
+        sizes = self._sizes(*shardings[0][:2])
+        self._use(math.prod(sizes.values()))
+        manual = re.findall(STRING, str(attrs["manual_axes"]))
+        numbers = {axis: n for n, axis in enumerate(sizes) if axis in manual and sizes[axis] > 1}
+
+        def axes_of(dim: str) -> Dims:
+            return tuple(numbers[axis] for axis, _, _ in _AXIS.findall(dim) if axis in numbers)
+
+        dims = (re.findall(_DIM, text) for _, _, text in shardings)
+        return tuple(sizes.values()), [list(map(axes_of, each)) for each in dims]
+
+    def _sizes(self, name: str, mesh: str) -> dict[str, int]:
+        """Of the axes of a mesh that is named, or else written out."""
         if name:
             known = self._meshes
             require(name in known, f"there is no mesh @{name}; {suggest(name, known)}")
             mesh = known[name]
-        sizes = {axis: int(size) for axis, size in _MESH_AXIS.findall(mesh)}
+        return {axis: int(size) for axis, size in _MESH_AXIS.findall(mesh)}
+
+    def _shardy(self, spec: Spec, name: str, mesh: str, text: str) -> Layout | None:
+        sizes = self._sizes(name, mesh)
         axes = dict(zip(sizes, _digits(tuple(sizes.values()))))
         dims = re.findall(_DIM, text)
         if math.prod(sizes.values()) == 1:

@@ -25,6 +25,10 @@ _VALUE = re.compile(r"(%[\w.$-]+(?:#\d+)?)")
 _VALUE_OR_STRING = re.compile(rf"{STRING}|{_VALUE.pattern}")
 _COMMENT = re.compile(rf"({STRING})|\s*//.*")
 _MESH = re.compile(r"sdy\.mesh @(\S+) = <(.*?)>")
+_MANUAL = re.compile(
+    r"(.*?\)) in_shardings=(\[.*\]) out_shardings=(\[.*\]) manual_axes=(\{.*?\}) (\(.*\)) \{"
+)
+_PRECISION = re.compile(r"\b(HIGH(?:EST)?(?=[,\]>])|lhs_precision_type)")
 _VISIBILITY = re.compile(r"public|private|nested")
 _REGION_WORD = re.compile(r"(?:cond|reducer)\b")
 _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
@@ -38,6 +42,8 @@ class Statement(NamedTuple):
     regions: tuple[Region, ...]
     line: int
     location: str
+    lines: range = range(0)
+    """Where it stands in the text, with its regions, counted from 0."""
 
 
 class Port(NamedTuple):
@@ -56,6 +62,8 @@ class Region:
     statements: list[Statement] = field(default_factory=list)
     returned: list[str] | None = None
     results: list[Port] = field(default_factory=list)
+    lines: range = range(0)
+    """Where its statements stand, or for a function all its text."""
 
 
 class Source:
@@ -68,8 +76,11 @@ class Source:
         self.locations = Locations()
         self.partitioned = '"{devices=' in text
         """Whether GSPMD annotations split anything."""
+        asked = set(_PRECISION.findall(text))
+        self.precision = "highest" if asked - {"HIGH"} else "high" if asked else None
+        """The most that any product asks for."""
         self._lines = text.split("\n")
-        self._at = 0
+        self._at = self._first = 0
         self._forms: dict[str, Form] = {}
         try:
             if self._block(Region(1), 0):
@@ -80,13 +91,15 @@ class Source:
             message = "cannot read this line; give the text as JAX prints it"
             raise ParcompError(message, f"{name}:{self._at}:1") from None
 
+    def text_of(self, lines: range) -> list[str]:
+        stripped = (_without_comment(self._lines[number].strip()) for number in lines)
+        return [line for line in stripped if line]
+
     def _next(self) -> str:
         """The next line that says something; empty at the end."""
         while self._at < len(self._lines):
-            line = self._lines[self._at].strip()
+            line = _without_comment(self._lines[self._at].strip())
             self._at += 1
-            if "//" in line:
-                line = _COMMENT.sub(lambda match: match[1] or "", line)
             if line:
                 return line
         return ""
@@ -94,7 +107,9 @@ class Source:
     def _block(self, region: Region, depth: int) -> str:
         """Reads statements into `region`, and returns the line that closes it."""
         require(depth <= MAX_NESTING, f"regions nest more than {MAX_NESTING} deep; flatten them")
+        first = self._at
         while (line := self._next()) and line[0] != "}":
+            self._first = self._at - 1
             for _ in range(_MOST_CONTINUED):
                 start = self._at
                 try:
@@ -107,6 +122,7 @@ class Source:
             else:
                 raise ParcompError("an op above is left open; close its brackets")
         require(line or not depth, "the text ends inside a region; is the file cut short?")
+        region.lines = range(first, self._at - 1)
         return line
 
     def _line(self, region: Region, line: str, depth: int) -> None:
@@ -144,11 +160,13 @@ class Source:
             s.dictionary()
         s.expect("{")
         require(not s.peek(), "the function's line must end in '{'; put each op on its own line")
+        first = self._first
         self._block(region, depth + 1)
+        region.lines = range(first, self._at)
         self.functions[name] = region
 
     def _statement(self, region: Region, line: str, depth: int) -> None:
-        number, regions = self._at, []
+        first, number, regions = self._first, self._at, []
         if line.endswith("({"):
             closer = "}, {"
             while closer.replace(" ", "") == "},{":
@@ -156,8 +174,13 @@ class Source:
                 closer = self._block(regions[-1], depth + 1)
             line = line[:-2] + closer.removeprefix("})")
         elif line[-1] == "{" and "sdy.manual_computation" in line:
-            self._block(Region(self._at), depth + 1)
-            line = _without_body(line, self._lines[self._at - 1].strip())
+            head, arguments = _MANUAL.fullmatch(line).group(1, 5)  # type: ignore[union-attr]
+            regions.append(Region(self._at))
+            _read_arguments(Scanner(arguments), regions[0])
+            attributes = _MANUAL.sub(
+                r"{in_shardings = <\2>, out_shardings = <\3>, manual_axes = <\4>}", line
+            )
+            line = f"{head} {attributes}{self._block(regions[0], depth + 1)[1:]}"
         line, location = _located(line)
         if '"' in line:
             names = [name for name in _VALUE_OR_STRING.findall(line) if name]
@@ -178,12 +201,13 @@ class Source:
         if form.name in _RETURNS:
             region.returned = operands
         elif form.name in ("func.func", "sdy.mesh"):
-            self._declare(form, regions)
+            self._declare(form, regions, range(first, self._at))
         else:
             if form.name in ("stablehlo.while", "stablehlo.reduce") and not regions:
                 operands, regions, closer = self._pretty_regions(form, operands, depth)
                 location = _located(closer)[1] or location
-            statement = Statement(form, results, operands, tuple(regions), number, location)
+            lines = range(first, self._at)
+            statement = Statement(form, results, operands, tuple(regions), number, location, lines)
             region.statements.append(statement)
 
     def _pretty_regions(
@@ -208,13 +232,14 @@ class Source:
         reducer.names = reducer.names[::2] + reducer.names[1::2]
         return names[::2] + names[1::2], [reducer], self._block(reducer, depth + 1)
 
-    def _declare(self, form: Form, regions: list[Region]) -> None:
+    def _declare(self, form: Form, regions: list[Region], lines: range) -> None:
         """A mesh or a function in generic syntax."""
         attrs = form.attrs
         if form.name == "sdy.mesh":
             self.meshes[attrs["sym_name"]] = attrs["mesh"]
             return
         (region,) = regions
+        region.lines = lines
         for i, port_attrs in enumerate(attrs.get("arg_attrs", ())):
             region.arguments[i].attrs.update(port_attrs)
         region.results = [Port(spec, {}) for spec in attrs["function_type"][1]]
@@ -230,9 +255,8 @@ def _located(line: str) -> tuple[str, str]:
     return line, ""
 
 
-def _without_body(opener: str, closer: str) -> str:
-    """A `shard_map` with only its results and types, which is enough to refuse it by name."""
-    return opener[: opener.index(")") + 1] + closer[1:]
+def _without_comment(line: str) -> str:
+    return _COMMENT.sub(lambda match: match[1] or "", line) if "//" in line else line
 
 
 def _port(s: Scanner) -> Port:

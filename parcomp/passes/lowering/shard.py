@@ -32,7 +32,7 @@ from parcomp.sharding.layout import Layout, held_spec, is_plain
 from parcomp.sharding.rule import RESULT, Placement
 from parcomp.sharding.spec import Spec
 
-_KEPT_ATTRIBUTES = ("name", "phase", "chunk")
+_KEPT_ATTRIBUTES = ("name", "phase", "chunk", "named_scope")
 
 
 def _kept(op: Op) -> dict[str, Attribute]:
@@ -195,9 +195,7 @@ class _Sharder:
         yielded = [inner._operands(node)[0] for node in results]
         carries = sum(self.needed[port] for port in loop.inputs[: op.carries])
         self._stand_in_for(results[0])
-        local = builder.finish(
-            self.b, yielded[:carries], yielded[carries:], trips=op.trips, reverse=op.reverse
-        )
+        local = builder.finish(self.b, yielded[:carries], yielded[carries:], **op.course)
         local.set_attribute("name", op.label)
         local.set_attribute("pipelined", op.attribute("pipelined"))
         self.shards.update(zip(results, local.results))

@@ -10,6 +10,7 @@ from parcomp.dialects.nn.base import Site, widened
 from parcomp.dialects.nn.experts import Grouped
 from parcomp.dialects.nn.indexing import GatherOp
 from parcomp.dialects.nn.widening import MATRIX_PRODUCTS, in_f32
+from parcomp.dialects.xla import OpaqueOp
 from parcomp.ir.attributes import Value
 from parcomp.ir.builder import Builder
 from parcomp.ir.op import Signature
@@ -22,7 +23,9 @@ def runs_in_f32(signature: Signature, layouts: tuple[Layout, ...]) -> bool:
     """A lookup rounds nothing, and a user's op may know no other dtypes, so those are cast."""
     if held_spec(signature.spec, layouts[RESULT]) is signature.spec:
         return False
-    return len(signature.specs) == 1 and not issubclass(signature.kind, GatherOp | CustomOp)
+    return len(signature.specs) == 1 and not issubclass(
+        signature.kind, GatherOp | CustomOp | OpaqueOp
+    )
 
 
 def wide_part(

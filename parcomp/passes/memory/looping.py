@@ -166,13 +166,7 @@ class _Trip:
         results = split.results(op)
         yielded = [inner._take(*split.reads_of(node)) for node in results]
         carries = sum(node not in loop.stacks for node in results)
-        copy = builder.finish(
-            outer,
-            yielded[:carries],
-            yielded[carries:],
-            trips=loop.op.trips,
-            reverse=loop.op.reverse,
-        )
+        copy = builder.finish(outer, yielded[:carries], yielded[carries:], **loop.op.course)
         self._name(copy, op)
         copy.set_attribute("layouts", None)
         copy.set_attribute("batch_dims", None)

@@ -16,6 +16,7 @@ from parcomp.analysis.graph import Graph
 from parcomp.analysis.phases import infer_phases
 from parcomp.api.options import AUTO
 from parcomp.dialects.control import ScanOp
+from parcomp.dialects.xla import runs_once
 from parcomp.ir.attributes import Value
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import RECOMPUTE
@@ -37,7 +38,7 @@ def mark(ops: Iterable[Op]) -> None:
 
 
 def _is_marked(op: object) -> TypeGuard[Op]:
-    if not isinstance(op, Op) or op.has_body:
+    if not isinstance(op, Op) or op.has_body or runs_once(op):
         return False
     return op.attribute("recompute", False) and op.phase == "forward"
 

@@ -25,7 +25,9 @@ def _needed_by(body: Body, roots: Iterable[Value], effects: Effects) -> set[Valu
 def _live_results(loop: ScanOp, effects: Effects) -> list[int]:
     """Those that are used, and the carries from which a later trip computes one."""
     body = loop.body
-    kept = {k for k, result in enumerate(loop.results) if result.first_use is not None} or {0}
+    kept = {k for k, result in enumerate(loop.results) if result.first_use is not None}
+    if loop.conditional or not kept:
+        kept.add(0)
     while True:
         live = _needed_by(body, (body.outputs[k] for k in kept), effects)
         read = {k for k in range(loop.carries) if body.inputs[k] in live}

@@ -178,6 +178,8 @@ class Backward:
         if not any(map(self._is_reached, loop.results)):
             return
         graph, op, builder = self.graph, loop.op, LoopBuilder()
+        if op.conditional:
+            raise op.error("has no gradient, as its trips depend on the data; give it a bound")
         builder.b.location, builder.b.attributes = op.location, _BACKWARD
         recall = _recall_in_loop(loop, builder, self.recall)
         inner = Backward(graph, builder.b, self.active, self.suffix, recall)

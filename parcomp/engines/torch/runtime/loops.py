@@ -29,3 +29,17 @@ def scan(
         for stack in reversed(stacks):
             stack[trip] = carried.pop()
     return carried + stacks
+
+
+def while_loop(
+    mesh: Mesh,
+    body: Callable[..., list[Tensor]],
+    carried: list[Tensor],
+    invariant: Sequence[Tensor],
+) -> list[Tensor]:
+    """The carried values, once the first of them is false."""
+    if not carried[0]:
+        return [x.clone() for x in carried]  # The caller may overwrite its operands later.
+    while carried[0]:
+        carried = body(mesh, 0, carried, *invariant)
+    return carried

@@ -20,7 +20,7 @@ from parcomp.engines.torch.table.base import (
     ordered,
 )
 from parcomp.ir.op import Signature
-from parcomp.sharding.spec import FLOATS, INTEGERS, Dims, DType, Pairs, Spec
+from parcomp.sharding.spec import FLOATS, INTEGERS, Dims, Pairs, Spec
 
 
 def _product(op: Signature, x: str, y: str, spell: Callable[[str, str], str]) -> str:
@@ -74,7 +74,7 @@ def _plain_dot(op: Signature, x: str, y: str, contract: Pairs) -> str:
 
 
 @entry("dot")
-def _dot(op: Signature, x: str, y: str, *, batch: Pairs, contract: Pairs, dtype: DType) -> str:
+def _dot(op: Signature, x: str, y: str, *, batch: Pairs, contract: Pairs, **_: Any) -> str:
     if not batch:
         return _plain_dot(op, x, y, contract)
     left, right = (spec.ndim for spec in op.operands)
@@ -93,7 +93,7 @@ def _slide(slides: list[Window]) -> str:
 
 
 @entry("conv")
-def _conv(op: Signature, x: str, w: str, *, groups: int, **attrs: Any) -> str:
+def _conv(op: Signature, x: str, w: str, *, groups: int, precision: str, **attrs: Any) -> str:
     image, kernel = op.operands
     slides = windows(image.shape[2:], kernel.shape[2:], **attrs)
     name, options = "conv", dict[str, Any](groups=groups if groups > 1 else None)

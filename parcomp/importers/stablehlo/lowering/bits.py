@@ -5,7 +5,7 @@ from __future__ import annotations
 from parcomp.importers.stablehlo.algebra import Algebra
 from parcomp.importers.stablehlo.forms import Form
 from parcomp.importers.stablehlo.graph import Node
-from parcomp.importers.stablehlo.lowering.table import Refusal, lowers
+from parcomp.importers.stablehlo.lowering.table import lowers
 from parcomp.ir.op import require
 from parcomp.sharding.spec import (
     ITEMSIZE,
@@ -78,11 +78,6 @@ def _next_after(g: Algebra, op: Form, x: Node, goal: Node) -> Node:
     y = g.bitcast(g.select(g.compare(x, "eq", 0), least, moved), x.dtype)
     differ = g.bit_or(g.compare(x, "lt", goal), g.compare(x, "gt", goal))
     return g.select(differ, y, g.select(g.compare(x, "eq", x), goal, x))
-
-
-@lowers("rng_bit_generator")
-def _backend_bits(g: Algebra, op: Form, state: Node) -> Node:
-    raise Refusal("its bits differ between backends; use JAX's default threefry keys")
 
 
 @lowers("reduce_precision", elementwise=True)

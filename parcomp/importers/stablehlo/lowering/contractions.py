@@ -12,25 +12,47 @@ from parcomp.importers.stablehlo.algebra import Algebra
 from parcomp.importers.stablehlo.forms import Form
 from parcomp.importers.stablehlo.graph import Node
 from parcomp.importers.stablehlo.lowering.shapes import reversed_along
-from parcomp.importers.stablehlo.lowering.table import lowers
+from parcomp.importers.stablehlo.lowering.table import Refusal, lowers
+from parcomp.importers.stablehlo.scanner import Scanner
 from parcomp.sharding.spec import (
     BOOL,
     FLOATS,
     ITEMSIZE,
     Dims,
-    DType,
     Pairs,
 )
 
+_ALGORITHM_KEYS = (
+    *("lhs_precision_type", "rhs_precision_type", "accumulation_type"),
+    *("lhs_component_count", "rhs_component_count", "num_primitive_operations"),
+    "allow_imprecise_accumulation",
+)
 
-def _product(g: Algebra, x: Node, y: Node, batch: Pairs, contract: Pairs, dtype: DType) -> Node:
+
+def _precision(g: Algebra, op: Form) -> str:
+    """In the words of `nn.dot`."""
+    if algorithm := op.attrs.get("algorithm"):
+        fields = algorithm if isinstance(algorithm, dict) else Scanner(f"{{{algorithm}}}").value()
+        *words, imprecise = (str(fields[key]) for key in _ALGORITHM_KEYS)
+        return " ".join([*words, imprecise.lower()])
+    sides = [str(side).lower() for side in op.ints("precision") or op.ints("precision_config")]
+    if set(sides) <= {"default"}:
+        return "default" if g.names_precisions else ""
+    return ",".join(dict.fromkeys(sides))
+
+
+def _product(g: Algebra, op: Form, x: Node, y: Node, batch: Pairs, contract: Pairs) -> Node:
+    dtype, precision = op.spec.dtype, _precision(g, op)
+    if " " in precision and x.dtype != y.dtype:
+        raise Refusal("with an algorithm for operands of two types")
     wide = "i32" if dtype == BOOL else dtype
     # A narrower dtype is kept where the product may widen by itself: it is what travels.
     if x.dtype != y.dtype or x.dtype == BOOL or (x.dtype in FLOATS) != (wide in FLOATS):
         x, y = g.cast(x, wide), g.cast(y, wide)
     if x.dtype in FLOATS and ITEMSIZE[x.dtype] > ITEMSIZE[wide] > 2:
         wide = x.dtype
-    return g.cast(g.op("dot", x, y, batch=batch, contract=contract, dtype=wide), dtype)
+    product = g.op("dot", x, y, batch=batch, contract=contract, dtype=wide, precision=precision)
+    return g.cast(product, dtype)
 
 
 @lowers("dot_general")
@@ -42,12 +64,12 @@ def _dot_general(g: Algebra, op: Form, x: Node, y: Node) -> Node:
         )
         for kind in ("batching", "contracting")
     )
-    return _product(g, x, y, batch, contract, op.spec.dtype)
+    return _product(g, op, x, y, batch, contract)
 
 
 @lowers("dot")
 def _dot(g: Algebra, op: Form, x: Node, y: Node) -> Node:
-    return _product(g, x, y, (), ((x.ndim - 1, 0),), op.spec.dtype)
+    return _product(g, op, x, y, (), ((x.ndim - 1, 0),))
 
 
 _RAGGED_KEYS = (
@@ -69,17 +91,17 @@ def _ragged_dot(g: Algebra, op: Form, x: Node, y: Node, sizes: Node) -> Node:
     batch = tuple(zip(x_batch, y_batch, strict=True))
     contract = tuple(zip(x_summed, y_summed, strict=True))
     if ragged in x_batch:
-        return _product(g, x, y, batch, contract, op.spec.dtype)
+        return _product(g, op, x, y, batch, contract)
     if ragged in x_summed:
         before = x_summed.index(ragged)
         x = _in_groups(g, x, sizes, x_batch + x_summed[:before], ragged)
         y = _in_groups(g, y, sizes, y_batch + y_summed[:before], y_summed[before])
         batch = ((0, 0), *((i + 1, j + 1) for i, j in batch))
-        return _product(g, x, y, batch, tuple((i + 1, j + 1) for i, j in contract), op.spec.dtype)
+        return _product(g, op, x, y, batch, tuple((i + 1, j + 1) for i, j in contract))
     outer = [d for d in range(ragged) if d not in x_batch + x_summed]
     x, (group,) = _in_groups(g, x, sizes, x_batch + outer, ragged), y_group
     contract = (*((i + 1, j) for i, j in contract), (0, group))
-    return _product(g, x, y, tuple((i + 1, j) for i, j in batch), contract, op.spec.dtype)
+    return _product(g, op, x, y, tuple((i + 1, j) for i, j in batch), contract)
 
 
 def _in_groups(g: Algebra, x: Node, sizes: Node, outer: list[int], ragged: int) -> Node:
@@ -124,7 +146,8 @@ def _convolution(g: Algebra, op: Form, x: Node, w: Node) -> Node:
         x = g.reshape(x, (groups, rows // groups, channels, *space))
         x = g.transpose(x, (1, 0, *range(2, x.ndim)))
         x = g.reshape(x, (rows // groups, groups * channels, *space))
-    y = g.op("conv", x, w, groups=groups, **window_attrs(op, "rhs_dilation", "lhs_dilation"))
+    window = window_attrs(op, "rhs_dilation", "lhs_dilation")
+    y = g.op("conv", x, w, groups=groups, precision=_precision(g, op), **window)
     return g.cast(g.transpose(y, inverse(result)), dtype)
 
 

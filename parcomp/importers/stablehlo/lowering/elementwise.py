@@ -70,6 +70,14 @@ def _clamp(g: Algebra, op: Form, low: Node, x: Node, high: Node) -> Node:
     return g.clamp(x, low, high)
 
 
+@lowers("fma", elementwise=True)
+def _multiply_add(g: Algebra, op: Form, x: Node, y: Node, z: Node) -> Node:
+    """A product of 16-bit floats is exact in f32. XLA fuses a wider one with its sum by itself."""
+    wide = "f32" if x.dtype in ("f16", "bf16") else x.dtype
+    x, y, z = (g.cast(operand, wide) for operand in (x, y, z))
+    return g.cast(g.add(g.mul(x, y), z), op.spec.dtype)
+
+
 @lowers("chlo.square", elementwise=True)
 def _square(g: Algebra, op: Form, x: Node) -> Node:
     return g.mul(x, x)
@@ -120,6 +128,8 @@ def _acosh(g: Algebra, x: Node) -> Node:
 
 _FORMULAS: dict[str, Callable[[Algebra, Node], Node]] = {
     "stablehlo.cbrt": lambda g, x: _with_sign(g, lambda a: g.pow(a, 1 / 3), x),
+    "stablehlo.exp2": lambda g, x: g.pow(2, x),
+    "stablehlo.log2": lambda g, x: g.div(g.log(x), math.log(2)),
     "stablehlo.is_finite": lambda g, x: g.compare(g.abs(x), "lt", math.inf),
     "stablehlo.round_nearest_afz": _round_away,
     "stablehlo.tan": lambda g, x: g.div(g.sin(x), g.cos(x)),

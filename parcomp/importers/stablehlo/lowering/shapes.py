@@ -15,11 +15,6 @@ from parcomp.sharding.spec import (
 )
 
 
-@lowers("optimization_barrier")
-def _barrier(g: Algebra, op: Form, *operands: Node) -> Sequence[Node]:
-    return [g.barrier(x) for x in operands]
-
-
 @lowers("sdy.propagation_barrier", "sdy.data_flow_edge")
 def _identity(g: Algebra, op: Form, *operands: Node) -> Sequence[Node]:
     return operands

@@ -1,0 +1,139 @@
+"""The ops that parcomp does not look into: StableHLO, callbacks, and the user's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.experimental import io_callback
+
+from parcomp.dialects.custom import own_attributes
+from parcomp.engines.xla.collectives import Collectives
+from parcomp.engines.xla.ops import cast, zeros
+from parcomp.engines.xla.packing import joined, split
+from parcomp.engines.xla.verbatim import verbatim
+from parcomp.errors import ParcompError
+from parcomp.ir.op import Signature
+from parcomp.sharding.foreign import TOKEN, foreign
+from parcomp.sharding.spec import Spec, numpy_dtype
+
+Callback = Callable[..., Sequence[Any]]
+
+
+def _aval(spec: Spec) -> Any:
+    if spec.dtype == TOKEN:
+        return jax.core.abstract_token
+    held = foreign(spec.dtype)
+    return jax.core.ShapedArray(spec.shape, held.numpy if held else numpy_dtype(spec.dtype))
+
+
+def _grouped(types: Sequence[str], parts: Sequence[Any]) -> list[tuple[Spec, Sequence[Any]]]:
+    """For each of the code's own values, its type and its parts."""
+    groups, at = [], 0
+    for dtype in types:
+        held = foreign(dtype)
+        count = 0 if dtype == TOKEN else len(held.parts) if held else 1
+        groups.append((Spec(parts[at].shape if count else (), dtype), parts[at : at + count]))
+        at += count
+    return groups
+
+
+def _in_own_types(
+    signature: Signature, operands: Sequence[Array], run: Callable[..., Sequence[Any]]
+) -> list[Array]:
+    """`run(values, abstract results)` between the parts of the operands and of the results."""
+    specs = signature.specs[: -1 if signature.attrs["once"] else None]
+    if not (types := signature.attrs["types"]):
+        return list(run(operands, list(map(_aval, specs))))
+    taken, given = (side.split() for side in types.split("->"))
+    values = [
+        joined(parts, _aval(spec).dtype) if parts else lax.create_token()
+        for spec, parts in _grouped(taken, operands)
+    ]
+    results = run(values, [_aval(spec) for spec, _ in _grouped(given, specs)])
+    return [part for x, dtype in zip(results, given) if dtype != TOKEN for part in split(x)]
+
+
+def run_opaque(
+    collectives: Collectives,
+    callbacks: Sequence[Callback],
+    signature: Signature,
+    operands: Sequence[Array],
+) -> Sequence[Array]:
+    what, code, mesh = (signature.attrs[key] for key in ("what", "code", "mesh"))
+    if mesh and np.prod(mesh) != collectives.devices:
+        cause = f"{what} is written for {np.prod(mesh)} devices, not {collectives.devices}"
+        raise ParcompError(f"{cause}; plan for as many as its mesh has")
+    if not signature.attrs["once"]:
+        taken = operands if "%a0" in code else ()
+        return _in_own_types(signature, taken, partial(verbatim, what, code))
+    *operands, token, holds = operands
+    if code:
+        effect = partial(_run_code, signature, operands, token)
+    elif 0 <= signature.attrs["callback"] < len(callbacks):
+        callback = callbacks[signature.attrs["callback"]]
+        effect = partial(_call_back, callback, signature, operands, token)
+    else:
+        cause = f"{what} calls a Python function, which a module does not hold"
+        raise ParcompError(f"{cause}; run the JAX function with parcomp.jax.parallelize")
+    *results, token = lax.cond(
+        holds & (collectives.rank == 0),
+        effect,
+        lambda: [*map(zeros, signature.specs[:-1]), token],
+    )
+    return [*(_from_first_device(collectives, x) for x in results), token]
+
+
+def _run_code(signature: Signature, operands: Sequence[Array], token: Array) -> list[Array]:
+    """Barriers put it after the last side effect, and the next one after its results."""
+    operands, token = lax.optimization_barrier((operands, token))
+    run = partial(verbatim, signature.attrs["what"], signature.attrs["code"], has_effect=True)
+    return lax.optimization_barrier([*_in_own_types(signature, operands, run), token])
+
+
+def _call_back(
+    callback: Callback, signature: Signature, operands: Sequence[Array], token: Array
+) -> list[Array]:
+    """The token passes through the host with the values, which keeps callbacks in order."""
+    tokens = [token]
+
+    def on_host(token: Array, *values: Array) -> tuple[Array, list[Any]]:
+        return token, list(callback(*values))
+
+    def run(values: Sequence[Array], avals: Sequence[Any]) -> Sequence[Array]:
+        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+        tokens[0], results = io_callback(on_host, (jax.typeof(token), shapes), token, *values)
+        return results
+
+    return [*_in_own_types(signature, operands, run), tokens[0]]
+
+
+def _from_first_device(collectives: Collectives, x: Array) -> Array:
+    """The others hold zeros. Summed as integers, the bits of `-0.0` and of NaN survive."""
+    if x.dtype == bool:
+        return lax.psum(cast(x, "ui8"), collectives.names) != 0
+    bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+    return lax.bitcast_convert_type(lax.psum(bits, collectives.names), x.dtype)
+
+
+def run_annotation(signature: Signature, x: Array) -> Array:
+    what, code = signature.attrs["what"], signature.attrs["code"]
+    return verbatim(what, code, [x], [_aval(signature.spec)])[0]
+
+
+def run_kernel(signature: Signature, operands: Sequence[Array]) -> Sequence[Array] | None:
+    """A registered op by its `kernel`, or else as the custom call that it came from."""
+    kind: Any = signature.kind
+    avals = list(map(_aval, signature.specs))
+    if kind.kernel is None:
+        code = signature.attrs.get("custom_call")
+        return verbatim(kind.name, code, operands, avals) if code else None
+    results = jax.tree.leaves(kind.kernel(*operands, **own_attributes(signature.attrs)))
+    if [(x.shape, x.dtype) for x in results] != [(aval.shape, aval.dtype) for aval in avals]:
+        found, wanted = (", ".join(map(str, side)) for side in (map(jax.typeof, results), avals))
+        raise ParcompError(f"{kind.name}: kernel gives ({found}), and the rule ({wanted}); fix one")
+    return results

@@ -1,0 +1,94 @@
+"""A JAX primitive that is a piece of StableHLO text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax._src.ffi import FfiEffect
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import batching, mlir
+from jaxlib.mlir.dialects import func
+
+from parcomp.errors import ParcompError
+
+_SHARDINGS = ("sdy.sharding", "sdy.sharding_rule", "mhlo.sharding")
+_HINTS = ("sdy.sharding_constraint", "sdy.reshard")
+
+_verbatim_p = Primitive("parcomp_verbatim")
+_verbatim_p.multiple_results = True
+
+
+@_verbatim_p.def_effectful_abstract_eval
+def _abstract(*operands: Any, results: Any, has_effect: bool, **_: Any) -> tuple[Any, set[Any]]:
+    return results, {FfiEffect()} if has_effect else set()
+
+
+def verbatim(
+    what: str, code: str, operands: Sequence[Any], results: Sequence[Any], has_effect: bool = False
+) -> list[Any]:
+    """Calls the `@main` of `code`. Where that is one op, the shapes may be those of pieces.
+
+    `results` has the abstract value of each result, and errors call the code `what`.
+    """
+    params = {"what": what, "code": code, "results": tuple(results), "has_effect": has_effect}
+    return _verbatim_p.bind(*operands, **params)
+
+
+def on_device(x: jax.Array) -> jax.Array:
+    """`x` where it is, typed as in a device's memory. JAX would refuse to mix it with such values,
+    and the program's own annotations say when it moves."""
+    (same,) = verbatim("", "", [x], [jax.core.ShapedArray(x.shape, x.dtype)])
+    return same
+
+
+def _unsharded(op: Any) -> Any:
+    """A device's program has nothing left to partition."""
+    for key in _SHARDINGS:
+        if key in op.attributes:
+            del op.attributes[key]
+    if op.name in _HINTS:
+        op.result.replace_all_uses_with(op.operands[0])
+    if op.name in (*_HINTS, "sdy.mesh"):
+        op.erase()
+    return ir.WalkResult.ADVANCE
+
+
+def _retype(main: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
+    block = main.regions[0].blocks[0]
+    *_, end = block.operations
+    for value, type_ in zip((*block.arguments, *end.operands), (*operands, *results), strict=True):
+        value.set_type(type_)
+    main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(operands, results))
+
+
+def _lower(ctx: Any, *operands: Any, what: str, code: str, results: Any, **_: Any) -> Sequence[Any]:
+    if not code:
+        return operands
+    context = ctx.module_context
+    types = [
+        mlir.token_type()
+        if aval is jax.core.abstract_token
+        else ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype))
+        for aval in results
+    ]
+    try:
+        module = ir.Module.parse(code)
+        module.operation.walk(_unsharded)
+        _retype(ir.SymbolTable(module.operation)["main"], [x.type for x in operands], types)
+        module.operation.verify()
+    except (ir.MLIRError, KeyError, ValueError) as error:
+        cause = " ".join(str(error).splitlines()[:2])
+        raise ParcompError(f"XLA cannot read {what} ({cause}); fix it, or its rule") from None
+    name = mlir.merge_mlir_modules(context.module, "verbatim", module, context.symbol_table)
+    return func.CallOp(types, ir.FlatSymbolRefAttr.get(name), list(operands)).results
+
+
+def _refuse_vmap(*_: Any, what: str, **__: Any) -> Any:
+    raise ParcompError(f"jax.vmap cannot map {what} in a plan; parallelize the mapped function")
+
+
+mlir.register_lowering(_verbatim_p, _lower)
+batching.primitive_batchers[_verbatim_p] = _refuse_vmap
