@@ -88,9 +88,18 @@ def _pass_barrier(held_back: list[Value], values: dict[Value, Array]) -> None:
 
 class _Tracer:
     def __init__(
-        self, names: tuple[str, ...], devices: int, platform: str | None, callbacks: Sequence[Callback]
+        self,
+        names: tuple[str, ...],
+        devices: int,
+        platform: str | None,
+        callbacks: Sequence[Callback],
     ) -> None:
-        self.names, self.devices, self.platform, self.callbacks = names, devices, platform, callbacks
+        self.names, self.devices, self.platform, self.callbacks = (
+            names,
+            devices,
+            platform,
+            callbacks,
+        )
 
     def run(self, body: Body, arrays: Sequence[Array], trip: Any = None) -> list[Array]:
         # It caches the rank, which belongs to the trace of one body.
@@ -160,7 +169,10 @@ class _Tracer:
 
 
 def device_function(
-    function: Function, names: tuple[str, ...], platform: str | None, callbacks: Sequence[Callback] = ()
+    function: Function,
+    names: tuple[str, ...],
+    platform: str | None,
+    callbacks: Sequence[Callback] = (),
 ) -> Callable[..., list[Array]]:
     """What to give `shard_map` on a mesh with the axes `names`, with `check_vma=False`.
 
