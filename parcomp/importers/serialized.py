@@ -38,7 +38,12 @@ def _bytecode(data: bytes) -> bytes | None:
     root = int.from_bytes(data[:_LENGTH_BYTES], "little")
     if not _LENGTH_BYTES <= root < min(start, _MOST_HEADER_BYTES):
         return None
-    return data[start : start + int.from_bytes(data[start - _LENGTH_BYTES : start], "little")]
+    while True:
+        end = start + int.from_bytes(data[start - _LENGTH_BYTES : start], "little")
+        # The modules of the function's gradients come before its own.
+        if (following := data.find(_BYTECODE, max(end, start + 1))) < 0:
+            return data[start:end]
+        start = following
 
 
 def stablehlo_text(data: bytes, name: str) -> str | None:

@@ -64,7 +64,7 @@ def test_every_op_has_code_or_a_decomposition():
         if name not in TABLE and getattr(kind, "decompose", None) is None
     }
     structure = {"control.scan", "func.call", "dist.optimization_barrier", "dist.wait"}
-    assert lacking - structure == {"dist.reshard"}
+    assert lacking - structure == {"dist.reshard", "xla.opaque"}
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=repr)
