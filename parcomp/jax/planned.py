@@ -217,7 +217,8 @@ class Planned:
 
     def _jit(self, compiler_options: dict[str, Any] | None) -> Any:
         names = self._axes.axis_names
-        body = device_function(self._function, names, self.platform, self._callbacks)
+        platform = "gpu" if self.platform == "cuda" else self.platform  # As devices call it.
+        body = device_function(self._function, names, platform, self._callbacks)
 
         def per_device(*pieces: jax.Array) -> list[jax.Array]:
             collectives = Collectives(names, self._axes.size)

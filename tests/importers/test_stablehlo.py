@@ -224,8 +224,8 @@ def test_ops_without_a_rule_pass_through():
       %0 = stablehlo.custom_call @my_kernel(%x) : (M) -> M
       %1 = stablehlo.custom_call @my_kernel(%0) : (M) -> M
       return %1 : M"""
-    module = imported(body)
-    first, second = Function(module).ops
+    function = imported(body)
+    module, (first, second) = function.module, function.ops
     assert first.signature is second.signature
     assert parcomp.to_text(parcomp.parse(parcomp.to_text(module))) == parcomp.to_text(module)
     for engine in ("numpy", "torch"):
