@@ -131,7 +131,9 @@ def main() -> int:
         seconds.append(step_seconds("From JAX", module, cluster=args.cluster))
     if args.only != "jax":
         module = parcomp.load(args.config, batch=args.batch, seq=args.seq)
-        seconds.append(step_seconds("From the config", module, cluster=args.cluster, recompute="full"))
+        seconds.append(
+            step_seconds("From the config", module, cluster=args.cluster, recompute="full")
+        )
     if args.only:
         return 0
     print(f"The step from JAX takes {seconds[0] / seconds[1]:.3f} times as long (modelled).")

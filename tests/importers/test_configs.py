@@ -159,8 +159,6 @@ def test_attention_is_causal_and_has_no_mask_at_any_length(name, tmp_path):
 @pytest.mark.parametrize(
     "name, changes, words",
     [
-        ("mistral", {}, "sliding window"),
-        ("gpt2", {"attn_pdrop": 0.1}, "stores 8 x 8 attention scores"),
         ("llama4_text", {}, "experts interface"),
     ],
 )

@@ -55,7 +55,7 @@ def draw(seed):
         group=r.choice([1, 1, 2, 3]),
         keys=r.choice([QUERIES, QUERIES, 13]),
         product=r.choice(["einsum", "matmul", "grouped", "merged", "keys first"]),
-        scale=r.choice(["query", "key", "times", "divided", "late"]),
+        scale=r.choice(["query", "key", "times", "divided", "late", "learned"]),
         soft_cap=r.random() < 0.25,
         bias=bias,
         masks=tuple(r.sample(MASKS, r.choice([0, 1, 1, 2, 2, 3]))),
@@ -82,6 +82,7 @@ def inputs(s, seed):
         "bias": (heads, QUERIES, s.keys) if s.bias == "heads" else (s.batch, 1, 1, s.keys),
     }
     floats = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    floats["temperature"] = rng.uniform(1, 2, (heads, 1, 1)).astype(np.float32)
     ids = rng.integers(0, 3, (s.batch, s.keys), np.int32)
     if s.fill == -math.inf or s.softmax == "plain":
         # Rows that see no key would make all gradients NaN.
@@ -135,11 +136,12 @@ def _softmax(xp, nn, s, x):
         return nn.softmax(x, -1)
     if s.softmax == "log":
         return xp.exp(nn.log_softmax(x, -1))
-    e = xp.exp(x if s.softmax == "plain" else x - xp.amax(x, -1)[..., None])
+    top = x.max(-1).values if xp.__name__ == "torch" else x.max(-1)
+    e = xp.exp(x if s.softmax == "plain" else x - top[..., None])
     return e * (1 / e.sum(-1))[..., None] if s.softmax == "reciprocal" else e / e.sum(-1)[..., None]
 
 
-def attention(xp, nn, s, q, k, v, bias, ids):
+def attention(xp, nn, s, q, k, v, bias, temperature, ids):
     """`xp` is `jax.numpy` or `torch`, and `nn` has its softmax."""
     heads, scale = s.key_heads * s.group, WIDTH**-0.5
     q, k = q * scale if s.scale == "query" else q, k * scale if s.scale == "key" else k
@@ -160,6 +162,8 @@ def attention(xp, nn, s, q, k, v, bias, ids):
     is_late = s.scale == "late" and s.fill < -1e9
     if s.scale in ("times", "divided", "late") and not is_late:
         scores = scores / (1 / scale) if s.scale == "divided" else scale * scores
+    if s.scale == "learned":
+        scores = scores / temperature if s.group > 1 else 0.5 * scores * temperature
     if s.soft_cap:
         scores = 1.5 * xp.tanh(scores / 1.5)
     if s.bias != "none":

@@ -201,7 +201,7 @@ def test_long_attention_that_stays_is_named_with_the_reason():
         return weights @ k, weights
 
     x = jax.ShapeDtypeStruct((2, 2048, 8), jnp.float32)
-    with pytest.warns(parcomp.ParcompWarning, match="dot_0.* stored, as its .* are a result"):
+    with pytest.warns(parcomp.ParcompWarning, match="dot_0 stores .* as its .* are a result"):
         raised(parcomp.from_jax(with_weights, x, x))
 
 

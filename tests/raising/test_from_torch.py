@@ -1,5 +1,7 @@
 """Forward passes that parcomp differentiates after raising them, against eager PyTorch."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from parcomp.dialects.nn.attention import Form
 from parcomp.engines.interpreter import interpret
 from parcomp.ir.function import Function
 from parcomp.passes.manager import PassManager
+from tests.configs import load_config
 from tests.raising import spellings
 from tests.raising.spellings import QUERIES, attention_ops, raised, squares
 
@@ -118,3 +121,45 @@ def test_a_stopped_gradient_of_the_weights_is_not_lost():
         return (q[:, :2] @ k.mT).softmax(-1).detach() @ v
 
     assert not attention_ops(raised_and_checked(layer, *operands()))
+
+
+def test_a_sink_takes_its_share_of_the_weight():
+    def layer(q, k, v, ids):
+        scores = (q[:, :2] @ k.mT).masked_fill(~padded(ids), -1e9)
+        logits = torch.cat([scores, q[:, 2:, :, :1]], -1)
+        return (logits - logits.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
+
+    assert not squares(raised_and_checked(layer, *operands()), QUERIES, QUERIES)
+
+
+@pytest.mark.parametrize(
+    "name, changes",
+    [
+        ("mistral", {}),
+        ("gemma2", {}),
+        ("gpt_oss", {"sliding_window": 4}),
+        ("gpt2", {"attn_pdrop": 0.1}),
+    ],
+)
+def test_windows_soft_caps_sinks_and_dropout_of_transformers_need_no_square(
+    name, changes, tmp_path
+):
+    pytest.importorskip("transformers")
+    seq, layers = 1 << 17, {"n_layer" if name == "gpt2" else "num_hidden_layers": 2}
+    longest = {"n_positions" if name == "gpt2" else "max_position_embeddings": seq}
+    with warnings.catch_warnings(action="error", category=parcomp.ParcompWarning):
+        module = raised(load_config(tmp_path, name, 1, seq, **changes, **layers, **longest))
+    assert not squares(module, seq, seq)
+    forms = [Form.of(op.signature.attrs) for op in attention_ops(module)]
+    assert len(forms) == 2 and all(form.causal for form in forms)
+    assert forms[0].window == (() if name == "gpt2" else (3, 0))
+
+
+def test_a_long_mask_without_structure_is_named():
+    class Masked(torch.nn.Module):
+        def forward(self, x, mask):
+            return (x @ x.mT).masked_fill(mask, -torch.inf).softmax(-1) @ x
+
+    x, mask = torch.empty(2, 1024, 4), torch.empty(1024, 1024, dtype=torch.bool)
+    with pytest.warns(parcomp.ParcompWarning, match="has a mask of all queries by all keys"):
+        assert attention_ops(raised(parcomp.from_torch(Masked(), (x, mask))))

@@ -13,8 +13,6 @@ import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp.dialects.nn.attention import AttentionOp
-from parcomp.dialects.nn.softmax import SoftmaxOp
 from parcomp.engines.inputs import VOCABULARY
 from parcomp.errors import ParcompError, ParcompWarning, suggest
 from parcomp.importers.experts import has_experts
@@ -65,7 +63,6 @@ def import_model(fields: dict[str, Any], batch: int, seq: int) -> ModuleOp:
     function.set("parcomp.tokens", batch * seq)
     function.set(VOCABULARY, _vocabulary(model))
     function.set("parcomp.options", DEFAULT_OPTIONS)
-    _warn_of_stored_scores(function, seq)
     _warn_of_dense_experts(function, model)
     return module
 
@@ -207,23 +204,6 @@ def _export(model: Any, batch: int, seq: int) -> ModuleOp:
         without_private_writes(program.graph)
         module = convert(program).module
     return module
-
-
-def _warn_of_stored_scores(function: Function, seq: int) -> None:
-    for op in function.ops:
-        shape = op.signature.spec.shape
-        if isinstance(op, SoftmaxOp) and len(shape) > 2 and shape[-2:] == (seq, seq):
-            _warn(
-                f"{op.label} stores {seq} x {seq} attention scores for each head, as attention "
-                "with dropout or soft-capping does; turn those off in the config to fuse it"
-            )
-            return
-        if isinstance(op, AttentionOp) and len(op.inputs) > 3:
-            _warn(
-                f"{op.label} has a sliding window or a bias, so it takes a mask of {seq} x {seq} "
-                "and is priced as attention over all positions"
-            )
-            return
 
 
 def _warn_of_dense_experts(function: Function, model: Any) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property, reduce
+from itertools import count
 from typing import Any
 
 from xdsl.ir import Attribute
@@ -22,13 +24,22 @@ from parcomp.passes.raising.indices import (
     by_dim,
     features,
     joined,
+    overlap,
     refined,
     size_of,
     within,
 )
 from parcomp.passes.raising.masks import Side
 from parcomp.passes.raising.matching import Match, Output
-from parcomp.passes.raising.polynomials import ONE, ZERO, Atom, Polynomial, as_float
+from parcomp.passes.raising.polynomials import (
+    ONE,
+    ZERO,
+    Atom,
+    Polynomial,
+    as_float,
+    number,
+    power_of,
+)
 from parcomp.passes.raising.values import Values
 from parcomp.sharding.spec import BOOL, DType
 
@@ -43,10 +54,8 @@ class NewOps:
         self.built: dict[Any, Op] = {}
 
     def name(self, stem: str) -> str:
-        number = 0
-        while f"{stem}_{number}" in self._taken:
-            number += 1
-        self._taken.add(name := f"{stem}_{number}")
+        name = next(x for x in (f"{stem}_{n}" for n in count()) if x not in self._taken)
+        self._taken.add(name)
         return name
 
 
@@ -119,6 +128,12 @@ def lead_dims(match: Match) -> tuple[list[Index], list[Index]]:
             lead.append(dim)
         else:
             lead += [(digit,) for digit in refined(dim, shared, *parts)]
+    if len(lead) > 2 and not match.dropout:
+        # Fused kernels have one dim for all heads.
+        heads, group = lead[-2:]
+        is_group = overlap(heads, shared) and not overlap(group, shared)
+        if is_group and all(overlap(heads, x) == overlap(group, x) for x in parts):
+            lead[-2:] = [heads + group]
     return lead, list(map(of_keys, lead))
 
 
@@ -145,14 +160,29 @@ class _Site:
     @cached_property
     def qkv(self) -> list[Value]:
         views = self.match.q, self.match.k, self.match.v
-        return [self.operand(role, view) for role, view in zip(("query", "key", "value"), views)]
+        q, k, v = (self.operand(role, x) for role, x in zip(("query", "key", "value"), views))
+        return [self.tempered(q), k, v]
 
-    def _thin(self, view: View, stretch: Index = ()) -> Value:
+    @cached_property
+    def scale(self) -> Fraction:
+        (coefficient,) = self.logits.scale.terms.values()
+        return coefficient
+
+    def tempered(self, x: Value) -> Value:
+        """Times the part of the scale that is no constant."""
+        if not self.logits.scale.atoms:
+            return x
+        factor = self.tensor(self.logits.scale * number(1 / self.scale))
+        return self.b.to(
+            self.b.mul(*(self.b.to(y, self.wide) for y in (x, factor))), self.match.dtype
+        )
+
+    def thin(self, view: View, stretch: Index = ()) -> Value:
         return arranged(self.b, self.b.fetched(view), self.plane, stretch)
 
     def _flag(self, flag: Atom) -> Value:
         view, element = flag.of
-        x = self._thin(view)
+        x = self.thin(view)
         return x if element is True else self.b.compare(x, element, test="eq")
 
     def _mask(self, x: Polynomial) -> Value:
@@ -163,24 +193,27 @@ class _Site:
         cases = (self._mask(y) if y.flags else b.scalar(y != ZERO, BOOL) for y in (set_, unset))
         return b.select(self._flag(flag), *cases)
 
-    def _bias(self, x: Polynomial, stretch: Index) -> Value:
+    def tensor(self, x: Polynomial, stretch: Index = ()) -> Value:
+        """Floats that broadcast to the scores."""
         b = self.b
         if flags := x.flags:
-            cases = (self._bias(x.given({flags[0]: state}), stretch) for state in (True, False))
+            cases = (self.tensor(x.given({flags[0]: state}), stretch) for state in (True, False))
             return b.select(self._flag(flags[0]), *(b.to(case, self.wide) for case in cases))
+        if x.atoms and x == power_of(x.atoms[0]):
+            return self.thin(x.atoms[0].of, stretch)
         terms = []
         for monomial, coefficient in x.terms.items():
-            atoms = sorted((a for a, n in monomial for _ in range(n)), key=lambda a: a.number)
-            factors = [self._thin(atom.of, stretch) for atom in atoms]
-            if coefficient != 1 or len(factors) != 1 or len(x.terms) > 1:
-                factors = [b.to(factor, self.wide) for factor in factors]
-                factors.append(b.scalar(as_float(coefficient), self.wide))
-            terms.append(reduce(b.mul, factors))
+            powers = sorted(monomial, key=lambda item: item[0].number)
+            term = b.scalar(as_float(coefficient), self.wide)
+            for atom, power in powers:
+                factor = b.to(self.thin(atom.of, stretch), self.wide)
+                term = reduce(b.mul if power > 0 else b.div, [factor] * abs(power), term)
+            terms.append(term)
         return reduce(b.add, terms) if terms else b.scalar(0, self.wide)
 
     def _side(self, side: Side, dim: int, dtype: DType) -> Value:
         b, shape = self.b, [size_of(dim) for dim in self.plane]
-        terms = [(sign, b.to(self._thin(view), dtype)) for sign, view in side.terms]
+        terms = [(sign, b.to(self.thin(view), dtype)) for sign, view in side.terms]
         if side.slope:
             terms.append((side.slope, b.positions(shape, len(shape) + dim, dtype)))
         parts = [x if factor == 1 else b.mul(x, factor) for factor, x in terms]
@@ -192,7 +225,7 @@ class _Site:
         visibility = self.logits.visibility
         for position, bias in enumerate(self.logits.biases):
             kept = [x.view.order for x in self.match.outputs if x.role == position]
-            yield "bias", self._bias(bias, joined(kept))
+            yield "bias", self.tensor(bias, joined(kept))
         for mask in visibility.masks:
             yield "mask", self._mask(mask)
         for kind, pairs in (("segment", visibility.segments), ("position", visibility.positions)):
@@ -211,7 +244,7 @@ class _Site:
         """The forward op's operands, and the attributes."""
         qkv, extras, dropout = self.qkv, list(self._extras()), self.match.dropout
         form = Form(
-            self.logits.scale,
+            float(self.scale),
             soft_cap=self.logits.soft_cap,
             dropout=dropout.signature.attrs["rate"] if dropout else 0.0,
             roles=" ".join(role for role, _ in extras) * (len(extras) > len(self.logits.biases)),
@@ -243,7 +276,7 @@ class _Site:
         """Where all scores are equal, the result has the gradient of `q @ k^T @ v` of these."""
         b, (q, k, v) = self.b, self.qkv
         centred = b.sub(self.for_each_head("value", v), self.mean_value)
-        centred = b.mul(centred, self.logits.scale / size_of(self.match.keys))
+        centred = b.mul(centred, float(self.scale) / size_of(self.match.keys))
         return widened(b, q), self.for_each_head("key", k), centred
 
 
@@ -274,7 +307,7 @@ def _blind_gradients(site: _Site, g: Value, log_sum: Value) -> dict[str, View]:
     return gradients
 
 
-def _gradients(site: _Site, g: View, y: Value, log_sum: Value) -> dict[str | int, View]:
+def _gradients(site: _Site, g: View, y: Value, log_sum: Value) -> list[tuple[Output, View]]:
     b, (operands, attrs) = site.b, site.call
     y, log_sum = (b.fetched(View(x, ())).value for x in (y, log_sum))
     read = site.operand("result", g), y, log_sum, *operands
@@ -283,17 +316,33 @@ def _gradients(site: _Site, g: View, y: Value, log_sum: Value) -> dict[str | int
         for role, view in _blind_gradients(site, read[0], log_sum).items():
             added = b.to(arranged(b, view, site.dims[role]), site.match.dtype)
             gradients[role] = b.add(gradients[role], added)
-    views: dict[str | int, View] = {role: site.view(role, x) for role, x in gradients.items()}
-    for role in [output.role for output in site.match.outputs if isinstance(output.role, int)]:
-        x = b.attention_bias_gradient(*read, of=role, **attrs)
-        views[role] = View(x, joined(d for d, n in zip(site.plane, spec_of(x).shape) if n > 1))
-    return views
+
+    def gradient(output: Output) -> View:
+        if output.role == "scale":
+            # Summed over the keys, the scores times their gradient are the query times its own.
+            x = b.mul(widened(b, operands[0]), widened(b, gradients["query"]))
+            return site.view("query", b.mul(x, b.to(site.tensor(output.factor), site.wide)))
+        if isinstance(output.role, str):
+            x = gradients[output.role]
+            return site.view(output.role, site.tempered(x) if output.role == "query" else x)
+        x = b.attention_bias_gradient(*read, of=output.role, **attrs)
+        return View(x, joined(dim for dim, n in zip(site.plane, spec_of(x).shape) if n > 1))
+
+    return [(output, gradient(output)) for output in site.match.outputs if output.role != "result"]
 
 
 def _as_output(b: _Inserter, view: View, output: Output) -> Value:
     shape, dtype = spec_of(output.view.value)
     x = b.to(arranged(b, b.fetched(view), by_dim(output.view.order, shape)), dtype)
-    return x if output.factor == 1 else b.mul(x, float(output.factor))
+    if output.role == "scale" or output.factor == ONE:
+        return x
+    return b.mul(x, float(output.factor.offset))
+
+
+def _with_sink(site: _Site, sink: View, y: Value, log_sum: Value) -> Value:
+    b, column = site.b, (*spec_of(log_sum).shape, 1)
+    share = b.sigmoid(b.sub(b.shaped(log_sum, column), b.to(site.thin(sink), site.wide)))
+    return b.mul(y, b.to(share, site.match.dtype))
 
 
 def emit(new: NewOps, match: Match, name: str) -> dict[Value, Value]:
@@ -301,20 +350,20 @@ def emit(new: NewOps, match: Match, name: str) -> dict[Value, Value]:
     first = match.outputs[0].maker
     site = _Site(new, match, first, name)
     (operands, attrs), blind = site.call, match.logits.blind
-    if match.g is None and blind == "zero":
+    if match.g is None and match.sink is None and blind == "zero":
         y = site.b.attention(*operands, **attrs, name=name)
     else:
         y, log_sum = site.b.attention_forward(*operands, **attrs, name=name)
     if isinstance(first, Attention):
         y.owner.attributes = dict(first.attributes)
     result = y if blind == "zero" else _with_blind_rows(site, y, log_sum)
-    views: dict[str | int, View] = {"result": site.view("result", result)}
+    if match.sink is not None:
+        result = _with_sink(site, match.sink, y, log_sum)
+    views = [(x, site.view("result", result)) for x in match.outputs if x.role == "result"]
     if match.g is not None:
         reader = next(output.maker for output in match.outputs if output.role != "result")
-        views |= _gradients(_Site(new, match, reader, name), match.g, y, log_sum)
+        views += _gradients(_Site(new, match, reader, name), match.g, y, log_sum)
     return {
-        output.view.value: _as_output(
-            _Inserter(new, output.maker, name), views[output.role], output
-        )
-        for output in match.outputs
+        output.view.value: _as_output(_Inserter(new, output.maker, name), view, output)
+        for output, view in views
     }

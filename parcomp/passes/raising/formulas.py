@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from parcomp.dialects.nn.activations import TanhGradientOp
-from parcomp.dialects.nn.elementwise import CompareOp, Elementwise, SelectOp
-from parcomp.dialects.nn.reductions import ReduceMaxOp
-from parcomp.dialects.nn.softmax import SoftmaxOp
-from parcomp.dialects.nn.sources import ConstantOp, constant_of, is_zero
+from parcomp.dialects.nn.elementwise import Elementwise
+from parcomp.dialects.nn.sources import ConstantOp
 from parcomp.dialects.nn.unary import StopGradientOp
 from parcomp.engines.interpreter import evaluate
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.op import Op, signature_of
+from parcomp.passes.raising.idioms import Sink, safe_softmax_operand, sink_ending_in
 from parcomp.passes.raising.indices import (
     Index,
     Mismatch,
@@ -123,7 +122,9 @@ class Formulas(Algebra):
         if op.name == "nn.dropout":
             kept = self.atom("dropout", view, view, has_keys=True, from_scores=False)
             return self.of(View(op.inputs[0], view.order)) * power_of(kept)
-        if scores := _safe_softmax_operand(op):
+        if sink := sink_ending_in(op):
+            return self._of_sink(view, sink)
+        if scores := safe_softmax_operand(op):
             self.has_safe_softmax = True
             return self._of_softmax(view, op.inputs[2].owner, scores)
         if not isinstance(op, Elementwise | TanhGradientOp) or isinstance(op, StopGradientOp):
@@ -162,6 +163,16 @@ class Formulas(Algebra):
         index = joined([next(keys if d in axes else rows) for d in range(len(shape))])
         return self.total(self.of(View(op.inputs[0], index)))
 
+    def _of_sink(self, view: View, sink: Sink) -> Polynomial | None:
+        scores, column = sink.join.inputs
+        along = by_dim(view.order, spec_of(scores).shape)[sink.dim]
+        if not same_digits(along, self.keys) or column in self._inside:
+            return None
+        logit = self.values.source(unstretched(view, column))
+        kept = self.atom("sink", logit, logit, has_keys=False, from_scores=False)
+        terms = self.exp(self.of(View(scores, view.order)))
+        return terms * self.inverse(self.total(terms)) * power_of(kept)
+
     def _of_softmax(self, view: View, op: Any, *inputs: Value) -> Polynomial | None:
         along = by_dim(view.order, op.signature.spec.shape)[op.signature.attrs["dim"]]
         if not same_digits(along, self.keys):
@@ -175,23 +186,6 @@ class Formulas(Algebra):
             case "softmax_gradient":
                 return y * (x - self.total(x * y))
         return x - self.exp(y) * self.total(x)
-
-
-def _safe_softmax_operand(op: Any) -> Value | None:
-    """The `x` of `select(blind, 0, softmax(select(blind, 0, x)))`, which PyTorch makes."""
-    if op.name != "nn.select" or not isinstance(softmax := op.inputs[2].owner, SoftmaxOp):
-        return None
-    blind, zero, _ = op.inputs
-    guard, test = softmax.inputs[0].owner, blind.owner
-    if not (isinstance(guard, SelectOp) and isinstance(test, CompareOp) and is_zero(zero)):
-        return None
-    x, (top, lowest) = guard.inputs[2], test.inputs
-    along = {"axes": (softmax.signature.attrs["dim"],), "keep_dims": True}
-    is_top = isinstance(top.owner, ReduceMaxOp) and top.owner.signature.attrs == along
-    if not is_top or top.owner.inputs[0] is not x or guard.inputs[0] is not blind:
-        return None
-    is_blind = test.signature.attrs["test"] == "eq" and np.all(constant_of(lowest) == -np.inf)
-    return x if is_blind else None
 
 
 def _is_exact(*elements: Any) -> bool:

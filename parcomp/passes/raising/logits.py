@@ -28,6 +28,7 @@ HIDING = -9900
 _ABSORBING = {"f64": -1e29}
 _ABSORBING_IN_32_BITS = -9.9e8
 """Adding this to a score leaves nothing of the score."""
+_NO_SCALE = "its scores are changed by more than a scale, a soft cap, biases and masks"
 
 Blind = Literal["zero", "nan", "mean", "absorbed"]
 """What a query gives that sees no key. It is the `mean` of the values if all its scores are one
@@ -36,7 +37,8 @@ number. `absorbed` is the same where that number was added, so that the scores k
 
 @dataclass
 class Logits:
-    scale: float
+    scale: Polynomial
+    """A number, perhaps times powers of tensors such as a learned temperature."""
     soft_cap: float
     biases: list[Polynomial]
     visibility: Visibility
@@ -53,14 +55,14 @@ def _parts(x: Polynomial) -> tuple[Polynomial, Polynomial]:
     return scores, x - scores
 
 
-def _scale_and_cap(x: Polynomial, scores: Atom) -> tuple[float, float]:
-    if scale := x.ratio_to(power_of(scores)):
-        return float(scale), 0.0
+def _scale_and_cap(x: Polynomial, scores: Atom) -> tuple[Polynomial, float]:
+    if scale := x.quotient(power_of(scores)):
+        return scale, 0.0
     for atom in x.atoms:
         cap = x.ratio_to(power_of(atom)) if atom.kind == "tanh" else None
-        if cap and (inner := atom.of.ratio_to(power_of(scores))):
-            return float(cap * inner), float(abs(cap))
-    raise Mismatch("its scores are changed by more than a constant scale and a soft cap")
+        if cap and (inner := atom.of.quotient(power_of(scores))):
+            return number(cap) * inner, float(abs(cap))
+    raise Mismatch(_NO_SCALE)
 
 
 def _separate_biases(bias: Polynomial) -> list[Polynomial]:
@@ -86,7 +88,10 @@ def _lowest(x: Polynomial) -> Fraction:
 class _Cases:
     """The logits for each state of the flags."""
 
-    def __init__(self, logits: Polynomial, scores: Atom, reader: MaskReader) -> None:
+    def __init__(
+        self, logits: Polynomial, scores: Atom, reader: MaskReader, has_sink: bool
+    ) -> None:
+        self.has_sink = has_sink
         self.logits, self.scores, self.reader, self.flags = logits, scores, reader, logits.flags
         self.cases = [(case, logits.given(case)) for case in assignments(self.flags)]
 
@@ -98,12 +103,8 @@ class _Cases:
         if len({_parts(x)[0] for _, x in seen}) != 1:
             return None
         lowest = min(_lowest(x) for _, x in seen)
-        if (
-            level is not None
-            and not _is_infinite(level)
-            and lowest <= HIDING
-            and level > 2 * lowest
-        ):
+        # Hidden keys must lie far below the others, also below those that a bias hides.
+        if level and not _is_infinite(level) and 2 * lowest < level:
             return None
         implied: Assignment = {
             flag: state
@@ -119,7 +120,7 @@ class _Cases:
         scale, soft_cap = _scale_and_cap(products, self.scores)
         biases = _separate_biases(bias)
         blind: Blind | None = "zero"
-        if hidden and self.reader.may_be_blind(visibility):
+        if hidden and not self.has_sink and self.reader.may_be_blind(visibility):
             blind = self._blind(hidden, at_infinity, None if soft_cap or biases else products)
         return blind and Logits(scale, soft_cap, biases, visibility, blind)
 
@@ -140,16 +141,21 @@ class _Cases:
         return "absorbed" if rest == plain and absorbs and has_queries else None
 
 
-def read_logits(logits: Polynomial, scores: Atom, reader: MaskReader, at_infinity: Blind) -> Logits:
+def read_logits(
+    logits: Polynomial, scores: Atom, reader: MaskReader, at_infinity: Blind, has_sink: bool = False
+) -> Logits:
     """Leaves out as many keys as it can. A finite mask that it cannot leave out becomes a bias.
 
-    `at_infinity` is what a query gives whose logits are all minus infinity.
+    `at_infinity` is what a query gives whose logits are all minus infinity. With a sink, any
+    query that sees no key gives zeros.
     """
-    for atom, power in (item for monomial in logits.terms for item in monomial):
+    for atom in logits.atoms:
         kinds = ("tanh",) if atom.from_scores else ("tensor", "flag")
-        if power < 0 or (atom is not scores and atom.kind not in kinds):
-            raise Mismatch("its scores are changed by more than a constant scale and a soft cap")
-    cases = _Cases(logits, scores, reader)
+        if atom is not scores and atom.kind not in kinds:
+            raise Mismatch(_NO_SCALE)
+    cases = _Cases(logits, scores, reader, has_sink)
+    if all(x.offset <= HIDING for _, x in cases.cases):
+        raise Mismatch("its mask hides all keys")
     levels = {x.offset for _, x in cases.cases if x.offset <= HIDING}
     for level in (*sorted(levels, reverse=True), None):
         if found := cases.hiding(level, at_infinity):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from parcomp.dialects.nn.attention.form import Band
@@ -52,9 +51,9 @@ class Output(NamedTuple):
     """A tensor that equals a result of an attention op times `factor`, summed over spare digits."""
 
     role: str | int
-    """`result`, or for a gradient `query`, `key`, `value` or the number of a bias."""
+    """`result`, or for a gradient `query`, `key`, `value`, `scale` or the number of a bias."""
     view: View
-    factor: Fraction
+    factor: Polynomial
     maker: Op
     """The op of the region that it comes from."""
 
@@ -73,6 +72,8 @@ class Match:
     g: View | None = None
     """The gradient of the result, if the backward pass is in the region."""
     dropout: Any = None
+    sink: View | None = None
+    """A further logit for each query, which takes weight and has no value."""
 
 
 def _widest(*dtypes: DType) -> DType:
@@ -116,6 +117,7 @@ class _Matcher:
         self.exp, self.logits = power_of(exponentials[0]), exponentials[0].of
         self.others = [a for a in atoms if a.kind == "tensor" and a.has_keys]
         self.dropouts = [atom for atom in atoms if atom.kind == "dropout"]
+        self.sinks = [atom for atom in atoms if atom.kind == "sink"]
         self.operands: dict[str, View] = {"query": self.q, "key": self.k}
 
     def _require_same(self, role: str, view: View) -> None:
@@ -128,23 +130,23 @@ class _Matcher:
         forward = next((x for x in self.weights if not {*x.atoms} & {*self.others}), self.exp)
         flags = forward.flags
         gate = from_table(flags, [number(forward.given(c) != ZERO) for c in assignments(flags)])
-        dropped = [power_of(atom) for atom in self.dropouts[:1]] or [ONE]
+        kept = math.prod(map(power_of, self.dropouts[:1] + self.sinks[:1]), start=ONE)
         for summed in (self.exp, gate * self.exp):
             divisor = self.formulas.inverse(self.formulas.total(summed))
-            weights = gate * self.exp * divisor * dropped[0]
+            weights = gate * self.exp * divisor * kept
             if forward is self.exp or forward.ratio_to(weights):
                 return gate, weights, summed * divisor
         raise Mismatch("its weights are not the softmax of its scores")
 
     def _weight_gradient(self) -> Polynomial | None:
         """The product of the result's gradient and the values."""
-        found = [atom for atom in self.others if atom not in self.logits.atoms]
+        found = [atom for atom in self.others if atom not in (self.scores, *self.logits.atoms)]
         if not found:
             return None
         view = self.values.source(found[0].of, rounded=True)
         product = self.values.maker(view.value)
         is_whole = size_of(view.order) == size_of(self.region.scores.order)
-        if not isinstance(product, PRODUCTS) or not is_whole or self.dropouts:
+        if not isinstance(product, PRODUCTS) or not is_whole or self.dropouts or self.sinks:
             raise Mismatch(_NO_GRADIENT)
         g, v = _operands_by_keys(product, view.order, self.keys)
         self.operands |= {"result": g, "value": v}
@@ -181,9 +183,9 @@ class _Matcher:
         else:
             view = summed_further(self.values, exit.result, self.keys + features(exit.result.order))
         self._require_same(read, other)
-        return Output(role, view, factor, exit.op)
+        return Output(role, view, number(factor), exit.op)
 
-    def _bias_output(
+    def _summed_output(
         self, exit: Exit, x: Polynomial, d_logits: Polynomial, logits: Logits
     ) -> Output:
         for position, bias in enumerate(logits.biases):
@@ -191,7 +193,10 @@ class _Matcher:
             scale = bias.ratio_to(power_of(atom)) if atom.kind == "tensor" else None
             if scale and (factor := x.ratio_to(self.logits.derivative(atom) * d_logits)):
                 view = summed_further(self.values, exit.result, atom.of.order)
-                return Output(position, view, factor * scale, exit.op)
+                return Output(position, view, number(factor * scale), exit.op)
+        d_scale = self.logits.derivative(self.scores) * d_logits * power_of(self.scores)
+        if not overlap(exit.result.order, self.keys) and (row_factor := x.quotient(d_scale)):
+            return Output("scale", exit.result, row_factor, exit.op)
         raise Mismatch(_NO_GRADIENT)
 
     def _read_logits(self, gate: Polynomial, is_in_divisor: bool, queries: Index) -> Logits:
@@ -202,7 +207,9 @@ class _Matcher:
             if not is_in_divisor:
                 _check_only_hidden_are_gated(logits, gate)
             logits = choice(gate, logits, number(-INFINITY))
-        return read_logits(logits, self.scores, reader, "zero" if gives_zeros else "nan")
+        return read_logits(
+            logits, self.scores, reader, "zero" if gives_zeros else "nan", bool(self.sinks)
+        )
 
     def _dtype(self, outputs: list[Output]) -> DType:
         """The operands' own, unless the result is wanted in more bits."""
@@ -223,16 +230,15 @@ class _Matcher:
         d_products = self.logits.derivative(self.scores) * d_logits
         exits = list(zip(self.region.exits, self.weights))
         outputs = [self._output(e, e.other, x, weights, d_products) for e, x in exits if e.other]
-        if "value" not in self.operands or any(
-            x.value in self.region.values for x in self.operands.values()
-        ):
+        is_circular = any(x.value in self.region.values for x in self.operands.values())
+        if "value" not in self.operands or is_circular:
             raise Mismatch("it has no product with values")
         queries = self._queries()
         if any(x.role in ("key", "value") and overlap(x.view.order, queries) for x in outputs):
             raise Mismatch(_NO_GRADIENT)
         logits = self._read_logits(gate, gate * shares == shares, queries)
         dtype = self._dtype(outputs)
-        outputs += [self._bias_output(e, x, d_logits, logits) for e, x in exits if not e.other]
+        outputs += [self._summed_output(e, x, d_logits, logits) for e, x in exits if not e.other]
         outputs.sort(key=lambda output: self.values.position[output.maker])
         sources = {role: self.values.source(view) for role, view in self.operands.items()}
         q, k, v, g = sources["query"], sources["key"], sources["value"], sources.get("result")
@@ -242,6 +248,10 @@ class _Matcher:
         cuts = *by_dim(scores.order, spec_of(scores.value).shape), q.order
         lead = [(digit,) for digit in without(refined(scores.order, *cuts), queries + self.keys)]
         match = Match(lead, queries, self.keys, q, k, v, logits, dtype, outputs, g)
+        if self.sinks:
+            if g is not None:
+                raise Mismatch(_NO_GRADIENT)
+            match.sink = self.sinks[0].of
         return _with_dropout(match, self.dropouts[0].of) if self.dropouts else match
 
 
@@ -285,6 +295,6 @@ def match_op(values: Values, op: Op) -> Match:
         formula += formulas.of(View(bias, joined(dim for dim, size in dims if size > 1)))
     band = Band(last=0) if op.signature.attrs["causal"] else Band()
     logits = read_logits(formula, scores, MaskReader(values, queries, keys, band), "zero")
-    output = Output("result", view(op.result, queries), Fraction(1), op)
+    output = Output("result", view(op.result, queries), ONE, op)
     operands = view(q, queries), values.source(view(k, keys)), values.source(view(v, keys))
     return Match(lead, queries, keys, *operands, logits, spec_of(q).dtype, [output])

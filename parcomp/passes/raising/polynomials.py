@@ -7,7 +7,7 @@ maximum that it subtracts, and its gradient has one form however it was derived.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -27,7 +27,8 @@ class Atom:
     """A variable. Equal ones are one object.
 
     A `tensor` is a `View`, and a `flag` is 1 where a `View` has a certain element and 0 elsewhere.
-    An `exp`, `tanh`, `log`, `inverse`, or `sum` over the keys is of a `Polynomial`.
+    An `exp`, `tanh`, `log`, `inverse`, or `sum` over the keys is of a `Polynomial`. A `dropout` is
+    the factor that such an op applies, and a `sink` the share that a further logit leaves.
     """
 
     kind: str
@@ -37,6 +38,10 @@ class Atom:
     from_scores: bool
     number: int
     """Orders the atoms, so that the same ops are built in every run."""
+
+    @property
+    def is_row_factor(self) -> bool:
+        return self.kind == "tensor" and not self.has_keys and not self.from_scores
 
 
 Monomial = frozenset[tuple[Atom, int]]
@@ -110,6 +115,19 @@ class Polynomial:
             return None
         ratios = {c / other.terms[monomial] for monomial, c in self.terms.items()}
         return ratios.pop() if len(ratios) == 1 else None
+
+    def quotient(self, other: Polynomial) -> Polynomial | None:
+        """Like `ratio_to`, with powers of tensors that neither the keys nor the scores change."""
+        for monomial, coefficient in list(other.terms.items())[:1]:
+            reciprocal = frozenset((atom, -power) for atom, power in monomial)
+            for own, own_coefficient in self.terms.items():
+                powers = Counter(dict(own))
+                powers.update(dict(reciprocal))
+                term = frozenset(item for item in powers.items() if item[1])
+                factor = Polynomial([(term, own_coefficient / coefficient)])
+                if all(atom.is_row_factor for atom in factor.atoms) and factor * other == self:
+                    return factor
+        return None
 
     def derivative(self, variable: Atom) -> Polynomial:
         """The atoms that hold `variable` must be it, or a `tanh`."""

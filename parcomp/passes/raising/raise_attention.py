@@ -20,9 +20,9 @@ from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.planning.pricing import SUMMARY
 from parcomp.passes.raising.emission import NewOps, emit, lead_dims
-from parcomp.passes.raising.indices import Mismatch, size_of
+from parcomp.passes.raising.indices import Mismatch, overlap, size_of
 from parcomp.passes.raising.matching import Match, match_op, match_region
-from parcomp.passes.raising.regions import PRODUCTS, Region, score_products
+from parcomp.passes.raising.regions import PRODUCTS, Region, is_empty, score_products
 from parcomp.passes.raising.values import Values
 from parcomp.passes.simplifying.dce import eliminate_dead_code
 from parcomp.passes.training.opening import is_opened, names_opened_step
@@ -49,7 +49,7 @@ class _Pins:
 
 def _is_plain(op: Op) -> bool:
     """Whether it is an attention op in the form that knows only biases and `causal`."""
-    if not isinstance(op, AttentionOp) or not all(spec.size for spec in op.signature.tensors):
+    if not isinstance(op, AttentionOp) or is_empty(op):
         return False
     form = Form.of(op.signature.attrs)
     return form == Form(form.scale, form.causal) and form.scale != 0
@@ -105,15 +105,18 @@ def _matches(
             yield product, match
 
 
-def _warn_of_stored_scores(refused: Mapping[Op, str]) -> None:
-    product, reason = next(iter(refused.items()))
-    others = f" and {len(refused) - 1} more products" * (len(refused) > 1)
-    message = (
-        f"the attention scores of {product.label}{others}, {spec_of(product.result)}, "
-        f"are stored, as {reason}"
-    )
-    place = place_of(product.location)
-    warnings.warn(f"{place}: {message}" if place else message, ParcompWarning, stacklevel=2)
+def _has_long_square_mask(match: Match) -> bool:
+    flags = (flag for mask in match.logits.visibility.masks for flag in mask.flags)
+    is_long = min(size_of(match.queries), size_of(match.keys)) >= _LONG_SEQUENCE
+    orders = (flag.of[0].order for flag in flags)
+    return is_long and any(overlap(x, match.queries) and overlap(x, match.keys) for x in orders)
+
+
+def _warn(ops: Sequence[Op], message: str) -> None:
+    """Once for all layers."""
+    subject = ops[0].label + f" (and {len(ops) - 1} more like it)" * (len(ops) > 1)
+    place = place_of(ops[0].location)
+    warnings.warn(f"{place}: " * bool(place) + f"{subject} {message}", ParcompWarning, stacklevel=2)
 
 
 def raise_attention(function: Function, pins: _Pins) -> None:
@@ -140,8 +143,15 @@ def raise_attention(function: Function, pins: _Pins) -> None:
             _erase_with_users(match.dropout)
     if matches:
         eliminate_dead_code(Function(function.module))
-    if long := {op: reason for op, reason in refused.items() if _looks_like_long_attention(op)}:
-        _warn_of_stored_scores(long)
+    if stored := list(filter(_looks_like_long_attention, refused)):
+        scores = stored[0].signature.spec
+        _warn(stored, f"stores its attention scores, {scores}, as {refused[stored[0]]}")
+    if dense := [op for op, match in matches if _has_long_square_mask(match)]:
+        _warn(
+            dense,
+            "has a mask of all queries by all keys, and is priced as if it hid none; "
+            "where you can, build the mask inside the model by comparing positions",
+        )
 
 
 def _erase_with_users(op: Any) -> None:

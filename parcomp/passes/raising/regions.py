@@ -11,7 +11,9 @@ from parcomp.dialects.nn.activations import TanhGradientOp
 from parcomp.dialects.nn.contractions import DotOp, MatmulOp
 from parcomp.dialects.nn.dropout import DropoutOp
 from parcomp.dialects.nn.elementwise import Elementwise
-from parcomp.dialects.nn.reductions import Reduce, ReduceSumOp
+from parcomp.dialects.nn.indexing import GatherOp
+from parcomp.dialects.nn.reductions import ArgmaxOp, Reduce, ReduceSumOp
+from parcomp.dialects.nn.slicing import ConcatOp
 from parcomp.dialects.nn.softmax import AlongDim, AlongDimGradient, SoftmaxOp
 from parcomp.dialects.nn.unary import ExpOp
 from parcomp.dialects.nn.views import BroadcastOp, Reshaping, TransposeOp
@@ -19,6 +21,7 @@ from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import YieldOp
 from parcomp.ir.function import Function
 from parcomp.ir.op import Op
+from parcomp.passes.raising.idioms import sink_ending_in, sink_starting_with
 from parcomp.passes.raising.indices import (
     Index,
     Mismatch,
@@ -38,8 +41,14 @@ PRODUCTS = DotOp | MatmulOp
 _KEEPS_ORDER = (
     Elementwise | Reshaping | BroadcastOp | AlongDim | AlongDimGradient | TanhGradientOp | DropoutOp
 )
+_REDUCES = Reduce | ArgmaxOp | GatherOp
+"""PyTorch takes a maximum by finding its place, and then gathering it."""
 _MOST_OPS = 300
 """A softmax and its gradient take a tenth of this. A longer chain is the rest of the model."""
+
+
+def is_empty(op: Op) -> bool:
+    return not all(spec.size for spec in op.signature.tensors)
 
 
 def score_products(function: Function) -> Iterator[Op]:
@@ -47,9 +56,11 @@ def score_products(function: Function) -> Iterator[Op]:
     seen: set[Op] = set()
     for end in function.walk():
         pending: list[Any] = [end] if isinstance(end, ExpOp | SoftmaxOp) else []
+        if sink := sink_ending_in(end):
+            pending.append(sink.join.inputs[0].owner)
         while pending:
             op = pending.pop()
-            if not isinstance(op, Op) or op in seen:
+            if not isinstance(op, Op) or op in seen or is_empty(op):
                 continue
             if op.signature.spec.size != end.signature.spec.size:
                 continue
@@ -144,6 +155,8 @@ class Region:
                 heapq.heappush(self._pending, (self._position[op], op))
 
     def _visit(self, op: Op) -> None:
+        if is_empty(op):
+            raise Mismatch("it has no elements")
         slots = [slot for slot, x in enumerate(op.inputs) if x in self.values]
         indices = [index for slot in slots if (index := self.values[op.inputs[slot]]) is not None]
         size, known = op.signature.spec.size, indices[0] if indices else None
@@ -152,7 +165,15 @@ class Region:
             weights, other = (View(op.inputs[s], operands[s]) for s in (slots[0], 1 - slots[0]))
             self.exits.append(Exit(op, weights, other, View(op.result, result)))
             return
-        is_known_kind = isinstance(op, _KEEPS_ORDER | TransposeOp | Reduce)
+        if known is not None and isinstance(op, ConcatOp) and (found := sink_starting_with(op)):
+            sink, ops = found
+            self.ops += ops
+            self.keys = self.keys or joined(
+                [by_dim(known, sink.cut.signature.spec.shape)[sink.dim]]
+            )
+            self._add(sink.cut.result, known)
+            return
+        is_known_kind = isinstance(op, _KEEPS_ORDER | TransposeOp | _REDUCES)
         if not is_known_kind or size > spec_of(self.scores.value).size or len(self.ops) > _MOST_OPS:
             raise Mismatch(f"its scores or probabilities also go to {op.label or op.name}")
         if known is not None and isinstance(op, Reduce | AlongDim):
