@@ -39,6 +39,7 @@ MASKS = [
     "distance",
     "keys",
     "outer",
+    "product",
     "segments",
     "chunks",
     "positions",
@@ -108,6 +109,8 @@ def _mask(xp, kind, s, ids):
             return of_keys > 0
         case "outer":
             return (of_queries != 0) & (of_keys != 0)
+        case "product":
+            return of_queries * of_keys != 0
         case "segments":
             return of_queries == of_keys
         case "chunks":

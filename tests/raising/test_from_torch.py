@@ -116,6 +116,17 @@ def test_dropout_on_the_weights_draws_the_mask_that_it_drew(mask):
         np.testing.assert_allclose(new, old, rtol=1e-4, atol=1e-5)
 
 
+def test_a_program_in_core_aten_is_raised_too():
+    floats, ids = operands()
+    model = Loss(lambda q, k, v, ids: sdpa(q, k, v, padded(ids), enable_gqa=True), floats)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        program = torch.export.export(model, (torch.tensor(ids),)).run_decompositions()
+    module = raised(parcomp.from_torch(program))
+    assert not squares(module, QUERIES, QUERIES)
+    (loss,) = interpret(module, arrays_for(module, model, ids))
+    np.testing.assert_allclose(loss, model(torch.tensor(ids)).item(), rtol=1e-4)
+
+
 def test_a_stopped_gradient_of_the_weights_is_not_lost():
     def layer(q, k, v, ids):
         return (q[:, :2] @ k.mT).softmax(-1).detach() @ v

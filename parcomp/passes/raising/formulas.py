@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 from typing import Any
 
 import numpy as np
 
 from parcomp.dialects.nn.activations import TanhGradientOp
-from parcomp.dialects.nn.elementwise import Elementwise
+from parcomp.dialects.nn.binary import MulOp
+from parcomp.dialects.nn.elementwise import CastOp, Elementwise
 from parcomp.dialects.nn.sources import ConstantOp
 from parcomp.dialects.nn.unary import StopGradientOp
 from parcomp.engines.interpreter import evaluate
@@ -39,6 +41,7 @@ from parcomp.passes.raising.polynomials import (
     is_positive,
     number,
     power_of,
+    support,
 )
 from parcomp.passes.raising.values import Values, is_float_cast
 from parcomp.sharding.spec import BOOL, FLOATS, Spec, numpy_dtype
@@ -77,7 +80,8 @@ class Formulas(Algebra):
 
     def _flag(self, view: View, element: Any) -> Polynomial:
         has_keys, inside = overlap(view.order, self.keys), view.value in self._inside
-        return power_of(self.atom("flag", self.values.key(view), (view, element), has_keys, inside))
+        key = self.values.key(view), element
+        return power_of(self.atom("flag", key, (view, element), has_keys, inside))
 
     def _leaf(self, view: View) -> Polynomial:
         """A constant with one or two different elements is a number, or a mask."""
@@ -105,6 +109,8 @@ class Formulas(Algebra):
             operands = self._operands(view, op, depth)
             if (table := _tabulated(op, operands)) is not None:
                 return table
+            if (test := self._of_zero_test(view, op, operands, depth)) is not None:
+                return test
             is_float = all(s.dtype in (*FLOATS, BOOL) for s in op.signature.tensors)
             formula = _polynomial(op, operands) if is_float else None
         except Mismatch:
@@ -113,6 +119,33 @@ class Formulas(Algebra):
             return formula
         is_multiple = len(formula.atoms) == 1 and formula.ratio_to(power_of(formula.atoms[0]))
         return formula if is_multiple and not is_float_cast(op) else None
+
+    def _of_zero_test(
+        self, view: View, op: Op, operands: list[Polynomial], depth: int
+    ) -> Polynomial | None:
+        """Masks of numbers are combined by multiplying them, and then compared with zero."""
+        test = op.signature.attrs.get("test") if operands[-1] == ZERO else None
+        if isinstance(op, CastOp) and op.signature.spec.dtype == BOOL:
+            test = "ne"
+        if test not in ("eq", "ne"):
+            return None
+        factors = self._factors(unstretched(view, op.inputs[0]), depth)
+        if len(factors) == 1:
+            return None
+        holds = math.prod((self._is_not_zero(factor, depth) for factor in factors), start=ONE)
+        return holds if test == "ne" else ONE - holds
+
+    def _factors(self, view: View, depth: int) -> list[View]:
+        view = self.values.source(view, rounded=True)
+        op = self.values.maker(view.value)
+        keeps_zeros = isinstance(op, CastOp) and op.signature.spec.dtype in FLOATS
+        if op is None or depth >= _DEEPEST or not (keeps_zeros or isinstance(op, MulOp)):
+            return [view]
+        return [y for x in op.inputs for y in self._factors(unstretched(view, x), depth + 1)]
+
+    def _is_not_zero(self, view: View, depth: int) -> Polynomial:
+        x = self.of(view, depth)
+        return support(x) if x.atoms == x.flags else ONE - self._flag(view, 0)
 
     def _of_op(self, view: View, op: Op) -> Polynomial | None:
         if op.name == "nn.reduce_sum":

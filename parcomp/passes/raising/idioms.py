@@ -13,6 +13,7 @@ from parcomp.dialects.nn.reductions import ReduceMaxOp
 from parcomp.dialects.nn.slicing import ConcatOp, SliceOp
 from parcomp.dialects.nn.softmax import SoftmaxOp
 from parcomp.dialects.nn.sources import constant_of, is_zero
+from parcomp.dialects.nn.unary import BitNotOp
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.op import Op
 from parcomp.passes.raising.values import is_float_cast
@@ -20,21 +21,30 @@ from parcomp.passes.raising.values import is_float_cast
 _MOST_OPS_OF_SINK = 16
 
 
+def _operand(value: Value | None, kind: type[Op], **attrs: Any) -> Value | None:
+    """The first operand of the op that gives `value`, if it is such an op."""
+    op = value and value.owner
+    return op.inputs[0] if isinstance(op, kind) and op.signature.attrs == attrs else None
+
+
+def _tested_for_minus_infinity(value: Any) -> Value | None:
+    x = _operand(value, CompareOp, test="eq")
+    return x if x and np.all(constant_of(value.owner.inputs[1]) == -np.inf) else None
+
+
 def safe_softmax_operand(op: Any) -> Value | None:
-    """The `x` of `select(blind, 0, softmax(select(blind, 0, x)))`, which PyTorch makes."""
+    """The `x` of `select(blind, 0, softmax(x))`, where `blind` says that all of a row is minus
+    infinity. PyTorch's attention has this in two spellings."""
     if not isinstance(op, SelectOp) or not isinstance(softmax := op.inputs[2].owner, SoftmaxOp):
         return None
-    blind, zero, _ = op.inputs
-    guard, test = softmax.inputs[0].owner, blind.owner
-    if not (isinstance(guard, SelectOp) and isinstance(test, CompareOp) and is_zero(zero)):
-        return None
-    x, (top, lowest) = guard.inputs[2], test.inputs
+    (blind, zero, _), x = op.inputs, softmax.inputs[0]
+    if _operand(x, SelectOp) is blind:
+        x = x.owner.inputs[2]  # type: ignore[union-attr]
     along = {"axes": (softmax.signature.attrs["dim"],), "keep_dims": True}
-    is_top = isinstance(top.owner, ReduceMaxOp) and top.owner.signature.attrs == along
-    if not is_top or top.owner.inputs[0] is not x or guard.inputs[0] is not blind:
-        return None
-    is_blind = test.signature.attrs["test"] == "eq" and np.all(constant_of(lowest) == -np.inf)
-    return x if is_blind else None
+    by_maximum = _operand(_tested_for_minus_infinity(blind), ReduceMaxOp, **along)
+    sees = _operand(_operand(blind, BitNotOp), ReduceMaxOp, **along)
+    by_element = _tested_for_minus_infinity(_operand(sees, BitNotOp))
+    return x if is_zero(zero) and x in (by_maximum, by_element) else None
 
 
 class Sink(NamedTuple):

@@ -204,7 +204,7 @@ class MaskReader:
 
     def _known_band(self, view: View, element: Any, holds: bool) -> Band | None:
         """From the elements of a constant."""
-        key = self.values.key(view), self.queries, self.keys, holds
+        key = self.values.key(view), element, self.queries, self.keys, holds
         if key not in self.values.bands:
             array, band = self.values.array(view.value), None
             held = refined(view.order, self.queries, self.keys)

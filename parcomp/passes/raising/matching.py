@@ -35,9 +35,9 @@ from parcomp.passes.raising.polynomials import (
     Polynomial,
     assignments,
     choice,
-    from_table,
     number,
     power_of,
+    support,
 )
 from parcomp.passes.raising.regions import PRODUCTS, Exit, Region, summed_further
 from parcomp.passes.raising.values import Values, is_float_cast
@@ -128,8 +128,7 @@ class _Matcher:
     def _softmax(self) -> tuple[Polynomial, Polynomial, Polynomial]:
         """Where the weights are not set to zero, the weights, and the terms of their divisor."""
         forward = next((x for x in self.weights if not {*x.atoms} & {*self.others}), self.exp)
-        flags = forward.flags
-        gate = from_table(flags, [number(forward.given(c) != ZERO) for c in assignments(flags)])
+        gate = support(forward)
         kept = math.prod(map(power_of, self.dropouts[:1] + self.sinks[:1]), start=ONE)
         for summed in (self.exp, gate * self.exp):
             divisor = self.formulas.inverse(self.formulas.total(summed))

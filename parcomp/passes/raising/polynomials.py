@@ -184,6 +184,11 @@ def from_table(flags: Sequence[Atom], entries: Sequence[Polynomial]) -> Polynomi
     return choice(power_of(flags[0]), set_, unset)
 
 
+def support(x: Polynomial) -> Polynomial:
+    """One for the states of the flags in which `x` is not zero, and zero for the others."""
+    return from_table(x.flags, [number(x.given(case) != ZERO) for case in assignments(x.flags)])
+
+
 class Algebra:
     """Makes the atoms for scores with this many keys, and the functions that are no polynomials."""
 
