@@ -11,7 +11,7 @@ import parcomp
 from parcomp import Argument, Spec
 
 
-class _Network:
+class Network:
     """Weights are kept in f32 and computed with in `dtype`."""
 
     def __init__(self, dtype: str) -> None:
@@ -53,7 +53,7 @@ class Perceptron:
     dtype: str = "bf16"
 
     def build(self, batch: int) -> Any:
-        net = _Network(self.dtype)
+        net = Network(self.dtype)
         x = net.argument("x", (batch, self.widths[0]), self.dtype, "data")
         labels = net.argument("labels", (batch,), "i32", "data")
         for layer, (inputs, outputs) in enumerate(itertools.pairwise(self.widths)):
@@ -73,7 +73,7 @@ class ConvNet:
     dtype: str = "bf16"
 
     def build(self, batch: int) -> Any:
-        net = _Network(self.dtype)
+        net = Network(self.dtype)
         x = net.argument("images", (batch, 3, self.image, self.image), self.dtype, "data")
         labels = net.argument("labels", (batch,), "i32", "data")
         for layer, (inputs, outputs) in enumerate(itertools.pairwise((3, *self.channels))):
@@ -100,7 +100,7 @@ class Transformer:
     dtype: str = "bf16"
 
     def build(self, batch: int) -> Any:
-        net = _Network(self.dtype)
+        net = Network(self.dtype)
         b, shape = net.b, (batch, self.sequence)
         tokens = net.argument("tokens", shape, "i32", "data")
         targets = net.argument("targets", shape, "i32", "data")
@@ -117,11 +117,11 @@ class Transformer:
         logits = b.matmul(self._norm(net, "norm", x), head, transpose_b=True, name="head")
         return net.module(logits, targets, 2)
 
-    def _norm(self, net: _Network, name: str, x: Any) -> Any:
+    def _norm(self, net: Network, name: str, x: Any) -> Any:
         norm = net.b.rms_norm if self.gated else net.b.layer_norm
         return net.b.mul(norm(x, axes=(2,), name=name), net.weight(f"{name}.weight", self.width))
 
-    def _rotated(self, net: _Network, x: Any, shape: tuple[int, ...]) -> Any:
+    def _rotated(self, net: Network, x: Any, shape: tuple[int, ...]) -> Any:
         b, half = net.b, shape[-1] // 2
         low = b.slice(x, start=(0, 0, 0, 0), stop=(*shape[:3], half))
         high = b.slice(x, start=(0, 0, 0, half), stop=shape)
@@ -131,7 +131,7 @@ class Transformer:
         first, second = b.sub(b.mul(low, cos), b.mul(high, sin)), b.mul(high, cos)
         return b.concat(first, b.add(second, b.mul(low, sin)), dim=3)
 
-    def _attention(self, net: _Network, name: str, x: Any, batch: int) -> Any:
+    def _attention(self, net: Network, name: str, x: Any, batch: int) -> Any:
         b, size, s = net.b, self.width // self.heads, self.sequence
         counts = (self.heads, *[self.key_heads or self.heads] * 2)
         if self.gated:
@@ -156,14 +156,14 @@ class Transformer:
         merged = b.reshape(b.transpose(mixed, perm=(0, 2, 1, 3)), shape=(batch, s, self.width))
         return net.dense(f"{name}.out", merged, self.width, self.width)
 
-    def _feed_forward(self, net: _Network, name: str, x: Any, batch: int) -> Any:
+    def _feed_forward(self, net: Network, name: str, x: Any, batch: int) -> Any:
         b, up = net.b, net.dense(f"{name}.up", x, self.width, self.hidden)
         if self.gated:
             gate = net.dense(f"{name}.gate", x, self.width, self.hidden)
             up = b.mul(b.mul(gate, b.sigmoid(gate)), up)
         return net.dense(f"{name}.down", up if self.gated else b.gelu(up), self.hidden, self.width)
 
-    def _experts(self, net: _Network, name: str, x: Any, batch: int) -> Any:
+    def _experts(self, net: Network, name: str, x: Any, batch: int) -> Any:
         """Each token goes to one expert, which has an equal share of slots in each sequence."""
         b, slots, both = net.b, self.sequence // self.experts, ((0, 0),)
         gates = b.softmax(net.dense(f"{name}.router", x, self.width, self.experts), dim=2)
@@ -190,7 +190,7 @@ class WideResNet:
     dtype: str = "bf16"
 
     def build(self, batch: int) -> Any:
-        net = _Network(self.dtype)
+        net = Network(self.dtype)
         b = net.b
 
         def conv(name: str, x: Any, inputs: int, outputs: int, size: int, stride: int = 1) -> Any:

@@ -1,71 +1,75 @@
-"""Searched plans beside the expert recipes. Every step time here is modelled, not measured.
+"""Searched plans beside the best recipe, for real models at the batches that they are trained with.
 
-python benchmarks/plans.py [--only TEXT]
+python benchmarks/plans.py CONFIGS [--only TEXT]
+
+CONFIGS is a folder of Hugging Face configs, named as in the rows below. All times are modelled.
 """
 
 from __future__ import annotations
 
 import argparse
-import resource
+import statistics
 import sys
 import time
-from typing import Any
-
-import networks
+from pathlib import Path
+from typing import NamedTuple
 
 import parcomp
 
-ROWS = [
-    ("GPT-2 small", networks.GPT2_SMALL, 64, "a100:1x8"),
-    ("GPT-2 small", networks.GPT2_SMALL, 64, "a100:16x8"),
-    ("Llama-7B", networks.LLAMA_7B, 8, "a100:1x8"),
-    ("Llama-7B", networks.LLAMA_7B, 64, "h100:8x8"),
-    ("Llama-7B", networks.LLAMA_7B, 128, "h100:32x8"),
-    ("Llama-70B", networks.LLAMA_70B, 16, "h100:16x8"),
-    ("Llama-70B", networks.LLAMA_70B, 128, "h100:128x8"),
-    ("Mixture of 64 experts", networks.MIXTURE, 96, "h100:2x8"),
-    ("Mixture of 64 experts", networks.MIXTURE, 64, "h100:4x8"),
-    ("Mixture of 64 experts", networks.MIXTURE, 256, "h100:32x8"),
-    ("Wide ResNet-50 x8", networks.WIDE_RESNET, 256, "a100:1x8"),
-    ("Wide ResNet-50 x8", networks.WIDE_RESNET, 1024, "v100:8x8"),
+_TIE = 1.01
+
+
+class Job(NamedTuple):
+    model: str
+    cluster: str
+    batch: int
+    seq: int
+
+
+JOBS = [
+    Job("llama-3-8b", "h100:1x8", 512, 8192),
+    Job("llama-3-8b", "a100-40gb:8x8", 512, 8192),
+    Job("llama-3-8b", "h100:32x8", 512, 8192),
+    Job("llama-3-8b", "h100:8x8", 32, 131072),
+    Job("llama-3-70b", "h100:8x8", 512, 8192),
+    Job("llama-3-70b", "a100:32x8", 512, 8192),
+    Job("llama-3-70b", "h100:64x8", 512, 8192),
+    Job("llama-3-405b", "h100:128x8", 1024, 8192),
+    Job("llama-3-405b", "h100:2048x8", 2048, 8192),
+    Job("mixtral-8x7b", "h100:8x8", 1024, 4096),
+    Job("qwen3-235b-a22b", "h100:32x8", 2048, 4096),
 ]
-RECIPES = ("data-parallel", "zero1", "fsdp", "megatron", "megatron+fsdp")
 
 
-def measure(network: Any, batch: int, cluster: str) -> tuple[list[str], float | None]:
-    """The cells of a row, and how many times as fast as the best baseline that fits we are."""
-    module, start = network.build(batch), time.process_time()
-    plan = parcomp.parallelize(module, cluster=cluster, optimizer="adamw").plan
-    seconds = time.process_time() - start
-    baselines = [plan.baselines[name] for name in RECIPES]
-    fitting = [baseline.step_seconds for baseline in baselines if baseline.fits]
-    gain = min(fitting) / plan.cost if fitting else None
-    cells = [f"{b.step_seconds * 1e3:.1f}" if b.fits else "no fit" for b in baselines]
-    verdict = f"{gain:.2f}" if gain else "only ours fits"
-    return [
-        *cells,
-        f"{plan.cost * 1e3:.1f}",
-        verdict,
-        f"{plan.peak_memory / 1e9:.1f}",
-        f"{seconds:.1f}",
-    ], gain
+def measure(job: Job, configs: Path) -> tuple[list[str], float | None]:
+    """The cells of a row, and the speed-up if a recipe fits."""
+    start = time.process_time()
+    module = parcomp.load(configs / f"{job.model}.json", batch=job.batch, seq=job.seq)
+    plan = parcomp.parallelize(module, cluster=job.cluster).plan
+    best = plan.baselines["best-recipe"]
+    gain = best.step_seconds / plan.cost if best.fits else None
+    verdict = "only ours fits" if gain is None else f"{gain:.2f}" + " (a tie)" * (gain < _TIE)
+    cells = [job.model, job.cluster, f"{job.batch:,} x {job.seq:,}", f"`{plan.best_recipe}`"]
+    cells += [f"{best.step_seconds:.2f}", f"{plan.cost:.2f}", f"{plan.mfu:.1%}", verdict]
+    return [*cells, f"{time.process_time() - start:.0f}"], gain
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("configs", type=Path, metavar="CONFIGS")
     parser.add_argument("--only", default="", help="the rows whose model or cluster has this text")
-    only = parser.parse_args().only
-    head = ["model", "batch", "cluster", *RECIPES, "ours", "speed-up", "peak GB", "compile s"]
-    print("Modelled milliseconds a step, with AdamW.\n")
-    print("|", " | ".join(head), "|\n" + "|---" * len(head) + "|")
+    args = parser.parse_args()
+    head = "model,cluster,batch x sequence,best recipe,its s,our s,our MFU,speed-up,planning s"
+    print("|", head.replace(",", " | "), "|\n" + "|---" * (head.count(",") + 1) + "|")
     gains = []
-    for name, network, batch, cluster in ROWS:
-        if only in f"{name} {cluster}":
-            cells, gain = measure(network, batch, cluster)
-            gains.append(gain or 1)
-            print("|", " | ".join([name, str(batch), cluster, *cells]), "|", flush=True)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"\nThis process peaked at {peak:.1f} GB.")
+    for job in JOBS:
+        if args.only in f"{job.model} {job.cluster}":
+            cells, gain = measure(job, args.configs)
+            gains += [gain] if gain else []
+            print("|", " | ".join(cells), "|", flush=True)
+    if gains:
+        mean = statistics.geometric_mean(gains)
+        print(f"\nThe geometric mean of the modelled speed-ups is {mean:.3f}.")
     return int(min(gains, default=1) < 1)
 
 

@@ -1,38 +1,52 @@
-"""The time model against published step times of MPT under FSDP on H100s, in bf16.
+"""The time model against published training runs, by source and inside sweeps.
 
-The source is scripts/train/benchmarking/README.md of github.com/mosaicml/llm-foundry at commit
-061f2c7. Its runs use no pipeline and no recomputation; seconds are from its tokens a second.
+python benchmarks/published.py RUNS.csv [--json]
+
+Each row's model is built as a graph, and its recipe is priced as the baselines of a search are.
+docs/benchmarks.md describes the table. These errors are of rows that the constants were fitted to,
+unless the table is another; fit.py gives those of rows that the fit has not seen.
 """
 
 from __future__ import annotations
 
+import argparse
+import json
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
-import networks
+from published_runs import PricedRun, Run, read_runs
+from published_scores import Prediction, report
 
-import parcomp
+from parcomp.cli.shell import guarded
+from parcomp.cost.data_sheets import FITTED
+from parcomp.errors import ParcompError
 
-RUNS = [
-    ("MPT 6.66B", networks.MPT_7B, 48, "h100:1x8", 1.155),
-    ("MPT 12.85B", networks.MPT_13B, 16, "h100:1x8", 0.855),
-    ("MPT 12.85B", networks.MPT_13B, 128, "h100:8x8", 0.853),
-]
+_ROWS_A_TASK = 8
+"""Neighbouring rows often share their model, which a process then builds once."""
+
+
+def predict(run: Run) -> Prediction:
+    try:
+        priced = PricedRun(run)
+    except ParcompError as error:
+        raise ParcompError(error.message, f"the row {run.text('id')}") from None
+    return Prediction.on(run.cluster(FITTED), run, priced.seconds, priced.peak_memory)
 
 
 def main() -> int:
-    print("| model | batch | cluster | published s | modelled s | error |\n" + "|---" * 6 + "|")
-    errors = []
-    for name, network, batch, cluster, published in RUNS:
-        # Only the recipe's time is wanted, so neither the search nor the memory limit matters.
-        settings = {"mode": "data-parallel", "memory_limit": "1PB", "optimizer": "adamw"}
-        plan = parcomp.parallelize(network.build(batch), cluster=cluster, **settings).plan
-        modelled = plan.baselines["fsdp"].step_seconds
-        errors.append(modelled / published - 1)
-        print(
-            f"| {name} | {batch} | {cluster} | {published} | {modelled:.3f} | {errors[-1]:+.0%} |"
-        )
-    return int(max(map(abs, errors)) > 0.25)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("runs", metavar="RUNS.csv")
+    parser.add_argument("--json", action="store_true", help="print each row's prediction instead")
+    args = parser.parse_args()
+    with ProcessPoolExecutor() as pool:
+        predictions = list(pool.map(predict, read_runs(args.runs), chunksize=_ROWS_A_TASK))
+    if args.json:
+        keys = Prediction._fields[1:]
+        print(json.dumps([{"id": x.run.text("id"), **dict(zip(keys, x[1:]))} for x in predictions]))
+    else:
+        print(report(predictions))
+    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(guarded(main))

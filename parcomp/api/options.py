@@ -10,16 +10,18 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from numbers import Integral, Real
 from types import MappingProxyType
 from typing import Any
 
+from parcomp.api.checks import Check, number, switch, word
+from parcomp.api.recipe import Recipe
 from parcomp.cost.cluster import Cluster
 from parcomp.dialects.optimizers import OPTIMIZERS, SGD, Optimizer
 from parcomp.errors import ParcompError, suggest_option
+from parcomp.ir.memory_record import FIXED_REPLAYS
 from parcomp.pipeline.record import SCHEDULES
 from parcomp.sharding.layout import MAX_DEVICES
 from parcomp.support.units import parse_bytes
@@ -29,8 +31,6 @@ PRECISIONS = ("f32", "bf16-mixed", "bf16", "f16-mixed")
 DEFAULT_PRESET = "a100"
 AUTO = "auto"
 IMPLY_TRAINING = ("optimizer", "learning_rate", "clip_norm")
-
-Check = Callable[[str, Any], Any]
 
 
 @dataclass(frozen=True)
@@ -54,57 +54,23 @@ class Objective:
             object.__setattr__(self, "optimizer", _optimizer("optimizer", self.optimizer))
 
 
-def _number(low: float, high: float = math.inf, kind: type = float) -> Check:
-    def check(name: str, value: Any) -> Any:
-        try:
-            number = kind(value) if isinstance(value, str) else value
-            wanted = Integral if kind is int else Real
-            typed = isinstance(number, wanted) and not isinstance(number, bool)
-            if typed and low <= kind(number) <= high and math.isfinite(number):
-                return kind(number)
-        except (ValueError, OverflowError):
-            pass
-        what = "a whole number" if kind is int else "a number"
-        span = f" from {low:g}" * math.isfinite(low) + f" to {high:g}" * math.isfinite(high)
-        raise ParcompError(f"{name} must be {what}{span}, not {value!r}")
-
-    return check
-
-
-def _word(*choices: str) -> Check:
-    spellings = {choice.replace("_", "-"): choice for choice in choices}
-
-    def check(name: str, value: Any) -> str:
-        if word := spellings.get(str(value).strip().lower().replace("_", "-")):
-            return word
-        raise ParcompError(f"{name} cannot be {value!r}; use one of {', '.join(choices)}")
-
-    return check
-
-
 def _precision(name: str, value: Any) -> str:
-    word = str(value).strip().lower().replace("_", "-")
-    if word in ("f16", "fp16", "float16", "16", "half"):
+    typed = str(value).strip().lower().replace("_", "-")
+    if typed in ("f16", "fp16", "float16", "16", "half"):
         raise ParcompError(
             f"{name} cannot be {value!r}, as weights in f16 do not train; use f16-mixed"
         )
-    return "f16-mixed" if word in ("fp16-mixed", "16-mixed") else _word(*PRECISIONS)(name, value)
+    return "f16-mixed" if typed in ("fp16-mixed", "16-mixed") else word(*PRECISIONS)(name, value)
 
 
 def _count_or_auto(name: str, value: Any) -> int | str:
     if str(value).strip().lower() == AUTO:
         return AUTO
     try:
-        return _number(1, 1 << 20, int)(name, value)
+        return number(1, 1 << 20, int)(name, value)
     except ParcompError:
         message = f"{name} must be auto or a whole number from 1 to 1,048,576, not {value!r}"
         raise ParcompError(message) from None
-
-
-def _switch(name: str, value: Any) -> bool:
-    if str(value).lower() in ("true", "false", "1", "0"):
-        return str(value).lower() in ("true", "1")
-    raise ParcompError(f"{name} must be true or false, not {value!r}")
 
 
 def _size(name: str, value: Any) -> int:
@@ -127,8 +93,12 @@ def _cluster(name: str, value: Any) -> Cluster:
     return value if isinstance(value, Cluster) else Cluster.named(_path(name, value))
 
 
+def _recipe(name: str, value: Any) -> Recipe:
+    return Recipe.read(value)
+
+
 def _optimizer(name: str, value: Any) -> Optimizer:
-    return value if isinstance(value, Optimizer) else OPTIMIZERS[_word(*OPTIMIZERS)(name, value)]()
+    return value if isinstance(value, Optimizer) else OPTIMIZERS[word(*OPTIMIZERS)(name, value)]()
 
 
 def _objectives(name: str, value: Any) -> tuple[Objective, ...]:
@@ -170,7 +140,7 @@ def _pipeline(check: Check, about: str) -> Any:
     return _option(None, check, about, group="pipeline", flag=False)
 
 
-_PRICE, _ANY = _number(0, 1e9), _number(-math.inf)
+_PRICE, _ANY = number(0, 1e9), number(-math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,59 +148,65 @@ class Options:
     """How to parallelise. docs/reference.md describes each field."""
 
     devices: int | None = _option(
-        None, _number(1, MAX_DEVICES, int), "how many; else the cluster's, the module's, or 8"
+        None, number(1, MAX_DEVICES, int), "how many; else the cluster's, the module's, or 8"
     )
     cluster: Cluster | None = _option(None, _cluster, "a preset such as h100:8x8, or a TOML file")
     cost_model: str | None = _option(
-        None, _word("classic", "time"), "classic or time; time for a cluster or an imported model"
+        None, word("classic", "time"), "classic or time; time for a cluster or an imported model"
     )
-    mode: str = _option("auto", _word(*MODES), ", ".join(MODES))
+    tf32: bool | None = _option(
+        None, switch, "price f32 products as TF32; else yes, but no for a model from PyTorch"
+    )
+    mode: str = _option("auto", word(*MODES), ", ".join(MODES))
     pins: Mapping[str, Any] = _option(
         MappingProxyType({}), _pins, "split counts by name of an argument or op", flag=False
     )
     random_plan: int | None = _option(
-        None, _number(0, kind=int), "a seed for a random legal plan, to test with"
+        None, number(0, kind=int), "a seed for a random legal plan, to test with"
     )
     rank: int | None = _option(
-        None, _number(0, kind=int), "specialise the program to this device", flag=False
+        None, number(0, kind=int), "specialise the program to this device", flag=False
     )
     plan: str | None = _option(None, _path, "a plan file to use instead of a search")
+    recipe: Recipe | None = _option(
+        None, _recipe, "plan this layout, such as dp=16,tp=4,pp=2,zero=1, and search beside it"
+    )
     memory_limit: int | None = _option(None, _size, "the most memory on a device, such as 16GiB")
     micro_batches: int | str = _option(
         AUTO, _count_or_auto, "run the batch in this many parts; auto does if memory is short"
     )
     recompute: str = _option(
         AUTO,
-        _word(AUTO, "none", "full"),
-        "auto, none or full: which activations the backward pass computes again",
+        word(AUTO, "none", *FIXED_REPLAYS),
+        "auto, none, selective or full: which activations the backward pass computes again",
     )
     fused_attention: bool = _option(
-        True, _switch, "run attention as one kernel; if off, as products that store the scores"
+        True, switch, "run attention as one kernel; if off, as products that store the scores"
     )
     stages: int | str = _option(
         1, _count_or_auto, "run the layers as a pipeline of this many stages; auto for a config"
     )
     schedule: str = _option(
-        AUTO, _word(AUTO, *SCHEDULES), f"auto, {', '.join(SCHEDULES)}: the order of a pipeline"
+        AUTO, word(AUTO, *SCHEDULES), f"auto, {', '.join(SCHEDULES)}: the order of a pipeline"
     )
     expert_imbalance: float | None = _option(
-        None, _number(1, 1e6), "the load of the busiest device's experts over the mean; else 1.1"
+        None, number(1, 1e6), "the load of the busiest device's experts over the mean; else 1.1"
     )
-    time_limit: float | None = _option(None, _number(1e-3, 1e7), "the most seconds to search for")
-    gap: float = _option(0.0, _number(0, 1), "stop a search this close to its lower bound")
-    fully_use_devices: bool = _option(True, _switch, "never repeat a product on several devices")
+    time_limit: float | None = _option(None, number(1e-3, 1e7), "the most seconds to search for")
+    gap: float = _option(0.0, number(0, 1), "stop a search this close to its lower bound")
+    fully_use_devices: bool = _option(True, switch, "never repeat a product on several devices")
     plain_boundaries: bool = _option(
-        False, _switch, "keep the pieces of arguments and results even and contiguous"
+        False, switch, "keep the pieces of arguments and results even and contiguous"
     )
 
     stop_after: str | None = _pipeline(_pass_name, "end after this pass; NAME:2 is its second run")
     start_after: str | None = _pipeline(_pass_name, "skip the passes up to and including this one")
     verify_each: bool | None = _pipeline(
-        _switch, "verify the IR after every pass; by default only after passes from outside"
+        switch, "verify the IR after every pass; by default only after passes from outside"
     )
 
     train: bool = _training(
-        False, _switch, "turn a module that returns a loss into its step; on for a config"
+        False, switch, "turn a module that returns a loss into its step; on for a config"
     )
     optimizer: Optimizer | None = _training(
         None, _optimizer, f"{', '.join(OPTIMIZERS)}; implies train; else sgd, or adamw for a config"
@@ -240,40 +216,40 @@ class Options:
         _precision,
         f"{', '.join(PRECISIONS)}; else the model's, or bf16-mixed for a config",
     )
-    learning_rate: float | None = _training(None, _number(0), "replaces the optimizer's own")
-    clip_norm: float | None = _training(None, _number(0), "the most for the gradients' joint norm")
+    learning_rate: float | None = _training(None, number(0), "replaces the optimizer's own")
+    clip_norm: float | None = _training(None, number(0), "the most for the gradients' joint norm")
     objectives: tuple[Objective, ...] = _training(
         (), _objectives, "several losses, or gradients instead of updates", flag=False
     )
-    gradients_mean: bool = _training(False, _switch, "divide gradients by the device count")
+    gradients_mean: bool = _training(False, switch, "divide gradients by the device count")
     fusion_bytes: int | None = _training(
         None, _size, "merge gradient reductions into buckets of this size; time model: 32MiB"
     )
     fusion_algorithm: int = _training(
-        0, _number(-math.inf, kind=int), "1 or 2 to bucket by place in the backward pass"
+        0, number(-math.inf, kind=int), "1 or 2 to bucket by place in the backward pass"
     )
-    fusion_times: int = _training(0, _number(0, kind=int), "algorithm 1: the number of buckets")
+    fusion_times: int = _training(0, number(0, kind=int), "algorithm 1: the number of buckets")
     fusion_tail_percent: float = _training(0.1, _ANY, "algorithm 1: the last bucket's share")
     fusion_tail_time: float = _training(0.1, _ANY, "algorithm 2: the last bucket's time")
     fusion_inherent_time: float = _training(0.1, _ANY, "algorithm 2: the latency of a reduction")
     fusion_bandwidth: float = _training(0.1, _ANY, "algorithm 2: the time to reduce one element")
     fusion_computation_time: float = _training(0.1, _ANY, "algorithm 2: the time of a unit of work")
     fusion_distance: str = _training(
-        "longest_path", _word("longest_path", "wave_sum"), "or wave_sum, for compatibility only"
+        "longest_path", word("longest_path", "wave_sum"), "or wave_sum, for compatibility only"
     )
 
     alpha: float = _classic(1.0, _PRICE, "the price of a byte of work")
     beta: float = _classic(260.0, _PRICE, "the price of a byte of communication")
-    gamma: float = _classic(0.001, _number(0, 1), "the discount on gradient all-reduces")
+    gamma: float = _classic(0.001, number(0, 1), "the discount on gradient all-reduces")
     comm_threshold: float = _classic(2048.0, _PRICE, "messages up to this size cost comm_const")
     comm_const: float = _classic(3072.0, _PRICE, "the bytes that a small message counts as")
     comm_bias: float = _classic(1024.0, _PRICE, "the bytes added to a larger message")
     device_memory_capacity: int = _classic(16 << 30, _size, "the limit on parameters and results")
-    tensor_slice_align: bool = _classic(False, _switch, "keep a matmul's pieces aligned")
-    tensor_slice_align_size: int = _classic(16, _number(1, kind=int), "to multiples of this")
-    elementwise_follow: bool = _classic(False, _switch, "split a unary op as its uses need it")
-    multi_subgraphs: bool = _classic(False, _switch, "no effect: one plan covers all losses")
-    simplify: bool = _classic(True, _switch, "no effect: pruning never changes the optimum")
+    tensor_slice_align: bool = _classic(False, switch, "keep a matmul's pieces aligned")
+    tensor_slice_align_size: int = _classic(16, number(1, kind=int), "to multiples of this")
+    elementwise_follow: bool = _classic(False, switch, "split a unary op as its uses need it")
+    multi_subgraphs: bool = _classic(False, switch, "no effect: one plan covers all losses")
+    simplify: bool = _classic(True, switch, "no effect: pruning never changes the optimum")
 
     def __new__(cls, **given: Any) -> Options:
         for name in given:
@@ -339,4 +315,4 @@ def objectives_of(options: Options) -> tuple[Objective, ...]:
 def asks_for_rewrites(options: Options) -> bool:
     """Whether they insist on what only the time model plans."""
     counts = {options.micro_batches, options.stages}
-    return not counts <= {AUTO, 1} or options.recompute == "full"
+    return not counts <= {AUTO, 1} or options.recompute in FIXED_REPLAYS or bool(options.recipe)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from parcomp.api import plan_file
 from parcomp.api.options import AUTO
 from parcomp.api.plan_rows import PlanRows
 from parcomp.api.timing import beside_plan
+from parcomp.api.tool_settings import TOOLS, Settings
+from parcomp.cost.cluster import expected_error
 from parcomp.dialects.dist import DistOp, traffic_of
 from parcomp.dialects.expert_parallel import ExpertParallelOp, stray_traffic
 from parcomp.dialects.nn.base import Fused
@@ -28,7 +30,7 @@ from parcomp.passes.training.expansion import step_name
 from parcomp.pipeline.instructions import Send
 from parcomp.pipeline.record import PipelineRecord
 from parcomp.search.classic.collectives import Priced
-from parcomp.search.outcome import Alternative, Baseline
+from parcomp.search.outcome import BEST_RECIPE, Alternative, Baseline, OutOfMemory, RecipeCost
 from parcomp.sharding.layout import Axes, Axis
 from parcomp.sharding.rule import RESULT
 from parcomp.sharding.spec import Dims
@@ -124,11 +126,17 @@ class Plan:
     """
 
     def __init__(
-        self, pricing: Pricing, final: Function, composites: Mapping[str, Signature], seconds: float
+        self,
+        pricing: Pricing,
+        final: Function,
+        composites: Mapping[str, Signature],
+        seconds: float,
+        search: Callable[[], Plan] | None = None,
     ) -> None:
+        """`search` plans the same model without the recipe that this plan follows."""
         self._graph, self._outcome, self._model = pricing
         self._options = self._model.options
-        self._final, self._composites = final, composites
+        self._final, self._composites, self._search = final, composites, search
         self.rows = PlanRows(pricing, final)
         function = self._graph.function
         self.stages: int = function.stages
@@ -147,6 +155,7 @@ class Plan:
         self.step_seconds: float | None = self.cost if self.cluster else None
         self.micro_batches: int = self._graph.function.setting(MICRO_BATCHES, 1)
         default = AUTO if self._model.plans_whole_step else "none"
+        self.recipe: str | None = self._outcome.recipe and str(self._outcome.recipe)
         self.recompute: str = self._graph.function.setting(RECOMPUTE, default)
         self.expert_imbalance: float | None = assumed_imbalance(self._graph)
 
@@ -243,10 +252,46 @@ class Plan:
         return {a.name: a.bucket for a in self._final.arguments if a.bucket is not None}
 
     @cached_property
+    def searched(self) -> Plan | None:
+        """For a plan that follows a recipe, the one that a search finds, if any fits."""
+        try:
+            return self._search() if self.recipe and self._search else None
+        except OutOfMemory:
+            return None
+
+    @cached_property
+    def _recipe_costs(self) -> dict[str, RecipeCost]:
+        if self.searched:
+            return self.searched._recipe_costs
+        return {
+            name: cost._replace(baseline=beside_plan(cost.baseline, self._outcome.cost, self.cost))
+            for name, cost in self._outcome.baselines().items()
+        }
+
+    @cached_property
     def baselines(self) -> dict[str, Baseline]:
         """The expert recipes under the same time model; empty under the classic model."""
-        estimated = self._outcome.baselines().items()
-        return {name: beside_plan(each, self._outcome.cost, self.cost) for name, each in estimated}
+        return {name: cost.baseline for name, cost in self._recipe_costs.items()}
+
+    @property
+    def best_recipe(self) -> str | None:
+        """The baseline `best-recipe`, as the option `recipe` takes it."""
+        best = self._recipe_costs.get(BEST_RECIPE)
+        return str(best.recipe) if best else None
+
+    @property
+    def best_recipe_settings(self) -> dict[str, Settings]:
+        """The same as the flags of `megatron` and of `torchtitan`."""
+        if (best := self._recipe_costs.get(BEST_RECIPE)) is None:
+            return {}
+        parts = best.recipe, self.rows.examples, best.layers_by_chunk
+        return {tool: settings_of(*parts) for tool, settings_of in TOOLS.items()}
+
+    @property
+    def expected_error(self) -> float | None:
+        """The median error of `step_seconds` on published runs, as a share. None if the cluster is
+        no preset of an accelerator."""
+        return expected_error(self.cluster) if self.cluster else None
 
     @property
     def memory(self) -> int | None:
@@ -297,12 +342,31 @@ class Plan:
             "mfu": self.mfu,
             "peak_memory": self.peak_memory,
             "memory_by_kind": self.memory_by_kind,
-            "baselines": {name: baseline._asdict() for name, baseline in self.baselines.items()},
+            "expected_error": self.expected_error,
+            "baselines": self._baselines_json(),
+            "recipe": self.recipe,
+            "searched": self._searched_json(),
             "strategies": self.strategies,
             "slices": self.slices,
             "collectives": [collective_json(collective) for collective in self.collectives],
             "fusion": self.fusion,
         }
+
+    def _baselines_json(self) -> dict[str, Any]:
+        table = {name: baseline._asdict() for name, baseline in self.baselines.items()}
+        for name, cost in self._recipe_costs.items():
+            table[name]["recipe"] = str(cost.recipe)
+        for tool, settings in self.best_recipe_settings.items():
+            table[BEST_RECIPE][tool] = str(settings)
+        return table
+
+    def _searched_json(self) -> dict[str, Any] | None:
+        if self.searched is None:
+            return None
+        keys = "step_seconds", "peak_memory", "mfu", "summary"
+        own, other = self.rows.seconds_by_kind, self.searched.rows.seconds_by_kind
+        saved = {kind: own[kind] - other[kind] for kind in own}
+        return {key: getattr(self.searched, key) for key in keys} | {"seconds_saved": saved}
 
 
 def collective_json(collective: Collective) -> dict[str, Any]:

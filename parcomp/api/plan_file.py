@@ -180,7 +180,7 @@ def settings(options: Options) -> dict[str, Any]:
         stored |= _rewrite_settings(plan, options)
         # The stored limit must not hide that the devices at hand are smaller.
         if plan.memory_limit and (
-            not options.cluster or plan.memory_limit <= options.cluster.memory
+            not options.cluster or plan.memory_limit <= options.cluster.capacity
         ):
             stored["memory_limit"] = plan.memory_limit
         stored |= given(Options(expert_imbalance=plan.expert_imbalance))

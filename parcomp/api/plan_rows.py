@@ -19,8 +19,8 @@ from parcomp.api import plan_words
 from parcomp.api.module_names import ModuleNames, folded, pattern_of
 from parcomp.api.options import given
 from parcomp.api.timing import Timing, timing_of, with_collectives
-from parcomp.cost.cluster import data_sheet_rate
 from parcomp.cost.prices import Prices
+from parcomp.dialects.nn.attention import AttentionRule
 from parcomp.ir.function import Function
 from parcomp.ir.op import PHASES, Signature, place_of
 from parcomp.passes.lowering.pipeline import Pipeline
@@ -129,7 +129,7 @@ class PlanRows:
         self.cost_unit, self.collective_unit = Unit.SCORE, Unit.BYTES
         self._prices: Prices | None = None
         if model.cluster:
-            self.memory_limit = self.memory_limit or model.cluster.memory
+            self.memory_limit = self.memory_limit or model.cluster.capacity
             self.cost_unit = self.collective_unit = Unit.SECONDS
             self._prices = Prices(model.cluster)
 
@@ -151,6 +151,23 @@ class PlanRows:
             return None
         program = self.pipeline or self.lowered
         return timing_of(self._graph, self._outcome.work(), self._prices, program)
+
+    @cached_property
+    def seconds_by_kind(self) -> dict[str, float]:
+        """How the mean device spends a step. They add up to its time."""
+        assert self.timing is not None
+        graph, timing = self._graph, self.timing
+        work = self._outcome.work()
+        replays = (node for node in graph.computed if graph.op(node).attribute("replays"))
+        replayed = sum(work[node] for node in replays) / graph.function.stages
+        computed = sum(work) / graph.function.stages
+        bubble = timing.bubble * timing.seconds
+        return {
+            "computation": computed - replayed,
+            "recomputation": replayed,
+            "communication": timing.seconds - computed - bubble,
+            "bubble": bubble,
+        }
 
     @cached_property
     def faster_on_fewer(self) -> tuple[int, float] | None:
@@ -250,6 +267,10 @@ class PlanRows:
         return self.kinds.examples
 
     @property
+    def is_transformer(self) -> bool:
+        return any(isinstance(x.rule, AttentionRule) for x in set(self._graph.signatures))
+
+    @property
     def tokens(self) -> int | None:
         """Those of a whole step, if the module says."""
         tokens = self._graph.function.setting("parcomp.tokens")
@@ -262,8 +283,8 @@ class PlanRows:
         if cluster is None or not flops.total():
             return None
         dtype = flops.most_common(1)[0][0]
-        peak = data_sheet_rate(cluster, dtype)
-        return Arithmetic(flops.total(), dtype, peak or cluster.rate(dtype), peak is not None)
+        peak = cluster.rate(dtype) / (cluster.efficiency or 1)
+        return Arithmetic(flops.total(), dtype, peak, is_data_sheet=bool(cluster.efficiency))
 
     @cached_property
     def held(self) -> list[Held]:

@@ -240,8 +240,8 @@ def _recomputed(graph: Graph, names: ModuleNames) -> Iterator[str]:
     extra = sum(graph.signatures[node].rule.flops * graph.trips[node] for node in replays)
     share = extra / (model_flops(graph).total() or 1)
     price = f" ({share:.1%} more arithmetic)" if extra else ""
-    is_full = graph.function.setting(RECOMPUTE) == "full"
-    yield f"{'whole layers' if is_full else listed(parts)} recomputed{price}"
+    by_rule = {"full": "whole layers", "selective": "all but the products of each layer"}
+    yield f"{by_rule.get(graph.function.setting(RECOMPUTE), listed(parts))} recomputed{price}"
 
 
 def workload(graph: Graph, options: Options) -> str | None:

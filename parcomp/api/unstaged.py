@@ -12,6 +12,8 @@ def without_stages(options: Options, entry: str, instead: str) -> Options:
     stored = plan_format.read(options.plan).stages if options.plan else 1
     if options.stages not in (AUTO, 1):
         asked = f"stages={options.stages}"
+    elif options.recipe and options.recipe.stages > 1:
+        asked = f"the recipe's pp={options.recipe.stages}"
     elif stored != 1:
         asked = f"the {stored} stages of the plan {options.plan}"
     elif options.schedule != AUTO:

@@ -34,7 +34,7 @@ class Job:
 
     def compiled(self, keep_source: bool) -> Program:
         manager, module = PassManager(None, self.options), self._load(self._batch, self._seq)
-        if keep_source:
+        if keep_source or self.options.recipe:  # A recipe is set beside a search of the source.
             return manager.run(module)
         return run_in_place(manager, module, None, lambda: module)
 

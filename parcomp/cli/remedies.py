@@ -113,7 +113,7 @@ class Remedies:
             name = "device_memory_capacity"
         cluster = self._job.options.cluster
         for margin in (_LIMIT_MARGIN, _MARGIN**2):
-            if cluster is None or self._needed * margin <= cluster.memory:
+            if cluster is None or self._needed * margin <= cluster.capacity:
                 size = _size_flag(self._needed * margin)
                 yield Remedy(f"--{name.replace('_', '-')} {size}", {name: size}, True, True)
 

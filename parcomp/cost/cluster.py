@@ -7,11 +7,22 @@ import math
 import os
 import re
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from parcomp.cost import cluster_file
+from parcomp.cost.data_sheets import (
+    DATA_SHEETS,
+    FITTED,
+    MEDIAN_ERRORS,
+    TORUS,
+    TPU_NETWORK,
+    Constants,
+    DataSheet,
+    Fabric,
+    constant,
+)
 from parcomp.errors import ParcompError, ParcompWarning, suggest
 from parcomp.sharding.layout import MAX_DEVICES
 from parcomp.sharding.spec import DType
@@ -27,6 +38,10 @@ class Link(NamedTuple):
     """Bytes a second that one device can send."""
     latency: float
     """Seconds for each hop of a collective."""
+    bulk_latency: float = 0.0
+    """The further seconds for each device of a ring that crosses it at full bandwidth."""
+    low_latency_share: float = 1.0
+    """The share of the bandwidth that a ring reaches if it avoids those."""
 
 
 @dataclass(frozen=True)
@@ -44,13 +59,39 @@ class Cluster:
     """Seconds that any collective takes to start."""
     overlap: float = cluster_file.DEFAULT_OVERLAP
     """The share of its speed that computation keeps while a collective runs beside it."""
+    _: KW_ONLY
+    efficiency: float = 0.0
+    """The share of the data sheet's peaks that `flops` are, or 0 if that is unknown."""
+    attention: float = 1.0
+    """The share of `flops` that fused attention reaches."""
+    exact_f32: float = 0.0
+    """The rate of f32 without TF32, or 0 if that is the rate in `flops`."""
+    tf32: bool | None = None
+    """Whether f32 matrix products may use TF32. None leaves that to the framework."""
+    host_launch: float = 0.0
+    """Seconds that the host takes to launch a kernel."""
+    reserved_memory: int = 0
+    """The bytes that the runtime and the communicators take."""
+    allocator_share: float = 0.0
+    """What the allocator holds beyond the tensors, as a share of them."""
 
     @property
     def devices(self) -> int:
         return math.prod(link.size for link in self.links)
 
+    @property
+    def capacity(self) -> int:
+        """The bytes of tensors that a device can hold."""
+        return max(int((self.memory - self.reserved_memory) / (1 + self.allocator_share)), 1)
+
+    def memory_taken(self, tensors: int) -> int:
+        """The bytes of a device that are in use when its tensors take so many."""
+        return int(tensors * (1 + self.allocator_share)) + self.reserved_memory
+
     def rate(self, dtype: DType) -> float:
         rates = dict(self.flops)
+        if dtype == "f32" and self.tf32 is False:
+            return self.exact_f32 or rates["f32"]
         return rates.get(dtype) or rates["f32"]
 
     @staticmethod
@@ -88,10 +129,15 @@ class Cluster:
             f"name = {json.dumps(self.name, ensure_ascii=False)}",
         ]
         lines += [f"{key} = {getattr(self, key)!r}" for key in _SCALARS]
+        for key in _OPTIONAL:
+            if (value := getattr(self, key)) != getattr(Cluster, key):
+                lines.append(f"{key} = {json.dumps(value)}")
         lines += ["", "[flops]", *(f"{dtype} = {rate!r}" for dtype, rate in self.flops)]
         for link in self.links:
             lines += ["", "[[links]]", f"name = {json.dumps(link.name, ensure_ascii=False)}"]
-            lines += [f"{key} = {getattr(link, key)!r}" for key in Link._fields[1:]]
+            for key in Link._fields[1:]:
+                if (value := getattr(link, key)) != Link._field_defaults.get(key):
+                    lines.append(f"{key} = {value!r}")
         return "\n".join([*lines, ""])
 
 
@@ -101,46 +147,50 @@ def _sized(name: str, nodes: int, each: int) -> Cluster:
     return replace(PRESETS[name], name=f"{name}:{nodes}x{each}", links=links)
 
 
-# What kernels and collectives reach of a data sheet's figure; docs/clusters.md has the sources.
-_COMPUTE_YIELD, _MEMORY_YIELD, _LINK_YIELD = 0.6, 0.7, 0.75
-# Seconds for a hop: within a node of up to 8 devices, within a TPU slice, and between nodes.
-_NODE_LATENCY, _SLICE_LATENCY, _NETWORK_LATENCY = 0.6e-6, 1e-6, 2.7e-6
+def _link(name: str, size: int, gb_per_second: float, fabric: Fabric, constants: Constants) -> Link:
+    bandwidth = gb_per_second * 1e9 * constant(constants, fabric.name, "bandwidth")
+    if fabric in (TORUS, TPU_NETWORK):  # The two protocols are NCCL's.
+        return Link(name, size, bandwidth, fabric.latency)
+    protocols = (constant(constants, fabric.name, key) for key in _OPTIONAL_IN_LINK)
+    return Link(name, size, bandwidth, fabric.latency, *protocols)
 
 
-def _assumed_tflops(tflops_16: float) -> tuple[float, float, float]:
-    """Where only the 16-bit rate is published, f32 is taken as a sixth and f64 as a sixtieth."""
-    return tflops_16, tflops_16 / 6, tflops_16 / 60
-
-
-def _preset(
-    tflops: tuple[float, float, float], memory: float, speed: float, node: int, *links: float
-) -> Cluster:
-    """From a data sheet: TFLOP/s for 16, 32 and 64 bits, the memory's GB and GB/s, the devices of
-    a `node`, and the GB/s of the links within and between nodes."""
-    rates = zip(("f16", "bf16", "f32", "f64"), (tflops[0], *tflops))
-    inner, outer = (bandwidth * 1e9 * _LINK_YIELD for bandwidth in links)
+def from_data_sheet(sheet: DataSheet, constants: Constants = FITTED) -> Cluster:
+    """One node. `constants` say what real runs reach of the sheet's figures."""
+    kind = "tpu" if sheet.node_fabric is TORUS else "gpu"
+    efficiency = constant(constants, sheet.architecture, "products")
+    narrow, f32, exact_f32, f64 = (tflops * 1e12 * efficiency for tflops in sheet.tflops)
     return Cluster(
-        "",
-        tuple((dtype, rate * 1e12 * _COMPUTE_YIELD) for dtype, rate in rates),
-        int(memory * 1e9),
-        speed * 1e9 * _MEMORY_YIELD,
-        (
-            Link("node", node, inner, _SLICE_LATENCY if node > 8 else _NODE_LATENCY),
-            Link("network", 1, outer, _NETWORK_LATENCY),
+        name="",
+        flops=(("f16", narrow), ("bf16", narrow), ("f32", f32), ("f64", f64)),
+        memory=int(sheet.memory_gib * 2**30),
+        memory_bandwidth=sheet.memory_gb_per_second * 1e9 * constants[f"{kind}.memory_bandwidth"],
+        links=(
+            _link("node", sheet.node_size, sheet.node_gb_per_second, sheet.node_fabric, constants),
+            _link("network", 1, sheet.network_gb_per_second, sheet.network_fabric, constants),
         ),
+        overlap=constants[f"{kind}.overlap"],
+        efficiency=efficiency,
+        attention=constant(constants, sheet.architecture, "attention"),
+        exact_f32=exact_f32,
+        reserved_memory=int(constants[f"{kind}.reserved_memory"]),
+        allocator_share=constants[f"{kind}.allocator_share"],
     )
 
 
-PRESETS = {
-    "v100": _preset((125, 15.7, 7.8), 32, 900, 8, 150, 6.25),
-    "v100-16gb": _preset((125, 15.7, 7.8), 16, 900, 8, 150, 6.25),
-    "a100": _preset((312, 156, 19.5), 80, 2000, 8, 300, 25),
-    "h100": _preset((989, 494, 67), 80, 3350, 8, 450, 50),
-    "b200": _preset((2250, 1100, 37), 180, 7700, 8, 900, 50),
-    "tpu-v4": _preset(_assumed_tflops(275), 32, 1200, 4096, 90, 6.25),
-    "tpu-v5e": _preset(_assumed_tflops(197), 16, 810, 256, 45, 3.125),
-    "tpu-v5p": _preset(_assumed_tflops(459), 96, 2800, 8960, 180, 6.25),
-    "ascend-910": _preset(_assumed_tflops(256), 32, 1200, 8, 90, 3.125),
+_SCALARS = ("memory", "memory_bandwidth", "launch", "overlap")
+_OPTIONAL = (
+    "efficiency",
+    "attention",
+    "exact_f32",
+    "tf32",
+    "host_launch",
+    "reserved_memory",
+    "allocator_share",
+)
+_OPTIONAL_IN_LINK = ("bulk_latency", "low_latency_share")
+
+PRESETS = {name: from_data_sheet(sheet) for name, sheet in DATA_SHEETS.items()} | {
     # Virtual devices or ranks on one small host, rounded from `parcomp calibrate`.
     "cpu": Cluster(
         "",
@@ -156,13 +206,40 @@ _ALIASES = {name.replace("-", ""): name for name in PRESETS} | {
     name.removeprefix("tpu-"): name for name in PRESETS
 }
 _ALIASES |= {"a100-80gb": "a100", "h100-80gb": "h100", "v100-32gb": "v100"}
-_SCALARS = ("memory", "memory_bandwidth", "launch", "overlap")
+_ALIASES |= {"a100-80gb-pcie": "a100-pcie", "a100-pcie-80gb": "a100-pcie"}
+_ALIASES |= {"a100-40gb-pcie": "a100-pcie-40gb", "gb200-nvl72": "gb200", "nvl72": "gb200"}
+_ALIASES |= {"tpu-v7x": "tpu-7x", "v7x": "tpu-7x"}
 
 
-def data_sheet_rate(cluster: Cluster, dtype: DType) -> float | None:
-    """The peak behind the rates of an accelerator's preset, also in a file that has kept them."""
-    presets = (dict(preset.flops) for name, preset in PRESETS.items() if name != "cpu")
-    return cluster.rate(dtype) / _COMPUTE_YIELD if dict(cluster.flops) in presets else None
+def data_sheet_of(cluster: Cluster) -> DataSheet | None:
+    """That of the preset whose rates it has."""
+    name = cluster.name.partition(":")[0]
+    return (
+        DATA_SHEETS[name] if name in DATA_SHEETS and PRESETS[name].flops == cluster.flops else None
+    )
+
+
+def has_published_runs(cluster: Cluster) -> bool:
+    sheet = data_sheet_of(cluster)
+    return sheet is not None and sheet.architecture in MEDIAN_ERRORS
+
+
+def expected_error(cluster: Cluster) -> float | None:
+    """A preset without published runs gets the largest error of any."""
+    sheet = data_sheet_of(cluster)
+    return MEDIAN_ERRORS.get(sheet.architecture, MEDIAN_ERRORS["unseen"]) if sheet else None
+
+
+def under_torch(cluster: Cluster) -> Cluster:
+    """As eager PyTorch runs it: the host launches each kernel, and TF32 is off unless asked for.
+
+    What a cluster file says of either stays.
+    """
+    if cluster.tf32 is not None or not cluster.exact_f32:
+        return cluster
+    is_preset = data_sheet_of(cluster) and not cluster.host_launch
+    host_launch = FITTED["torch.host_launch"] if is_preset else cluster.host_launch
+    return replace(cluster, tf32=False, host_launch=host_launch)
 
 
 def from_toml(text: str, path: str, is_typed: bool = False) -> Cluster:
@@ -175,7 +252,7 @@ def from_toml(text: str, path: str, is_typed: bool = False) -> Cluster:
     links = []
     for number, link in enumerate(file.links, 1):
         link_name = f"link {number}" if link.name is None else str(link.name)
-        links.append(Link(link_name, link.size, link.bandwidth, link.latency))
+        links.append(Link(link_name, *(getattr(link, key) for key in Link._fields[1:])))
     cluster = Cluster(
         os.path.basename(path) if file.name is None else str(file.name),
         tuple(file.flops.items()),
@@ -184,6 +261,7 @@ def from_toml(text: str, path: str, is_typed: bool = False) -> Cluster:
         tuple(links),
         file.launch,
         file.overlap,
+        **{key: getattr(file, key) for key in _OPTIONAL},
     )
     if cluster.devices > MAX_DEVICES:
         raise ParcompError(f"the links join over {MAX_DEVICES:,} devices; make them smaller", path)
@@ -192,11 +270,16 @@ def from_toml(text: str, path: str, is_typed: bool = False) -> Cluster:
     return cluster
 
 
-def _preset_named(name: str) -> Cluster | None:
+_UNDER_TORCH = " under torch"
+
+
+def _preset_named(text: str) -> Cluster | None:
+    name = text.removesuffix(_UNDER_TORCH)
     match = re.fullmatch(r"([\w-]+):([1-9]\d{0,8})x([1-9]\d{0,8})", name)
     if not match or match[1] not in PRESETS:
         return None
-    return _sized(match[1], int(match[2]), int(match[3]))
+    cluster = _sized(match[1], int(match[2]), int(match[3]))
+    return cluster if name == text else under_torch(cluster)
 
 
 def as_text(cluster: Cluster) -> str:
@@ -204,7 +287,8 @@ def as_text(cluster: Cluster) -> str:
 
     It is empty for one that was built in Python with figures that no file may have.
     """
-    text = cluster.name if _preset_named(cluster.name) == cluster else cluster.to_toml()
+    names = cluster.name, cluster.name + _UNDER_TORCH
+    text = next((name for name in names if _preset_named(name) == cluster), cluster.to_toml())
     try:
         from_text(text)
     except ParcompError:

@@ -33,6 +33,7 @@ _Bandwidth = Annotated[
 ]
 _Seconds = Annotated[float, Meta(ge=0, le=10, description='seconds from 0 to 10, as in "2.7us"')]
 _Share = Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
+_Fraction = Annotated[float, Meta(ge=1e-3, le=1, description="a number from 0.001 to 1")]
 _Count = Annotated[int, Meta(ge=1, description="a whole number from 1")]
 
 
@@ -57,6 +58,8 @@ class LinkTable(msgspec.Struct, forbid_unknown_fields=True):
     bandwidth: Any
     latency: Any
     name: Any = None
+    bulk_latency: Any = 0.0
+    low_latency_share: _Fraction = 1.0
 
 
 class ClusterFile(msgspec.Struct, forbid_unknown_fields=True):
@@ -70,6 +73,13 @@ class ClusterFile(msgspec.Struct, forbid_unknown_fields=True):
     name: Any = None
     launch: Any = DEFAULT_LAUNCH
     overlap: _Share = DEFAULT_OVERLAP
+    efficiency: _Share = 0.0
+    attention: _Fraction = 1.0
+    exact_f32: Any = 0.0
+    tf32: bool | None = None
+    host_launch: Any = 0.0
+    reserved_memory: Any = 0
+    allocator_share: _Share = 0.0
 
 
 def _lower_case(table: Any, where: str) -> Any:
@@ -106,14 +116,16 @@ class _Figures:
         value = parse_seconds(value, where) if isinstance(value, str) else value
         return self.usual(checked(value, _Seconds, where), _USUAL_SECONDS, where)
 
+    def rate(self, value: Any, where: str) -> float:
+        value = parse_operations(value, where) if isinstance(value, str) else value
+        return self.usual(checked(value, _Rate, where), _USUAL_RATE, where)
+
     def rates(self, table: dict[str, Any]) -> dict[str, float]:
         rates = {}
         for dtype, rate in _lower_case(table, "flops").items():
             if dtype not in DTYPES:
                 raise ParcompError(f"flops has no key {dtype!r}; {suggest(dtype, DTYPES)}")
-            where = f"flops.{dtype}"
-            rate = parse_operations(rate, where) if isinstance(rate, str) else rate
-            rates[dtype] = self.usual(checked(rate, _Rate, where), _USUAL_RATE, where)
+            rates[dtype] = self.rate(rate, f"flops.{dtype}")
         if "f32" not in rates:
             raise ParcompError("flops lacks 'f32'; add it")
         return rates
@@ -143,6 +155,13 @@ def read(text: str, warn: Callable[[str], None]) -> ClusterFile:
         file.memory_bandwidth, _USUAL_MEMORY_BANDWIDTH, "memory_bandwidth"
     )
     file.launch = figures.seconds(file.launch, "launch")
+    file.host_launch = figures.seconds(file.host_launch, "host_launch")
+    if file.exact_f32 != 0:
+        file.exact_f32 = figures.rate(file.exact_f32, "exact_f32")
+    if file.reserved_memory != 0:
+        file.reserved_memory = parse_bytes(file.reserved_memory, "reserved_memory")
+    if file.reserved_memory >= file.memory:
+        raise ParcompError("reserved_memory leaves nothing of memory; make it smaller")
     file.flops = figures.rates(file.flops)
     for i, link in enumerate(file.links):
         where = f"links[{i}]"
@@ -150,4 +169,5 @@ def read(text: str, warn: Callable[[str], None]) -> ClusterFile:
             link.bandwidth, _USUAL_LINK_BANDWIDTH, f"{where}.bandwidth"
         )
         link.latency = figures.seconds(link.latency, f"{where}.latency")
+        link.bulk_latency = figures.seconds(link.bulk_latency, f"{where}.bulk_latency")
     return file

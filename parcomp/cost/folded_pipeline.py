@@ -15,13 +15,14 @@ import numpy as np
 from parcomp.cost.pipeline_time import NANOSECONDS, PipelineTime
 from parcomp.cost.priced_plan import PricedPlan
 from parcomp.cost.step import StepCostModel
-from parcomp.cost.step_time import StepTimer
-from parcomp.pipeline.record import ZERO_BUBBLE, Duration, PipelineRecord
-from parcomp.pipeline.scheduler import Job, Work, best_order, makespan, retimed
+from parcomp.pipeline.record import SPLIT_BACKWARD, Duration, PipelineRecord
+from parcomp.pipeline.scheduler import Job, Work, best_order, in_flight_limit, makespan, retimed
 from parcomp.pipeline.tasks import BACKWARD, FORWARD, WEIGHT_GRADIENTS
 from parcomp.sharding.rule import Placement
 
 _PHASES = (FORWARD, BACKWARD, WEIGHT_GRADIENTS)
+_MOST_JOBS = 2000
+"""Only so many are scheduled, but at least one round of as many micro-batches as stages."""
 
 
 class Deal(NamedTuple):
@@ -44,12 +45,11 @@ class FoldedPipeline:
         self._section_of = np.searchsorted(edges, np.arange(len(self.graph)), side="right")
         """Odd inside a loop, and even between loops."""
         self._phase_of = np.array([phase != FORWARD for phase in self.graph.phases], int)
-        if self._record.schedule == ZERO_BUBBLE:
+        if self._record.schedule in SPLIT_BACKWARD:
             self._split_off_weight_gradients()
         self._shape = len(edges) + 1, len(_PHASES), max(map(max, deal.chunks)) + 1
         parts = np.ravel_multi_index((self._section_of, self._phase_of, block_of), self._shape)
-        overlap = model.prices.cluster.overlap
-        self._timer = StepTimer(self.graph, model.group_of, model.runs, overlap, parts)
+        self._timer = model.timer_of_parts(parts)
         self._sent = [
             node
             for loop in self._loops
@@ -77,13 +77,38 @@ class FoldedPipeline:
         if not self._loops:  # The stages take turns.
             total = sum(seconds[..., blocks].sum() for blocks in self._deal.chunks)
             return PipelineTime(float(total), record)
-        work = self._work(seconds, self._sent_bytes(plan))
+        work, steady = self._shortened(self._work(seconds, self._sent_bytes(plan)))
         key = tuple((task.chunk, task.phase, task.trips) for task in work)
         if key not in self._deal.orders:
             chunks = record.chunks_a_stage(stages)
             jobs = best_order(work, stages, record.schedule, record.deferred, chunks)
             self._deal.orders[key] = jobs
-        return PipelineTime(makespan(retimed(work, self._deal.orders[key])) / NANOSECONDS, record)
+        scheduled = makespan(retimed(work, self._deal.orders[key]))
+        return PipelineTime((scheduled + steady) / NANOSECONDS, record)
+
+    def _shortened(self, work: list[Work]) -> tuple[list[Work], float]:
+        """The tasks with fewer trips, if they have very many, and the time of those left out."""
+        stages, trips = self._deal.stages, self._loops[0].op.trips
+        rounds = max(_MOST_JOBS // (len(work) * stages), 1)
+        left_out = max(trips // stages - rounds, 0) * stages
+        if not left_out:
+            return work, 0
+        loops = itertools.groupby(work, key=lambda task: task.loop)
+        pace = sum(self._pace(list(tasks)) for loop, tasks in loops if loop is not None)
+        fewer = [x if x.loop is None else x._replace(trips=trips - left_out) for x in work]
+        return fewer, left_out * pace
+
+    def _pace(self, loop: Sequence[Work]) -> float:
+        """Once a pipeline is full, a micro-batch takes as long as the busiest stage works on it,
+        unless too few are in flight to cover the way of one through all stages and back."""
+        record, stages = self._record, self._deal.stages
+        busiest = np.bincount([x.stage for x in loop], [x.duration.work for x in loop]).max()
+        awaited = [task for task in loop if task.phase != WEIGHT_GRADIENTS]
+        if all(task.phase == FORWARD for task in awaited):
+            return busiest
+        chunks = record.chunks_a_stage(stages)
+        in_flight = in_flight_limit(record.schedule, stages, 0, record.deferred, chunks) / chunks
+        return max(busiest, sum(sum(task.duration) for task in awaited) / in_flight)
 
     def _block_seconds(self, plan: PricedPlan) -> np.ndarray:
         """By section, phase and block, over all trips. A block's collectives hide only behind its

@@ -9,7 +9,6 @@ import numpy as np
 
 from parcomp.cost.priced_plan import PricedPlan
 from parcomp.cost.step import StepCostModel
-from parcomp.cost.step_time import StepTimer
 from parcomp.pipeline.record import NANOSECONDS, Duration, PipelineRecord
 from parcomp.pipeline.scheduler import makespan, order_of
 from parcomp.pipeline.tasks import SHARED, Task, Tasks
@@ -28,8 +27,7 @@ class PipelineCostModel:
     def __init__(self, model: StepCostModel) -> None:
         self.model, self.graph = model, model.graph
         self.tasks = Tasks(self.graph.function)
-        overlap, parts = model.prices.cluster.overlap, np.array(self._tasks_of_nodes())
-        self._timer = StepTimer(self.graph, model.group_of, model.runs, overlap, parts)
+        self._timer = model.timer_of_parts(np.array(self._tasks_of_nodes()))
 
     def _tasks_of_nodes(self) -> list[int]:
         """An argument, or a port of a pipelined loop, counts with the nearest task of its stage."""

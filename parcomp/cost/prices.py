@@ -12,7 +12,7 @@ from functools import cache
 from typing import NamedTuple
 
 from parcomp.analysis.split_steps import split_steps
-from parcomp.cost.cluster import Cluster
+from parcomp.cost.cluster import Cluster, Link
 from parcomp.dialects.expert_parallel import (
     local_product,
     routed_tensors,
@@ -20,6 +20,7 @@ from parcomp.dialects.expert_parallel import (
     working_bytes,
 )
 from parcomp.dialects.nn.attention import Attention, AttentionRule
+from parcomp.dialects.nn.convolution import ConvOp
 from parcomp.dialects.nn.experts import Grouped
 from parcomp.dialects.nn.widening import MATRIX_PRODUCTS
 from parcomp.ir.op import Signature
@@ -28,7 +29,7 @@ from parcomp.sharding.layout import Axes, Layout, count, group, held_spec, is_ev
 from parcomp.sharding.reshard import plan_reshard
 from parcomp.sharding.routes import Traffic, reshard_traffic
 from parcomp.sharding.rule import RESULT, Placement
-from parcomp.sharding.spec import ITEMSIZE, Spec
+from parcomp.sharding.spec import ITEMSIZE, DType, Spec
 
 DEFAULT_BUCKET_BYTES = 32 << 20
 
@@ -106,6 +107,24 @@ def _share_on_link(collective: Traffic, fan_out: float, below: float) -> float:
     return 1
 
 
+def _by_faster_protocol(ring: Traffic, transfer: float, link: Link) -> float:
+    """At full bandwidth a ring moves in lockstep, so each of its steps waits for the slowest link.
+
+    That is what makes wide groups costly. The other protocol spares the wait, and is slower.
+    """
+    waits = _laps(ring) * (ring.group_size - 1) * link.bulk_latency
+    return min(transfer + waits, transfer / link.low_latency_share)
+
+
+def product_rate(cluster: Cluster, signature: Signature, dtype: DType) -> float:
+    """The operations a second of an op that multiplies in `dtype`."""
+    if isinstance(signature.rule, AttentionRule):
+        return cluster.attention * cluster.rate(dtype)
+    if signature.kind is ConvOp and dtype == "f32":
+        return dict(cluster.flops)["f32"]  # cuDNN uses TF32 without being asked.
+    return cluster.rate(dtype)
+
+
 class Prices:
     """Prices on one cluster. `op` and `reshard` are `_op` and `_reshard`, memoised."""
 
@@ -131,13 +150,16 @@ class Prices:
         """Latencies add up over the levels of links. Of their transfers, the slowest counts."""
         size = collective.elements * itemsize
         latency, transfer, below = self.cluster.launch, 0.0, 1.0
+        outermost = self.cluster.links[0]
         for link, fan_out in zip(self.cluster.links, self._fan_outs(collective.axes)):
             if fan_out > 1:
                 hops = 1 if collective.kind == "permute" else _laps(collective) * (fan_out - 1)
                 latency += hops * link.latency
                 share = _share_on_link(collective, fan_out, below)
                 transfer = max(transfer, share * size / link.bandwidth)
-                below *= fan_out
+                below, outermost = below * fan_out, link
+        if collective.kind in _RINGS:
+            transfer = _by_faster_protocol(collective, transfer, outermost)
         return CollectiveTime(latency, transfer)
 
     def send(self, sender: int, receiver: int, size: int) -> float:
@@ -148,6 +170,12 @@ class Prices:
                 break
         return self.cluster.launch + link.latency + size / link.bandwidth
 
+    def _transfer_in_bucket(self, reduction: Traffic, itemsize: int) -> float:
+        """Its share of the time of a full bucket, which reaches a higher bandwidth."""
+        elements = max(reduction.elements, self.bucket_bytes // itemsize, 1)
+        bucket = self.collective(reduction._replace(elements=elements), itemsize)
+        return bucket.transfer * reduction.elements / elements
+
     def _reshard(self, spec: Spec, source: Layout, target: Layout, bucketed: bool) -> Price:
         """A `bucketed` reduction shares its latency with the other gradients of its bucket."""
         if source == target:
@@ -156,6 +184,8 @@ class Prices:
         communication, bytes_sent, parts = 0.0, 0.0, []
         for collective in reshard_traffic(spec.shape, source, target):
             latency, transfer = self.collective(collective, itemsize)
+            if bucketed and collective.kind in _REDUCTIONS:
+                transfer = self._transfer_in_bucket(collective, itemsize)
             group_number = self._groups.setdefault(collective.axes, len(self._groups))
             alone = 0.0, latency + transfer, collective.sent * itemsize, group_number
             if collective.kind in _REDUCTIONS:
@@ -194,7 +224,7 @@ class Prices:
             if signature.kind not in MATRIX_PRODUCTS:
                 # Other products give f32 only by running in it.
                 multiplied = held_spec(multiplied, layouts[RESULT])
-            rate = cluster.rate(multiplied.dtype)
+            rate = product_rate(cluster, signature, multiplied.dtype)
             seconds = max(seconds, rule.flops * rule.share(placement) / rate)
         slots = range(len(signature.operands))
         extras = [self._halos_and_mask(signature, slot, layouts[slot]) for slot in slots]

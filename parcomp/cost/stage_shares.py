@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from parcomp.analysis.graph import Graph, Loop
-from parcomp.pipeline.record import PipelineRecord
+from parcomp.pipeline.record import ZERO_BUBBLE_2P, PipelineRecord
 from parcomp.pipeline.scheduler import in_flight_limit
 
 
@@ -63,5 +63,7 @@ def _in_flight(graph: Graph, loop: Loop, stage: int) -> float:
     """The micro-batches whose activations the stage holds for all of its chunks."""
     record, stages = PipelineRecord.of(graph.function), graph.function.stages
     chunks = record.chunks_a_stage(stages)
-    limit = in_flight_limit(record.schedule, stages, stage, chunks=chunks)
+    # Plain zero-bubble puts off only as many weight gradients as fit.
+    deferred = record.deferred if record.schedule == ZERO_BUBBLE_2P else 0
+    limit = in_flight_limit(record.schedule, stages, stage, deferred, chunks)
     return min(limit / chunks, loop.op.trips)

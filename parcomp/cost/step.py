@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from parcomp.cost.prices import Prices
 from parcomp.cost.step_memory import Peak, StepMemory
 from parcomp.cost.step_time import StepTime, StepTimer
 from parcomp.cost.value_groups import Use, group_values, uses_by_node
-from parcomp.sharding.rule import Placement
+from parcomp.sharding.rule import RESULT, Placement
 
 _GROUP_ABOVE_NODES = 2500
 """Smaller graphs are planned node by node, which is as quick and never worse."""
@@ -82,7 +83,25 @@ class StepCostModel:
 
     @cached_property
     def timer(self) -> StepTimer:
-        return StepTimer(self.graph, self.group_of, self.runs, self.prices.cluster.overlap)
+        return self.timer_of_parts(None)
+
+    def timer_of_parts(self, parts: np.ndarray | None) -> StepTimer:
+        """`parts` gives each node the number of its task in a pipeline."""
+        cluster = self.prices.cluster
+        launches = cluster.host_launch * self.kernels
+        return StepTimer(self.graph, self.group_of, self.runs, launches, cluster.overlap, parts)
+
+    @cached_property
+    def kernels(self) -> np.ndarray:
+        """For each node group, whether a kernel ends with it, rather than fusing it into a user."""
+        return np.array([any(info.materialized[RESULT:]) for info in self.infos])
+
+    def repriced(self, prices: Prices) -> StepCostModel:
+        """The same step on other hardware of the same shape."""
+        model = copy.copy(self)
+        model.prices = prices
+        model.__dict__.pop("timer", None)
+        return model
 
     def op_seconds(self, node: int, placement: Placement) -> float:
         """The local work of one node in a step, over all the trips of the loops around it."""

@@ -180,6 +180,11 @@ class StepMemory:
         """The bytes held at each time, if every value is split evenly over all devices."""
         return self._by_stage(self.lifetimes.last, self._least_sizes(devices)).max(axis=0)
 
+    def unsplit_profile(self, counts: np.ndarray) -> np.ndarray:
+        """The bytes held at each time by the whole values of the node groups that count."""
+        sizes = self._least_sizes(1) * counts[self._group_of]
+        return self._held(*self.lifetimes, sizes, self._times)
+
     def least_peak(self, devices: int) -> tuple[int, dict[int, float]]:
         """A bound on the peak of any plan, and the bytes of each node that is held then.
 

@@ -69,16 +69,19 @@ class StepTimer:
         graph: Graph,
         group_of: np.ndarray,
         runs: np.ndarray,
+        launches: np.ndarray,
         overlap: float,
         parts: np.ndarray | None = None,
     ) -> None:
-        """`runs` says how often each node group runs, and `parts` is that of `Stretches`.
+        """`runs` says how often each node group runs, and `launches` how many seconds one run
+        takes the host. `parts` is that of `Stretches`.
 
         The parts of a folded step are timed as they stand, and its whole as what it stands for.
         """
         self.stretches = Stretches(graph, parts)
         self._group_of, self._overlap = group_of, overlap
         self._node_runs = (runs / np.bincount(group_of, graph.weights))[group_of]
+        self._launches = launches[group_of] * self._node_runs
         self._weights = self._traffic_weights = np.ones(len(graph))
         if graph.folding and parts is None:
             self._weights, self._traffic_weights = graph.weights, graph.folding.traffic_weights
@@ -123,6 +126,9 @@ class StepTimer:
         weights, weight = self._weights, self._traffic_weights[value]
         weighted_work = work * weights + np.bincount(node, runs * compute * weights[value], nodes)
         work = work + np.bincount(node, runs * compute, nodes)
+        if self._launches.any():
+            waits = self._waits_for_host(weighted_work)
+            work, weighted_work = work + waits, weighted_work + waits * weights
         seconds = runs * communication
         hops = _Collectives(when, stretches.of_node[node], start, due, seconds, weight, group)
         hops = _in_buckets(hops, stretches.bodies[hops.stretch], runs, latency, share)
@@ -139,6 +145,16 @@ class StepTimer:
         collectives = _chosen(collectives, collectives.seconds > 0)
         all_sent = sent @ weights + (runs * weights[value]) @ bytes_sent
         return Load(work, weighted_work, collectives, all_sent)
+
+    def _waits_for_host(self, weighted_work: np.ndarray) -> np.ndarray:
+        """The host runs ahead, so only the sums of a stretch count. Its time and the device's add
+        as squares: the longer one decides, but the host does not stay ahead throughout. Each of
+        the stretch's kernels gets an equal part of the wait."""
+        stretch = self.stretches.of_node
+        host = np.bincount(stretch, self._launches * self._weights)
+        device = np.bincount(stretch, weighted_work)
+        lacking = np.hypot(host, device) - device
+        return self._launches * (lacking / np.where(host > 0, host, 1))[stretch]
 
     def _spans_of(self, resharding: Resharding) -> list[np.ndarray]:
         """For each hop a column for each value: when it can run, beside which node, from which

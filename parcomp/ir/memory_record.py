@@ -14,6 +14,8 @@ RECOMPUTE = "parcomp.recompute"
 """The setting under which the replays were chosen, unless that was `auto`."""
 FUSED_ATTENTION = "parcomp.fused_attention"
 """False once attention has been replaced by ops that store its scores."""
+FIXED_REPLAYS = ("selective", "full")
+"""The settings under which a rule says what is replayed, and no search."""
 OPENED = "parcomp.opened"
 """Whether `decompose` has made the form that `passes.training.opening` describes."""
 UNRAISED = "parcomp.unraised"

@@ -1,29 +1,32 @@
-"""The cluster preset that describes JAX's devices."""
+"""The cluster that describes JAX's devices."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from parcomp.cost.cluster import PRESETS, Cluster
+from parcomp.cost.cluster import Cluster
+from parcomp.cost.detection import detected_cluster
 
-_TPU_NAMES = {"tpu-v5-lite": "tpu-v5e", "tpu-v5": "tpu-v5p"}
+
+def _slice_of(device: Any) -> int:
+    """JAX calls the devices that fast links join a slice: a node of GPUs, or many hosts of TPUs.
+
+    Those of a lone TPU slice have no index.
+    """
+    index = getattr(device, "slice_index", None)
+    if index is not None:
+        return index
+    return 0 if "tpu" in device.device_kind.lower() else device.process_index
 
 
-def cluster_of(devices: Sequence[Any]) -> Cluster | None:
-    """None for a kind of device that no preset knows."""
-    kind = devices[0].device_kind.lower().replace(" ", "-")
-    name = max((n for n in PRESETS if n in _TPU_NAMES.get(kind, kind)), key=len, default=None)
-    if name is None:
-        return None
-    # JAX calls the devices that fast links join a slice: a node of GPUs, or many hosts of TPUs.
-    hosts = Counter(getattr(device, "slice_index", device.process_index) for device in devices)
-    if len(hosts) > 1 and len(sizes := set(hosts.values())) == 1:
-        cluster = Cluster.named(f"{name}:{len(hosts)}x{sizes.pop()}")
-    else:
-        cluster = Cluster.preset(name, len(devices))
+def cluster_of(devices: Sequence[Any]) -> Cluster:
+    each = math.gcd(*Counter(map(_slice_of, devices)).values())
     own = [device for device in devices if device.process_index == device.client.process_index()]
-    limit = own and (own[0].memory_stats() or {}).get("bytes_limit")
-    return replace(cluster, memory=limit) if limit else cluster
+    limit = (own[0].memory_stats() or {}).get("bytes_limit") if own else None
+    cluster = detected_cluster(devices[0].device_kind, len(devices) // each, each, limit)
+    # The limit is that of XLA's own pool, outside of which the runtime keeps its share.
+    return replace(cluster, reserved_memory=0) if limit else cluster

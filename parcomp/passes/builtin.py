@@ -20,6 +20,7 @@ from parcomp.passes.planning.pins import ApplyPinsPass
 from parcomp.passes.planning.strategies import (
     DefaultStrategiesPass,
     ElementwiseFollowPass,
+    FollowRecipePass,
     LoadPlanPass,
     PropagateStrategiesPass,
     RandomStrategiesPass,
@@ -50,6 +51,7 @@ PASSES: dict[str, type[Pass]] = {
         PropagateStrategiesPass,
         RandomStrategiesPass,
         LoadPlanPass,
+        FollowRecipePass,
         AssignBucketsPass,
         SetPrecisionPass,
         UnfuseAttentionPass,

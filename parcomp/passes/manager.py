@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -12,7 +12,7 @@ from xdsl.passes import ModulePass
 
 from parcomp.analysis.graph import Graph
 from parcomp.api import plan_format
-from parcomp.api.options import Options, given
+from parcomp.api.options import AUTO, Options, given
 from parcomp.api.plan import Plan
 from parcomp.api.program import Program
 from parcomp.dialects.nn.base import Composite, Fused
@@ -167,12 +167,14 @@ class _Run:
         if "insert-collectives" in names and names[-1] != "verify-lowered":
             verify_lowered(Function(self.module))
 
-    def plan(self, composites: Mapping[str, Signature], seconds: float) -> Plan:
+    def plan(
+        self, composites: Mapping[str, Signature], seconds: float, search: Callable[[], Plan]
+    ) -> Plan:
         if self.pricing is None:
             if self.placed is None:
                 raise ParcompError("no pass made a plan; add one such as search-strategies")
             self.pricing = price(self.placed, self.given)
-        return Plan(self.pricing, Function(self.module), composites, seconds)
+        return Plan(self.pricing, Function(self.module), composites, seconds, search)
 
     def sharded_graph(self) -> Graph | None:
         return None if self.before_shard is None else Graph(Function(self.before_shard))
@@ -210,10 +212,24 @@ def run_in_place(
     seconds, devices = time.perf_counter() - start, Function(module).ranks
     return Program(
         module,
-        cache(lambda: run.plan(composites, seconds)),
+        cache(lambda: run.plan(composites, seconds, partial(_searched, source, run.options))),
         lambda: _reference(source(), run.ran, devices),
         run.sharded_graph,
     )
+
+
+def _searched(source: Callable[[], ModuleOp], options: Options) -> Plan:
+    """The plan that the same options give without their recipe."""
+    module, chosen = cloned(source()), given(options)
+    stored = module_options(Function(module))
+    if stored.pop("recipe", None):
+        kept = Function(module).setting("parcomp.options")
+        Function(module).set("parcomp.options", {key: kept[key] for key in stored})
+    for name in ("recipe", "start_after", "stop_after", "rank"):
+        chosen.pop(name, None)
+    if options.recipe and options.recipe.stages > 1:  # Whoever runs a pipeline may get one.
+        chosen.setdefault("stages", AUTO)
+    return PassManager(None, Options(**chosen)).run(module).plan
 
 
 def _reference(source: ModuleOp, ran: Sequence[Pass], devices: int) -> ModuleOp:

@@ -32,6 +32,7 @@ from parcomp.passes.planning.pricing import SUMMARY
 from parcomp.passes.planning.strategies import (
     DefaultStrategiesPass,
     ElementwiseFollowPass,
+    FollowRecipePass,
     LoadPlanPass,
     PropagateStrategiesPass,
     RandomStrategiesPass,
@@ -165,6 +166,8 @@ def training_passes(options: Options) -> list[type[Pass]]:
 def _strategy_pass(options: Options) -> type[Pass]:
     if options.plan:
         return LoadPlanPass
+    if options.recipe:
+        return FollowRecipePass
     if options.random_plan is not None:
         return RandomStrategiesPass
     return _BY_MODE[options.mode]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from parcomp.api import plan_file
@@ -16,7 +16,8 @@ from parcomp.api.options import (
     given,
     objectives_of,
 )
-from parcomp.cost.cluster import Cluster, from_text
+from parcomp.api.recipe import Recipe
+from parcomp.cost.cluster import Cluster, from_text, under_torch
 from parcomp.dialects.dist import ReshardOp
 from parcomp.errors import ParcompError, ParcompWarning, suggest
 from parcomp.ir.function import DEFAULT_DEVICES, Function
@@ -25,6 +26,12 @@ from parcomp.ir.verifier import check_stages
 from parcomp.pipeline.record import PIPELINE, PipelineRecord
 
 LOWERING = "dist.lowering"
+_OPTIONS_OF_KNOBS = {
+    "pp": "stages",
+    "schedule": "schedule",
+    "recompute": "recompute",
+    "flash": "fused_attention",
+}
 
 
 def module_options(function: Function) -> dict[str, Any]:
@@ -101,7 +108,8 @@ def resolve(function: Function, options: Options) -> Options:
     model = merged.cost_model or ("time" if cluster or imported or needs_time else "classic")
     if model == "classic" and asks_for_rewrites(merged):
         raise ParcompError(
-            "the classic cost model plans neither micro_batches nor recompute nor stages; "
+            "the classic cost model plans neither micro_batches nor recompute nor stages "
+            "nor a recipe; "
             "leave those out, or use the cost model time"
         )
     if model == "classic" and merged.expert_imbalance:
@@ -111,8 +119,36 @@ def resolve(function: Function, options: Options) -> Options:
         )
     if model == "time" and not cluster:
         cluster = Cluster.preset(DEFAULT_PRESET, devices)
+    cluster = cluster and _as_run(cluster, function, merged.tf32)
+    if merged.recipe:
+        merged = _with_recipe(merged, merged.recipe, devices)
     stages = _stages(function, merged, devices)
     return merged.replace(devices=devices, cost_model=model, cluster=cluster, **stages)
+
+
+def _with_recipe(options: Options, recipe: Recipe, devices: int) -> Options:
+    """The recipe and the options that say the same fill each other in, and must agree."""
+    rivals = {"plan": options.plan, "random_plan": options.random_plan, "pins": options.pins}
+    rivals["mode"] = options.mode != "auto"
+    for name, value in rivals.items():
+        if value or (name == "random_plan" and value is not None):
+            raise ParcompError(f"recipe and {name} both decide the plan; leave one out")
+    knobs = {}
+    for knob, name in _OPTIONS_OF_KNOBS.items():
+        own, asked = getattr(recipe, knob), given(options).get(name, AUTO)
+        if own is not None and asked not in (AUTO, own):
+            raise ParcompError(f"the recipe has {knob}={own}, but {name} is {asked}; leave one out")
+        knobs[knob] = asked if own is None and asked != AUTO else own
+    recipe = replace(recipe, **knobs).on(devices)
+    settled = {name: getattr(recipe, knob) for knob, name in _OPTIONS_OF_KNOBS.items()}
+    return options.replace(recipe=recipe, **settled)
+
+
+def _as_run(cluster: Cluster, function: Function, tf32: bool | None) -> Cluster:
+    """A model is priced as the framework that it came from would run it."""
+    if function.setting("parcomp.source") in ("torch", "transformers"):
+        cluster = under_torch(cluster)
+    return cluster if tf32 is None else replace(cluster, tf32=tf32)
 
 
 def _stages(function: Function, options: Options, devices: int) -> dict[str, Any]:

@@ -11,7 +11,10 @@ from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 
 PIPELINE = "dist.pipeline"
-ONE_F_ONE_B, INTERLEAVED, ZERO_BUBBLE = SCHEDULES = ("1f1b", "interleaved", "zero-bubble")
+SCHEDULES = ("1f1b", "interleaved", "zero-bubble", "zero-bubble-2p")
+ONE_F_ONE_B, INTERLEAVED, ZERO_BUBBLE, ZERO_BUBBLE_2P = SCHEDULES
+SPLIT_BACKWARD = (ZERO_BUBBLE, ZERO_BUBBLE_2P)
+"""The schedules that run the weights' gradients as tasks of their own."""
 NANOSECONDS = 1e9
 """In a second."""
 _INTERLEAVED_CHUNKS = 2
@@ -24,7 +27,7 @@ def chunks_a_stage(schedule: str) -> int:
 
 
 def most_deferred(schedule: str, stages: int) -> int:
-    return stages - 1 if schedule == ZERO_BUBBLE else 0
+    return {ZERO_BUBBLE: 1, ZERO_BUBBLE_2P: 2}.get(schedule, 0) * (stages - 1)
 
 
 class Duration(NamedTuple):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from parcomp.pipeline.record import (
     INTERLEAVED,
-    ZERO_BUBBLE,
+    SPLIT_BACKWARD,
     Duration,
     PipelineRecord,
     chunks_a_stage,
@@ -62,7 +62,7 @@ def in_flight_limit(
     later_stages = stages - stage - 1
     if schedule == INTERLEAVED:
         return 2 * later_stages + ((chunks or chunks_a_stage(schedule)) - 1) * stages + 1
-    return min(later_stages + 1 + deferred, stages)
+    return min(later_stages + 1 + deferred, max(stages, deferred + 1))
 
 
 class _Scheduler:
@@ -221,7 +221,9 @@ def _best_order(work: tuple[Work, ...], schedule: str, limits: tuple[int, ...]) 
     """Pricing, measuring and lowering a plan all ask for its order."""
     rules = [
         _Rule(
-            forward_first, schedule == INTERLEAVED and variant, schedule == ZERO_BUBBLE and variant
+            forward_first,
+            schedule == INTERLEAVED and variant,
+            schedule in SPLIT_BACKWARD and variant,
         )
         for forward_first, variant in itertools.product((False, True), repeat=2)
     ]

@@ -17,7 +17,7 @@ from parcomp.ir.attributes import Value
 from parcomp.ir.function import Function
 from parcomp.ir.op import Op
 from parcomp.pipeline.chunks import Chunks
-from parcomp.pipeline.record import ZERO_BUBBLE, PipelineRecord
+from parcomp.pipeline.record import SPLIT_BACKWARD, PipelineRecord
 from parcomp.pipeline.sections import Section, is_source, position_of
 
 FORWARD, BACKWARD = "forward", "backward"
@@ -116,7 +116,7 @@ class Tasks:
         for op in section.ops:
             grouping.add(op, *self._part(number, self.chunks.of_op[op], op.phase))
         tasks = list(grouping.ancestors)
-        if section.loop and self.record.schedule == ZERO_BUBBLE:
+        if section.loop and self.record.schedule in SPLIT_BACKWARD:
             for task in [task for task in tasks if task.phase == BACKWARD]:
                 task.ops, rest = _awaited_and_rest(task, grouping.task_of)
                 tasks.append(Task(number, task.chunk, WEIGHT_GRADIENTS, rest))

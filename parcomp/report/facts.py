@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from parcomp.api.plan import Collective, Plan
 from parcomp.api.plan_rows import Unit
+from parcomp.cost.cluster import has_published_runs
+from parcomp.search.outcome import BEST_RECIPE
 from parcomp.sharding.routes import Traffic
 from parcomp.sharding.spec import Dims
 from parcomp.support.units import counted, show_bytes, show_seconds
@@ -18,6 +20,11 @@ _WHOLE_PERCENT = 10
 """From here on, a percentage has no decimals."""
 _TINY_SHARE = 0.002
 """A row that costs less than this share of all is left out of a folded table."""
+
+
+_LEVEL = 0.005
+"""Two plans whose times differ by less than this share are level."""
+_NO_SECONDS = 1e-12
 
 
 class Wording(NamedTuple):
@@ -123,6 +130,60 @@ def _experts(plan: Plan) -> dict[str, str]:
     return {"experts": f"where they are split, {load} (assumed; see --expert-imbalance)"}
 
 
+def _accuracy(plan: Plan) -> dict[str, str]:
+    if plan.cluster is None or plan.expected_error is None:
+        return {}
+    error = (
+        f"half of published LLM runs are within {plan.expected_error:.0%} of their modelled time"
+    )
+    if has_published_runs(plan.cluster):
+        return {"accuracy": f"on such devices, {error}"}
+    return {"accuracy": f"no run on this device was fitted; on the worst unseen device, {error}"}
+
+
+def against_best(plan: Plan) -> str:
+    best = plan.baselines[BEST_RECIPE]
+    if not best.fits:
+        return "where no recipe fits"
+    ratio = best.step_seconds / plan.cost if plan.cost else 1
+    if abs(ratio - 1) < _LEVEL:
+        return "level with the best recipe"
+    return f"at {ratio:.2f} times the speed of the best recipe"
+
+
+def best_recipe(plan: Plan) -> dict[str, str]:
+    """By label. The two tools train only transformers."""
+    if plan.best_recipe is None or not plan.baselines[BEST_RECIPE].fits:
+        return {}
+    tools = plan.best_recipe_settings.items() if plan.rows.is_transformer else ()
+    return {"parcomp": f"--recipe {plan.best_recipe}"} | {name: str(x) for name, x in tools}
+
+
+def beside_search(plan: Plan, searched: Plan) -> tuple[str, list[tuple[str, ...]]]:
+    """A sentence, and for each kind of time that of the recipe, of the search, and the saving."""
+    own = plan.rows.seconds_by_kind | {"step": plan.cost}
+    other = searched.rows.seconds_by_kind | {"step": searched.cost}
+    saved = {kind: own[kind] - other[kind] for kind in own}
+    rows = [
+        (kind, *map(_signed_seconds, (own[kind], other[kind], saved[kind])))
+        for kind in own
+        if max(own[kind], other[kind]) > _LEVEL**2 * plan.cost
+    ]
+    ratio = plan.cost / searched.cost if searched.cost else 1
+    if abs(ratio - 1) < _LEVEL:
+        return "The searched plan is level with the recipe.", rows
+    verdict = f"The searched plan has {ratio:.2f} times the recipe's speed"
+    if ratio < 1:
+        return f"{verdict}{'' if plan.fits else ', and it fits'}.", rows
+    return f"{verdict}, mostly from less {max(list(saved)[:-1], key=saved.__getitem__)}.", rows
+
+
+def _signed_seconds(seconds: float) -> str:
+    if abs(seconds) < _NO_SECONDS:
+        return "0"
+    return "-" * (seconds < 0) + show_seconds(abs(seconds))
+
+
 def _could_use_stages(plan: Plan) -> bool:
     """Whether much of the step waits for other hosts, and nobody has considered a pipeline."""
     if plan.cluster is None or plan.rows.has_considered_stages:
@@ -137,7 +198,7 @@ def _could_use_stages(plan: Plan) -> bool:
 
 
 def _hints(plan: Plan) -> dict[str, str]:
-    if not plan.fits:
+    if not plan.fits or plan.recipe:
         return {}
     if fewer := plan.rows.faster_on_fewer:
         devices, seconds = counted(fewer[0], "device"), show_seconds(fewer[1])
@@ -156,9 +217,11 @@ def figures(plan: Plan) -> dict[str, str]:
     if (runs := sum(collective.runs for collective in plan.collectives)) > len(plan.collectives):
         collectives = f"{runs:,} runs of {collectives}"
     return {
+        **({"recipe": plan.recipe} if plan.recipe else {}),
         **({"model": plan.rows.workload} if plan.rows.workload else {}),
         wording.label: f"{wording.show(plan.cost)}, {_standing(plan)}",
         **_speed(plan),
+        **_accuracy(plan),
         "memory": memory,
         "traffic": f"{show_bytes(plan.bytes_sent)} sent by a device, in {collectives}",
         **_experts(plan),

@@ -56,15 +56,9 @@ def _headline(plan: Plan) -> str:
     if plan.rows.cost_unit is Unit.SCORE:
         cost = f"The plan costs {plan.cost:,.0f}"
         return f"{cost}, which is optimal" if plan.optimal else cost
-    start = f"It fits, at a modelled {show_seconds(plan.cost)} a step"
-    fitting = {name: b.step_seconds for name, b in plan.baselines.items() if b.fits}
-    if not fitting:
-        return f"{start}, where no expert recipe does"
-    best = min(fitting, key=fitting.__getitem__)
-    ratio = fitting[best] / plan.cost if plan.cost else 1
-    if abs(ratio - 1) < 0.005:
-        return f"{start}: level with {best}, the best recipe"
-    return f"{start}: {ratio:.2f} times the speed of {best}, the best recipe"
+    return (
+        f"It fits and takes a modelled {show_seconds(plan.cost)} a step, {facts.against_best(plan)}"
+    )
 
 
 def _items(lines: Iterable[str]) -> str:
@@ -115,7 +109,21 @@ def _baselines(plan: Plan) -> str:
         rows.append((name, mesh, bar, show_seconds(seconds), show_bytes(sent), memory))
     header = "plan", "mesh", "modelled step", "", "sent by a device", "peak memory"
     table = _table(header, ("word", "word", "track", *["number"] * 3), rows)
+    settings = [
+        (_text(tool), f"<code>{_text(x)}</code>") for tool, x in facts.best_recipe(plan).items()
+    ]
+    if settings:
+        table += _table(("best recipe for", "settings"), ("word", "text"), settings)
     return f'<section id="baselines"><h2>Beside the expert recipes</h2>{table}</section>'
+
+
+def _beside_search(plan: Plan) -> str:
+    if plan.searched is None:
+        return ""
+    sentence, rows = facts.beside_search(plan, plan.searched)
+    table = _table(("modelled", "recipe", "searched", "saved"), ("word", *["number"] * 3), rows)
+    body = f"<p>{_text(sentence)}</p>{_items(plan.searched.rows.clauses)}{table}"
+    return f'<section id="searched"><h2>Beside the searched plan</h2>{body}</section>'
 
 
 def _longest_body(stages: Sequence[Timeline]) -> Repeat | None:
@@ -313,8 +321,8 @@ def _collectives(plan: Plan) -> str:
 def plan_page(plan: Plan, model: str, remedies: Sequence[str] = ()) -> str:
     """`remedies` say what would fit, if the plan does not."""
     style = files("parcomp.report").joinpath("page.css").read_text(encoding="utf-8")
-    sections = [_verdict(plan, model, remedies), _baselines(plan), _timeline(plan)]
-    sections += [_memory(plan), _model(plan)]
+    sections = [_verdict(plan, model, remedies), _beside_search(plan), _baselines(plan)]
+    sections += [_timeline(plan), _memory(plan), _model(plan)]
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8">',

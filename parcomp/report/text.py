@@ -105,6 +105,23 @@ def _baselines(plan: Plan) -> list[str]:
     return _table(header, rows, "step,vs plan,sent,memory") if rows else []
 
 
+def _best_recipe(plan: Plan) -> list[str]:
+    settings = facts.best_recipe(plan).items()
+    lines = [f"  {tool:10} {printable(flags)}" for tool, flags in settings]
+    return [f"This plan is modelled {facts.against_best(plan)}, which is", *lines] if lines else []
+
+
+def _beside_search(plan: Plan) -> list[str]:
+    if not plan.recipe:
+        return []
+    if plan.searched is None:
+        return ["A search without the recipe finds no plan that fits."]
+    sentence, rows = facts.beside_search(plan, plan.searched)
+    rows.append(("memory", show_bytes(plan.peak_memory), show_bytes(plan.searched.peak_memory), ""))
+    table = _table(("modelled", "recipe", "searched", "saved"), rows, "recipe,searched,saved")
+    return [sentence, *_labelled("searched", plan.searched.rows.clauses), "", *table]
+
+
 def _op_cells(op: OpRow) -> tuple[str, str, str]:
     return op.kind.removeprefix("nn."), _strategy_text(op.strategy), _shapes_text(op)
 
@@ -160,7 +177,8 @@ def _joined(sections: Iterable[list[str]]) -> str:
 
 def plan_text(plan: Plan, fold: bool = True) -> str:
     tensors = [] if plan.fits and fold else _largest_tensors(plan, fold)
-    tables = _baselines(plan), _ops(plan, fold), _collectives(plan, fold)
+    tables = [_beside_search(plan), _baselines(plan), _best_recipe(plan)]
+    tables += [_ops(plan, fold), _collectives(plan, fold)]
     return _joined([_verdict(plan), tensors, *tables])
 
 

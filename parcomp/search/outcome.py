@@ -10,6 +10,7 @@ from parcomp.analysis.graph import Graph
 from parcomp.analysis.strategies import Strategy
 from parcomp.api.module_names import folded, pattern_of
 from parcomp.api.options import AUTO, Options
+from parcomp.api.recipe import Recipe
 from parcomp.errors import ParcompError
 from parcomp.sharding.layout import Layout
 from parcomp.solver import Problem
@@ -40,13 +41,18 @@ class Baseline(NamedTuple):
     mesh: str
 
 
-def best_baselines(tables: Sequence[dict[str, Baseline]]) -> dict[str, Baseline]:
-    """Each recipe as it does best in several searches."""
+BEST_RECIPE = "best-recipe"
 
-    def sort_key(baseline: Baseline) -> tuple[int, float]:
-        return 0 if baseline.fits else baseline.peak_memory, baseline.step_seconds
 
-    return {name: min((table[name] for table in tables), key=sort_key) for name in tables[0]}
+class RecipeCost(NamedTuple):
+    recipe: Recipe
+    baseline: Baseline
+    layers_by_chunk: Sequence[int] = ()
+    """If it has a pipeline whose chunks are whole layers."""
+
+    @property
+    def sort_key(self) -> tuple[int, float]:
+        return 0 if self.baseline.fits else self.baseline.peak_memory, self.baseline.step_seconds
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,9 @@ class Outcome:
     """From a node to its own placement, and then the others from the cheapest."""
     work: Callable[[], list[float]] = list
     """Under the time model, each node's seconds of local work in a step."""
-    baselines: Callable[[], dict[str, Baseline]] = dict
+    baselines: Callable[[], dict[str, RecipeCost]] = dict
+    recipe: Recipe | None = None
+    """The one that the plan was told to follow."""
     faster_on_fewer: Callable[[], tuple[int, float] | None] = lambda: None
     """A smaller number of devices that would be faster, and the seconds on those."""
 
@@ -125,6 +133,8 @@ def _passed_on(graph: Graph, node: int) -> int:
 
 
 def _fix(options: Options | None) -> str:
+    if options and options.recipe:
+        return "change the recipe, or leave it out to search"
     fixed = []
     if options and options.micro_batches != AUTO:
         fixed.append(f"micro_batches={options.micro_batches}")

@@ -6,7 +6,6 @@ import functools
 import math
 import os
 from collections.abc import Callable, Container, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from parcomp.api.options import AUTO, Options, given
 from parcomp.api.unstaged import without_stages
-from parcomp.cost.cluster import PRESETS, Cluster
+from parcomp.cost.cluster import Cluster
+from parcomp.cost.detection import detected_cluster
 from parcomp.engines.torch.runtime.collectives import raw
 from parcomp.engines.torch.runtime.mesh import join_job, shard
 from parcomp.errors import ParcompError
@@ -98,19 +98,18 @@ def _checked(module: nn.Module, options: Options, device: torch.device) -> Optio
         )
     if not (options.cluster or options.plan or options.cost_model == "classic"):
         options = options.replace(cluster=_own_cluster(device, world))
+    if options.tf32 is None and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        options = options.replace(tf32=True)
     return options.replace(devices=world)
 
 
-def _own_cluster(device: torch.device, world: int) -> Cluster | None:
-    """The preset for this kind of device, if there is one, on the hosts that torchrun gave."""
-    kind = torch.cuda.get_device_name(device).lower() if device.type == "cuda" else "cpu"
-    if not (name := next((name for name in PRESETS if name in kind), None)):
-        return None
+def _own_cluster(device: torch.device, world: int) -> Cluster:
+    """That of this kind of device, on the hosts that torchrun gave."""
     each = math.gcd(int(os.environ.get("LOCAL_WORLD_SIZE", world)), world)
-    cluster = Cluster.named(f"{name}:{world // each}x{each}")
-    if device.type == "cuda":
-        return replace(cluster, memory=torch.cuda.get_device_properties(device).total_memory)
-    return cluster
+    if device.type != "cuda":
+        return detected_cluster(device.type, world // each, each, memory=None)
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return detected_cluster(torch.cuda.get_device_name(device), world // each, each, memory)
 
 
 def _first_values(

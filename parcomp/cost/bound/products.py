@@ -9,6 +9,7 @@ import numpy as np
 
 from parcomp.analysis.strategies import divisors
 from parcomp.cost.cluster import Cluster
+from parcomp.cost.prices import product_rate
 from parcomp.dialects.nn.widening import MATRIX_PRODUCTS
 from parcomp.ir.op import Signature
 
@@ -45,9 +46,10 @@ class ProductSplits:
         masks = np.array(list(kinds), bool).reshape(len(kinds), len(in_slots)).T
         shards = np.array([counts[:, mask].prod(axis=1) for mask in masks])
 
-        rate = cluster.rate(signature.operands[0].dtype)
+        rate = product_rate(cluster, signature, signature.operands[0].dtype)
         if signature.kind not in MATRIX_PRODUCTS:
-            rate = max(rate, cluster.rate("f32"))  # It runs in f32 if it leaves a sum pending.
+            # It runs in f32 if it leaves a sum pending.
+            rate = max(rate, product_rate(cluster, signature, "f32"))
         arithmetic = rule.flops * (np.ceil(sizes / counts) / sizes).prod(axis=1) / rate
         moved = np.array([spec.nbytes for spec in signature.tensors], float) @ (1 / shards)
         self._seconds = devices * np.maximum(arithmetic, moved / cluster.memory_bandwidth)

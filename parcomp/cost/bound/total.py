@@ -120,4 +120,4 @@ def least_step_seconds(work: LeastWork, least_stages: int, most_stages: int) -> 
     if fewest == ranks > 1 and cluster.launch > _NOTABLE_LAUNCH * seconds:
         with_one = max(seconds + (1 - overlap) * cluster.launch, cluster.launch)
         seconds = max(seconds, min(with_one, _without_collectives(work, ranks)))
-    return seconds
+    return max(seconds, work.kernels * cluster.host_launch / most_stages)

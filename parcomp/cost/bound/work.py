@@ -9,6 +9,7 @@ from parcomp.cost.bound.replays import AnyReplays
 from parcomp.cost.node_info import materialized_slots, values_in_memory
 from parcomp.cost.prices import Prices
 from parcomp.ir.op import Signature
+from parcomp.sharding.rule import RESULT
 
 
 class LeastWork:
@@ -22,6 +23,8 @@ class LeastWork:
         """For each op, what a device that repeats it pays in full."""
         self.movable = [0.0] * len(graph)
         """For each op, the memory traffic that a replay would leave to other ops."""
+        self.kernels = 0
+        """How many the host launches."""
         self._seconds = cache(self._unsplit_seconds)
         if may_replay:
             self._price_with(AnyReplays(graph, self.ops))
@@ -35,6 +38,7 @@ class LeastWork:
         return self.prices.op(signature, signature.rule.replicated, slots).compute
 
     def _price(self, node: int, slots: tuple[bool, ...]) -> None:
+        self.kernels += self.graph.trips[node] * any(slots[RESULT:])
         self.own[node] = self.graph.trips[node] * self._seconds(self.graph.signatures[node], slots)
 
     def _price_with(self, replays: AnyReplays) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import cache
+
 import numpy as np
 
+from parcomp.analysis.equal_layers import look_of
 from parcomp.analysis.graph import Graph
 from parcomp.cost.folded_pipeline import Deal
 from parcomp.cost.prices import Prices
 from parcomp.cost.step import StepCostModel
+from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.ir.rewriting import cloned
 from parcomp.passes.folding.fold import MIDDLE, Fold, Trace
-from parcomp.passes.planning.shapes import Shape
 from parcomp.pipeline import cuts
 from parcomp.pipeline.chunks import Chunks
 
@@ -48,7 +52,7 @@ class Blocks:
         blocks = list(enumerate(origins))
         if middle:
             blocks[middle[0] : middle[-1] + 1] = [
-                (block, fold.in_layer(origins[block], layer))
+                (block, fold.in_layer(origins[block], min(layer, len(fold.layers) - 2)))
                 for layer in range(MIDDLE, MIDDLE + fold.weight)
                 for block in middle
             ]
@@ -59,33 +63,65 @@ class Blocks:
             np.median([_input_bytes(graph, firsts[b]) for b in self.sequence])
         )
         """What passes from one block to the next, for the whole batch."""
-        self._known_borders: dict[int, list[int]] = {}
+        period, looks = len(middle) or 1, [look_of(graph.signatures[node]) for node in firsts]
+        first = middle[0] if middle else len(blocks)
+        pattern = looks[first : first + period]
+        while middle and first > period and looks[first - period : first] == pattern:
+            first -= period
+        self._layer_starts = range(first, len(blocks), period)
+        """The positions in `sequence` at which a layer after the first begins, or the head."""
+        last = max(self._layer_starts, default=0)
+        is_whole_layer = period > 1 and len(blocks) - last == period
+        has_head = fold.stand_in(blocks[last][1]) is None and not is_whole_layer
+        self._depth = len(self._layer_starts) + 1 - has_head
+        """With any layers that differ a little from the others, and so were not folded."""
+        self.even_borders = cache(self._even_borders)
+        self.between_layers = cache(self._between_layers)
         self._names = [fold.whole.name(origin) for _, origin in blocks]
 
     def of_nodes(self, trace: Trace) -> np.ndarray:
         return np.array([self._block_of.get(origin, 0) for origin in trace.origins])
 
-    def _borders(self, chunks: int) -> list[int]:
-        if chunks not in self._known_borders:
-            self._known_borders[chunks] = cuts.even_borders(self._seconds[self.sequence], chunks)
-        return self._known_borders[chunks]
+    def _even_borders(self, chunks: int) -> list[int]:
+        """Where the chunks after the first begin, if they are to take nearly equal times."""
+        if chunks > len(self.sequence):
+            message = f"the step has {len(self.sequence)} blocks, too few for {chunks} chunks"
+            raise ParcompError(f"{message}; use fewer stages or virtual stages")
+        return cuts.even_borders(self._seconds[self.sequence], chunks)
 
-    def deal(self, stages: int, chunks_a_stage: int) -> tuple[Deal, tuple[str, ...]]:
-        """Chunks of nearly equal time, and the names of the whole step's ops that begin them."""
-        borders = self._borders(stages * chunks_a_stage)
+    def _between_layers(self, chunks: int, balance: bool) -> list[int]:
+        """The same for chunks of whole layers, where there are enough. Without `balance` each gets
+        equally many if it can, whatever the embedding and the head take."""
+        starts = self._layer_starts
+        if chunks > len(starts) + 1:
+            return self.even_borders(chunks)
+        each, rest = divmod(self._depth, chunks)
+        if not balance and not rest:
+            return list(starts[each - 1 :: each][: chunks - 1])
+        seconds = np.add.reduceat(self._seconds[self.sequence], [0, *starts])
+        return [starts[layer - 1] for layer in cuts.even_borders(seconds, chunks)]
+
+    def layers_by_chunk(self, borders: Sequence[int]) -> list[int]:
+        """Empty if a border lies inside a layer."""
+        starts = self._layer_starts
+        if not set(borders) <= set(starts):
+            return []
+        return np.diff([0, *(starts.index(x) + 1 for x in borders), self._depth]).tolist()
+
+    def deal(self, stages: int, borders: Sequence[int]) -> tuple[Deal, tuple[str, ...]]:
+        """The chunks, and the names of the whole step's ops that begin them."""
         parts = [part.tolist() for part in np.split(self.sequence, borders)]
         return Deal(stages, parts, {}), tuple(self._names[border] for border in borders)
 
-    def unevenness(self, shape: Shape) -> float:
+    def unevenness(self, stages: int, borders: Sequence[int], has_spare: bool) -> float:
         """The pace of the pipeline, over that of equal chunks. With no micro-batch to spare, each
         round of chunks waits for its slowest. Spare ones fill about half of
         those waits, and no pace is faster than that of the busiest stage."""
-        borders = [0, *self._borders(shape.stages * shape.chunks)]
-        seconds = np.add.reduceat(self._seconds[self.sequence], borders).reshape(-1, shape.stages)
+        seconds = np.add.reduceat(self._seconds[self.sequence], [0, *borders]).reshape(-1, stages)
         pace = seconds.max(axis=1).sum()
-        if shape.micro_batches > shape.stages:
+        if has_spare:
             pace = (pace + seconds.sum(axis=0).max()) / 2
-        return float(pace * shape.stages / seconds.sum())
+        return float(pace * stages / seconds.sum())
 
     def shares(self, deal: Deal) -> dict[int, np.ndarray]:
         """What share of the blocks like each one a stage has, for the stages that may be fullest:

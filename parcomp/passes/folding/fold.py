@@ -44,9 +44,13 @@ class _Unordered(Exception):
 class Fold:
     """`function` is the folded step, and `whole` the graph that it was made from."""
 
-    def __init__(self, whole: Graph, layers: Sequence[Sequence[int]]) -> None:
+    def __init__(
+        self, whole: Graph, layers: Sequence[Sequence[int]], depth: int | None = None
+    ) -> None:
+        """With a `depth`, it stands for a step of that many layers, which can only be priced."""
         self.whole, self.layers = whole, layers
-        self.weight = len(layers) - 2
+        self.depth = depth or len(layers)
+        self.weight = self.depth - 2
         self._layer_of: dict[int, int] = {}
         self._part_of: dict[int, Hashable] = {}
         for layer, nodes in enumerate(layers):
@@ -61,7 +65,7 @@ class Fold:
         self.function = self._spliced()
 
     @staticmethod
-    def of(function: Function) -> Fold | None:
+    def of(function: Function, fewest_layers: int = _FEWEST_LAYERS) -> Fold | None:
         """None unless the step has many equal layers, and is not cut into chunks yet."""
         if marked_chunks(function):
             return None
@@ -71,7 +75,7 @@ class Fold:
             infer_phases(graph, assume_step=True)
         layers = equal_layers(graph)
         try:
-            return Fold(graph, layers) if len(layers) >= _FEWEST_LAYERS else None
+            return Fold(graph, layers) if len(layers) >= fewest_layers else None
         except _Unordered:
             return None
 

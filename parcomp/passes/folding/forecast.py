@@ -15,12 +15,13 @@ from parcomp.api.options import AUTO, Options
 from parcomp.cost.node_info import Role
 from parcomp.cost.prices import Prices
 from parcomp.cost.step import StepCostModel
+from parcomp.ir.memory_record import FIXED_REPLAYS
 from parcomp.passes.folding.blocks import Blocks
 from parcomp.passes.folding.fold import Fold
 from parcomp.passes.folding.planner import FoldedStep
 from parcomp.passes.memory.recompute import find_activations
 from parcomp.passes.planning.shapes import WEIGHT_AND_GRADIENT, Shape
-from parcomp.pipeline.record import ZERO_BUBBLE
+from parcomp.pipeline.record import SPLIT_BACKWARD
 from parcomp.pipeline.scheduler import in_flight_limit
 from parcomp.search.recompute import RecomputeSearch
 from parcomp.sharding.layout import Axis
@@ -46,13 +47,15 @@ class Guess(NamedTuple):
 class Forecast:
     def __init__(self, fold: Fold, blocks: Blocks, rows: int, options: Options, prices: Prices):
         self._blocks, self._rows, self._prices = blocks, rows, prices
-        self._limit = options.memory_limit or prices.cluster.memory
+        self._limit = options.memory_limit or prices.cluster.capacity
         graph = FoldedStep(fold).graph(fold.function)
         model = StepCostModel(graph, prices, graph.placements)
         self._ranks = graph.function.ranks
         evenly = graph.devices / self._ranks
         self.least_seconds = model.least_seconds() * evenly
         """The step's work, split evenly over all devices."""
+        self._launches = model.runs @ model.kernels * prices.cluster.host_launch
+        """The host's seconds for one micro-batch, in all stages."""
         sizes = dict.fromkeys(Role, 0.0)
         for node, weight in enumerate(graph.weights[: graph.first_op].tolist()):
             sizes[model.infos[model.group_of[node]].role] += weight * graph.spec(node).nbytes
@@ -60,7 +63,7 @@ class Forecast:
         self._state = (sizes[Role.WEIGHT] + sizes[Role.OPTIMIZER_STATE]) / self._ranks
         search = RecomputeSearch(model, find_activations(graph))
         least, most = search.everything(), search.nothing()
-        frontier = [least] if options.recompute == "full" else [most]
+        frontier = [least] if options.recompute in FIXED_REPLAYS else [most]
         if options.recompute == AUTO:
             limits = np.linspace(least.peak, most.peak, _FRONTIER_POINTS)
             frontier = [search.within(limit, _FRONTIER_GAP) for limit in limits]
@@ -81,13 +84,14 @@ class Forecast:
         held = WEIGHT_AND_GRADIENT * self._weights / stages / degree
         limit = in_flight_limit(shape.schedule, stages, stage=0, chunks=shape.chunks)
         in_flight = min(limit / shape.chunks, trips)
-        if shape.schedule == ZERO_BUBBLE:
+        if shape.schedule in SPLIT_BACKWARD:
             in_flight *= _WAITING_GRADIENTS
         reserved = held + _FOR_BUFFERS * self._limit
         room = (self._limit - self._state - reserved) * trips / in_flight
         stream = self._blocks.stream_bytes / trips / devices
         reduction = self._collective("all_reduce", Axis(degree, 1), stream * degree)
         work = self.least_seconds + np.interp(room, self._activations, self._replays)
+        work = np.hypot(work, self._launches * trips / stages)
         work += _REDUCTIONS_A_BLOCK * reduction * trips * len(self._blocks.sequence) / stages
         # With no micro-batch to spare, every message between chunks is waited for.
         hops = 2 * stages * (shape.chunks if trips <= stages else 1)

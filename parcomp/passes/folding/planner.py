@@ -13,6 +13,7 @@ from parcomp.analysis.graph import Graph
 from parcomp.api.options import AUTO, Options
 from parcomp.cost.folded_pipeline import Deal, FoldedPipeline
 from parcomp.cost.prices import Prices
+from parcomp.cost.step import StepCostModel
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import Rewrites
 from parcomp.ir.rewriting import cloned
@@ -62,12 +63,11 @@ class FoldedPlanner(Planner):
         self.placed_seconds = math.nan
         """What this planner had estimated for the plan that it has placed."""
 
-    @cached_property
-    def pipeline(self) -> FoldedPipeline | None:  # type: ignore[override]
+    def _pipeline_of(self, model: StepCostModel) -> FoldedPipeline | None:  # type: ignore[override]
         if self._stages is None:
             return None
         blocks, deal = self._stages
-        return FoldedPipeline(self.model, blocks.of_nodes(self._trace), deal)
+        return FoldedPipeline(model, blocks.of_nodes(self._trace), deal)
 
     @cached_property
     def whole(self) -> Graph:
@@ -81,6 +81,10 @@ class FoldedPlanner(Planner):
         if rewrites.recomputed and self.options.recompute == AUTO:
             self._mark_replays(Graph(function), set(rewrites.recomputed))
         return Graph(replay(function, setting=self.options.recompute))
+
+    @property
+    def placed_graph(self) -> Graph:
+        return self.whole
 
     def _mark_replays(self, whole: Graph, names: set[str]) -> None:
         stand_in, own, trace = self.fold.stand_in, self._trace, self.fold.trace(whole)
@@ -123,10 +127,7 @@ class FoldedPlanner(Planner):
         placements = [x.fixed or x.signature.rule.replicated for x in planner.model.infos]
         unfolded = plan._replace(placements=placements, estimate=planner.model.estimate(placements))
         self._placed, self.placed_seconds = (planner, unfolded), self.step_seconds(plan)
-        peak = planner._place(unfolded, always_measure)
-        if self.pipeline:
-            self._unevenness = peak / (plan.peak_bytes or 1)
-        return peak
+        return planner._place(unfolded, always_measure)
 
     def place_leanest(self) -> CandidatePlan:
         """A refusal speaks of the whole step's tensors, so the last resort searches that."""

@@ -10,7 +10,6 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 
 from parcomp.analysis.factor_groups import factor_groups
@@ -32,7 +31,7 @@ from parcomp.passes.planning.pricing import Pricing
 from parcomp.passes.planning.shapes import Shape
 from parcomp.passes.planning.stage_search import FURTHER_GAIN, NOTABLE_GAIN, StageSearch
 from parcomp.pipeline.record import INTERLEAVED, PipelineRecord, most_deferred
-from parcomp.search.outcome import Baseline, OutOfMemory, best_baselines
+from parcomp.search.outcome import OutOfMemory
 from parcomp.search.timed.baselines import expert_plans
 from parcomp.support import progress
 
@@ -60,12 +59,12 @@ _MOST_UNEVEN = 1.15
 def search_for(function: Function, model: TimeModel) -> StageSearch:
     """The folded search where it can be had and saves time, and otherwise that of the whole."""
     fold = Fold.of(function) if _needs_many_trials(function, model) else None
-    if fold is None or _hides_loops(fold, model.options):
+    if fold is None or hides_loops(fold, model.options):
         return StageSearch(function, model)
     return FoldedStageSearch(function, model, fold)
 
 
-def _hides_loops(fold: Fold, options: Options) -> bool:
+def hides_loops(fold: Fold, options: Options) -> bool:
     """If each layer needs the whole batch, as with a batch norm, micro-batches take loops for each.
     Three layers then tell little of the cost, unless they already rule micro-batches out."""
     graph = Graph(Function(cloned(fold.function.module)))
@@ -80,16 +79,18 @@ def _needs_many_trials(function: Function, model: TimeModel) -> bool:
     """One trial is as quick on the whole step, where each layer may also differ."""
     if len(function.ops) < _FEWEST_OPS:
         return False
-    limit = model.options.memory_limit or model.cluster.memory
+    limit = model.options.memory_limit or model.cluster.capacity
     is_ample = memory_profile(function).max() / function.ranks < _AMPLE_MEMORY * limit
     return model.options.stages != 1 or not is_ample
 
 
 class FoldedStageSearch(StageSearch):
+    fold: Fold
+
     def __init__(self, function: Function, model: TimeModel, fold: Fold) -> None:
         """The inherited methods see the folded step."""
         super().__init__(fold.function, model)
-        self._whole, self._fold = function, fold
+        self._whole, self.fold = function, fold
         self._searches: dict[Shape | None, JointSearch] = {}
         """That without stages has no shape."""
         self._finished: dict[JointSearch, Pricing | OutOfMemory] = {}
@@ -110,7 +111,7 @@ class FoldedStageSearch(StageSearch):
             self._finish_last_resorts()
         best = self._best_or_refusal()
         winner = next(search for search, plan in self._finished.items() if plan is best)
-        plans = [self._with_baselines(best, winner)]
+        plans = [best]
         is_mispriced = best.outcome.cost > _MISPRICED * winner.finished_seconds
         if is_mispriced and winner.function.stages > 1 and time.monotonic() < self.deadline:
             with contextlib.suppress(OutOfMemory):
@@ -135,7 +136,7 @@ class FoldedStageSearch(StageSearch):
     def _explore_without_stages(self) -> JointSearch:
         function = Function(cloned(self.function.module))
         model = self._in_time_left(self.options)
-        search = JointSearch(function, model, self._prices, FoldedStep(self._fold))
+        search = JointSearch(function, model, self._prices, FoldedStep(self.fold))
         search.explore()
         self._searches[None] = search
         return search
@@ -153,17 +154,17 @@ class FoldedStageSearch(StageSearch):
             self._explore_shapes()
 
     def _fastest_recipe(self) -> float:
-        step = FoldedStep(self._fold)
+        step = FoldedStep(self.fold)
         planner = FoldedPlanner(step, step.graph(self.function), self.options, self._prices)
         return min(expert.plan.seconds for expert in expert_plans(planner.descent))
 
     @cached_property
     def _blocks(self) -> Blocks:
-        return Blocks(self._fold, self._prices)
+        return Blocks(self.fold, self._prices)
 
     @cached_property
     def _forecast(self) -> Forecast:
-        return Forecast(self._fold, self._blocks, self._rows, self.options, self._prices)
+        return Forecast(self.fold, self._blocks, self._rows, self.options, self._prices)
 
     def _all_shapes(self) -> Iterator[Shape]:
         ranks, host = self.function.ranks, self.model.cluster.links[0].size
@@ -197,9 +198,16 @@ class FoldedStageSearch(StageSearch):
                 break
             key = shape._replace(chunks=1)
             if key not in best or seconds < best[key][0]:
-                guess = self._forecast.of(shape, self._blocks.unevenness(shape)).seconds, shape
+                guess = self._forecast.of(shape, self._unevenness(shape)).seconds, shape
                 best[key], least = min(best.get(key, guess), guess), min(least, guess[0])
         return sorted(best.values())
+
+    def _borders(self, shape: Shape) -> list[int]:
+        return self._blocks.even_borders(shape.stages * shape.chunks)
+
+    def _unevenness(self, shape: Shape) -> float:
+        has_spare = shape.micro_batches > shape.stages
+        return self._blocks.unevenness(shape.stages, self._borders(shape), has_spare)
 
     @staticmethod
     def _leanness(shape: Shape) -> tuple[int, int, float]:
@@ -234,12 +242,12 @@ class FoldedStageSearch(StageSearch):
 
     def _explore_shape(self, shape: Shape) -> JointSearch:
         progress.doing(f"{shape.stages} stages, {shape.schedule}")
-        deal, names = self._blocks.deal(shape.stages, shape.chunks)
+        deal, names = self._blocks.deal(shape.stages, self._borders(shape))
         function = Function(cloned(self.function.module))
         function.set("dist.stages", shape.stages)
         deferred = most_deferred(shape.schedule, shape.stages)
         PipelineRecord(shape.schedule, names, deferred).store(function)
-        step = FoldedStep(self._fold, (self._blocks, deal))
+        step = FoldedStep(self.fold, (self._blocks, deal))
         search = JointSearch(function, self._model_for(shape), self._prices, step)
         search.explore(reserved=self._forecast.of(shape).reserved)
         self._searches[shape] = search
@@ -282,18 +290,3 @@ class FoldedStageSearch(StageSearch):
                 self._unfold(search)
             if isinstance(refusal := self._finished.get(search), OutOfMemory):
                 self.refusals.append(refusal)
-
-    def _with_baselines(self, best: Pricing, winner: JointSearch) -> Pricing:
-        tried = [search for search in self._searches.values() if search.trials]
-        correction = best.outcome.cost / winner.finished_seconds
-
-        def baselines() -> dict[str, Baseline]:
-            """Their times are those of folded steps, and are corrected as the plan's was."""
-            table = best_baselines([each.baselines() for each in tried])
-            return {
-                name: each._replace(step_seconds=each.step_seconds * correction)
-                for name, each in winner.fair_baselines(table).items()
-            }
-
-        outcome = replace(best.outcome, baselines=baselines) if tried else best.outcome
-        return Pricing(best.graph, outcome, self.model)

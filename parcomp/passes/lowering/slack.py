@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from parcomp.analysis.liveness import is_view
-from parcomp.cost.prices import Prices
+from parcomp.cost.prices import Prices, product_rate
 from parcomp.dialects.dist import DistOp, ExchangeOp, is_collective, traffic_of
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.op import Body, Op, Signature
@@ -81,7 +81,8 @@ class Traits:
             return OpTraits(Kind.FREE, 0, prepares, unpacks)
         seconds = max(spec.nbytes for spec in signature.tensors) / cluster.memory_bandwidth
         if op.declared_by == "rule" and (flops := signature.rule.flops):
-            seconds = max(seconds, flops / cluster.rate(signature.operands[0].dtype))
+            rate = product_rate(cluster, signature, signature.operands[0].dtype)
+            seconds = max(seconds, flops / rate)
             return OpTraits(Kind.PRODUCT, seconds, False, False)
         return OpTraits(Kind.KERNEL, seconds, prepares, unpacks)
 

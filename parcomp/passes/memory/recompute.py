@@ -16,20 +16,39 @@ from parcomp.analysis.graph import Graph
 from parcomp.analysis.phases import infer_phases
 from parcomp.api.options import AUTO
 from parcomp.dialects.control import ScanOp
+from parcomp.dialects.nn.attention import AttentionRule
 from parcomp.dialects.xla import runs_once
 from parcomp.ir.attributes import Value
 from parcomp.ir.function import Function
-from parcomp.ir.memory_record import RECOMPUTE
+from parcomp.ir.memory_record import FIXED_REPLAYS, RECOMPUTE
 from parcomp.ir.op import Body, Op
 from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass
 
 
-def find_activations(graph: Graph) -> list[Activation]:
+def _depends_on_data(graph: Graph) -> list[bool]:
     data = list(batch_dims(graph, factor_groups(graph)))
     if not data:  # A batch of one has no dim of its own.
         data = [n for n, argument in enumerate(graph.arguments) if argument.role == "data"]
-    return activations(graph, graph.descendants(data))
+    return graph.descendants(data)
+
+
+def find_activations(graph: Graph) -> list[Activation]:
+    return activations(graph, _depends_on_data(graph))
+
+
+def _replayed_under(setting: str, graph: Graph) -> list[int]:
+    has_data = _depends_on_data(graph)
+    nodes = [each.node for each in activations(graph, has_data) if each.can_replay]
+    if setting == "full":
+        return nodes
+
+    def is_costly(node: int) -> bool:
+        rule = graph.signatures[node].rule
+        reads_weight = not all(has_data[operand] for operand in graph.operands[node])
+        return isinstance(rule, AttentionRule) or (rule.flops > 0 and reads_weight)
+
+    return [node for node in nodes if has_data[node] and not is_costly(node)]
 
 
 def mark(ops: Iterable[Op]) -> None:
@@ -172,7 +191,8 @@ class RecomputePass(Pass):
     """Replays each forward op that is marked `recompute` just before the backward pass needs it.
 
     With `recompute=full` it first marks all ops inside layers, so that only what passes between
-    layers is kept. With `auto`, the search adds marks of its own.
+    layers is kept. `selective` keeps the results of products with weights and of fused attention
+    too. With `auto`, the search adds marks of its own.
     """
 
     name = "recompute"
@@ -187,12 +207,12 @@ class RecomputePass(Pass):
         return has_marks(function)
 
     def transform(self, function: Function) -> None:
-        if self.recompute == "full" and function.setting(RECOMPUTE) != "full":
+        if self.recompute in FIXED_REPLAYS and function.setting(RECOMPUTE) != self.recompute:
             graph = Graph(function)
             infer_phases(graph, assume_step=True)
             if "backward" not in graph.phases:
-                graph.warn("recompute=full does nothing, as there is no backward pass")
-            mark(graph.op(each.node) for each in find_activations(graph) if each.can_replay)
+                graph.warn(f"recompute={self.recompute} does nothing, as there is no backward pass")
+            mark(map(graph.op, _replayed_under(self.recompute, graph)))
         if self.recompute != AUTO:
             function.set(RECOMPUTE, self.recompute)
         if has_marks(function):

@@ -13,7 +13,7 @@ from parcomp.cost.bound import LeastWork, filled_seconds, least_step_seconds
 from parcomp.cost.prices import Prices
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
-from parcomp.ir.memory_record import MICRO_BATCHES, Rewrites
+from parcomp.ir.memory_record import FIXED_REPLAYS, MICRO_BATCHES, Rewrites
 from parcomp.ir.rewriting import cloned
 from parcomp.passes.folding.fold import Fold
 from parcomp.passes.memory.recompute import has_marks
@@ -62,9 +62,12 @@ def _of_search(
         return LeastWork(graph, prices, may_replay and "backward" in graph.phases)
 
     hosts, stages = function.ranks // prices.cluster.links[0].size, found.stages
-    is_open["stages of whole hosts"] = options.stages == AUTO and hosts > 1
+    kind = "stages of whole hosts"
+    if hosts % stages:  # Only a recipe has such stages.
+        hosts, kind = function.ranks, "stages"
+    is_open[kind] = options.stages == AUTO and hosts > 1
     is_open["schedules"] = options.stages != AUTO and stages > 1 and options.schedule == AUTO
-    if is_open["stages of whole hosts"]:
+    if is_open[kind]:
         seconds = least_step_seconds(least_work(_unrolled(function)), 1, hosts)
     elif stages == 1:
         seconds = least_step_seconds(least_work(function), 1, 1)
@@ -111,7 +114,7 @@ def _cut(function: Function, found: Function, options: Options, prices: Prices) 
 def _as_asked(function: Function, options: Options, may_replay: bool) -> Graph:
     """The step with only the rewrites that were asked for, as further loops only add work."""
     count = 1 if options.micro_batches == AUTO else int(options.micro_batches)
-    if count > 1 or options.recompute == "full" or has_marks(function):
+    if count > 1 or options.recompute in FIXED_REPLAYS or has_marks(function):
         function = replay(split_in_time(_clone(function), count, 1), setting=options.recompute)
     graph = Graph(function)
     if may_replay and "backward" not in graph.phases:

@@ -130,7 +130,7 @@ class TimeModel(CostModel):
             regather=True,
             plain_boundaries=self.options.plain_boundaries,
             bucket_bytes=self.options.fusion_bytes or DEFAULT_BUCKET_BYTES,
-            memory_limit=self.options.memory_limit or int(self.cluster.memory),
+            memory_limit=self.options.memory_limit or self.cluster.capacity,
             cluster=as_text(self.cluster),
         )
 

@@ -11,7 +11,6 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
@@ -24,7 +23,7 @@ from parcomp.cost.prices import Prices
 from parcomp.cost.step import StepCostModel
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
-from parcomp.ir.memory_record import LOSS_PARTS, MICRO_BATCHES
+from parcomp.ir.memory_record import FIXED_REPLAYS, LOSS_PARTS, MICRO_BATCHES
 from parcomp.ir.rewriting import cloned
 from parcomp.passes.folding.planner import FoldedPlanner, FoldedStep
 from parcomp.passes.memory.recompute import find_activations, has_marks
@@ -33,7 +32,6 @@ from parcomp.passes.memory.split_batch import batch_size, suits_micro_batches
 from parcomp.passes.memory.split_loss import find_head
 from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.pricing import Pricing, lowered_peak, simulated_seconds
-from parcomp.search.outcome import Baseline, best_baselines
 from parcomp.search.recompute import RecomputeSearch, Replays
 from parcomp.search.timed.descent import CandidatePlan
 from parcomp.search.timed.search import Planner
@@ -121,7 +119,7 @@ class JointSearch:
         self.function, self.model, self.options = function, model, model.options
         self._folded = folded
         self._graph = folded.graph if folded else Graph
-        self.limit = self.options.memory_limit or model.cluster.memory
+        self.limit = self.options.memory_limit or model.cluster.capacity
         self.deadline = time.monotonic() + (self.options.time_limit or math.inf)
         self.trials: list[_Trial] = []
         self._plain: _Trial | None = None
@@ -173,7 +171,7 @@ class JointSearch:
     def _plain_trial(self) -> _Trial | None:
         """The step with only the rewrites that were asked for, unless that plainly cannot fit."""
         function, count = self.function, self._fixed_count or 1
-        if count > 1 or self.options.recompute == "full" or has_marks(function):
+        if count > 1 or self.options.recompute in FIXED_REPLAYS or has_marks(function):
             function = split_in_time(Function(cloned(function.module)), count, 1)
         planner = self._planner(replay(function, setting=self.options.recompute))
         self.least_seconds = planner.model.least_seconds()
@@ -342,7 +340,7 @@ class JointSearch:
         try:
             function = split_in_time(Function(cloned(self.function.module)), *form)
             replayed = function
-            if has_marks(function) or self.options.recompute == "full":
+            if has_marks(function) or self.options.recompute in FIXED_REPLAYS:
                 replayed = replay(Function(cloned(function.module)), (), self.options.recompute)
             graph = self._graph(replayed)
         except ParcompError:
@@ -458,24 +456,9 @@ class JointSearch:
         planner = self._leanest_planner()
         return self._finish(planner, planner.place_leanest())
 
-    def baselines(self, *more: Planner) -> dict[str, Baseline]:
-        planners = dict.fromkeys([*(trial.planner for trial in self.trials), *more])
-        return best_baselines([each.baselines() for each in planners])
-
-    def fair_baselines(self, table: dict[str, Baseline]) -> dict[str, Baseline]:
-        """If no recipe of `table` fits beside our replays, each may replay all that it can."""
-        if not self._has_walked or any(baseline.fits for baseline in table.values()):
-            return table
-        return best_baselines([table, self._leanest_planner().baselines()])
-
     def _finish(self, planner: Planner, plan: CandidatePlan) -> Pricing:
-        outcome = planner.outcome(plan)
-        graph = planner.graph
         if isinstance(planner, FoldedPlanner):
-            graph, self.finished_seconds = planner.whole, planner.placed_seconds
-        graph.store()
-        if self._has_walked:
-            outcome = replace(
-                outcome, baselines=lambda: self.fair_baselines(self.baselines(planner))
-            )
-        return Pricing(graph, outcome, self.model)
+            self.finished_seconds = planner.placed_seconds
+        outcome = planner.outcome(plan)
+        planner.placed_graph.store()
+        return Pricing(planner.placed_graph, outcome, self.model)

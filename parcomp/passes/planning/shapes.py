@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from parcomp.pipeline.record import ZERO_BUBBLE
+from parcomp.pipeline.record import SPLIT_BACKWARD
 
 WEIGHT_AND_GRADIENT = 1.5
 """A 16-bit copy and a 32-bit sum, over the bytes of a 32-bit weight."""
@@ -21,5 +21,5 @@ class Shape(NamedTuple):
     @property
     def bubble(self) -> float:
         """The least that a stage waits, over what it works."""
-        idle = _ZERO_BUBBLE_IDLE if self.schedule == ZERO_BUBBLE else 1 / self.chunks
+        idle = _ZERO_BUBBLE_IDLE if self.schedule in SPLIT_BACKWARD else 1 / self.chunks
         return (self.stages - 1) * idle / self.micro_batches

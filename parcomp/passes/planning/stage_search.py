@@ -10,7 +10,6 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 
 from parcomp.analysis.factor_groups import factor_groups
@@ -22,6 +21,7 @@ from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import MICRO_BATCHES
 from parcomp.ir.rewriting import cloned
+from parcomp.passes.folding.fold import Fold
 from parcomp.passes.memory.split_batch import batch_size, suits_micro_batches
 from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.joint_search import JointSearch
@@ -31,7 +31,7 @@ from parcomp.passes.planning.stages import cut_into_stages
 from parcomp.pipeline import cuts
 from parcomp.pipeline.chunks import marked_chunks
 from parcomp.pipeline.record import INTERLEAVED, ONE_F_ONE_B, ZERO_BUBBLE, chunks_a_stage
-from parcomp.search.outcome import Baseline, OutOfMemory, best_baselines
+from parcomp.search.outcome import OutOfMemory
 from parcomp.support import progress
 
 _BY_BUBBLE = (ZERO_BUBBLE, INTERLEAVED, ONE_F_ONE_B)
@@ -55,10 +55,21 @@ def _bytes_of(function: Function, *roles: str) -> int:
     return sum(spec.nbytes for argument, spec in pairs if argument.role in roles)
 
 
+def has_pins(function: Function) -> bool:
+    return (
+        any(argument.pin for argument in function.arguments)
+        or any(result.pin for result in function.results)
+        or any(op.placement or op.attribute("strategy") for op in function.walk())
+    )
+
+
 class StageSearch:
+    fold: Fold | None = None
+    """That on which it searches."""
+
     def __init__(self, function: Function, model: TimeModel) -> None:
         self.function, self.model, self.options = function, model, model.options
-        self.limit = self.options.memory_limit or model.cluster.memory
+        self.limit = self.options.memory_limit or model.cluster.capacity
         self.deadline = time.monotonic() + (self.options.time_limit or math.inf)
         self.plans: list[Pricing] = []
         self.refusals: list[OutOfMemory] = []
@@ -76,17 +87,12 @@ class StageSearch:
         else:
             self._search(Function(cloned(self.function.module)), self._in_time_left(self.options))
             self._choose_stages()
-        return self._finish()
+        return self._best_or_refusal()
 
     def _may_choose_stages(self) -> bool:
         """A pin counts all devices, so it would not fit a stage."""
         function = self.function
-        pinned = (
-            any(argument.pin for argument in function.arguments)
-            or any(result.pin for result in function.results)
-            or any(op.placement or op.attribute("strategy") for op in function.walk())
-        )
-        return function.ranks > 1 and not pinned and self.options.rank is None
+        return function.ranks > 1 and not has_pins(function) and self.options.rank is None
 
     def _joint_search(self, function: Function, model: TimeModel) -> JointSearch:
         search = JointSearch(function, model, self._prices)
@@ -218,11 +224,3 @@ class StageSearch:
         function = Function(cloned(self.function.module))
         function = cut_into_stages(function, shape.stages, shape.schedule, self._prices)
         return self._search(function, self._model_for(shape))
-
-    def _finish(self) -> Pricing:
-        best = self._best_or_refusal()
-
-        def baselines() -> dict[str, Baseline]:
-            return best_baselines([plan.outcome.baselines() for plan in self.plans])
-
-        return Pricing(best.graph, replace(best.outcome, baselines=baselines), self.model)

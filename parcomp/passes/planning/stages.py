@@ -72,7 +72,12 @@ def _check_hand_made(function: Function, marks: set[int], schedule: str) -> None
 
 
 def cut_into_stages(
-    function: Function, stages: int, schedule: str, prices: Prices, names: Sequence[str] = ()
+    function: Function,
+    stages: int,
+    schedule: str,
+    prices: Prices,
+    names: Sequence[str] = (),
+    chunks_a_stage: int | None = None,
 ) -> Function:
     """Marks the forward ops with their chunks: evenly by time, or else from the named ops on.
 
@@ -90,7 +95,9 @@ def cut_into_stages(
         raise ParcompError(f"{message}; leave out the pass split-batch", function.place)
     infer_phases(Graph(function), assume_step=True)
     function = without_heavy_loops(function)
-    chunks = stages * PipelineRecord(schedule, tuple(names)).chunks_a_stage(stages)
+    chunks = stages * (
+        chunks_a_stage or PipelineRecord(schedule, tuple(names)).chunks_a_stage(stages)
+    )
     ops = cuts.markable_ops(function, chunks)
     if len(ops) < chunks:
         raise ParcompError(

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.propagation import edges_of, propagate
 from parcomp.api import plan_file, plan_format
-from parcomp.api.options import AUTO, FIELDS, Options, given
+from parcomp.api.options import AUTO, FIELDS, Options, asks_for_rewrites, given
 from parcomp.cost.prices import Prices
 from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import RECOMPUTE, Rewrites
+from parcomp.ir.rewriting import cloned
 from parcomp.passes.base import Pass
 from parcomp.passes.folding.stage_search import search_for
+from parcomp.passes.memory.recompute import has_marks
 from parcomp.passes.memory.rewrites import replay, split_in_time
 from parcomp.passes.planning.bound import with_bound
 from parcomp.passes.planning.cost_models import CostModel, TimeModel, cost_model_of
 from parcomp.passes.planning.pricing import Pricing, complete, record
+from parcomp.passes.planning.stage_search import has_pins
 from parcomp.passes.planning.stages import cut_into_stages
+from parcomp.passes.recipes.baselines import Baselines, fold_for_recipes, is_rewritten
+from parcomp.passes.recipes.pricer import RecipePricer
 from parcomp.passes.settings import module_options
 from parcomp.pipeline.record import ONE_F_ONE_B
 from parcomp.search.random_plan import place_randomly
@@ -125,8 +130,13 @@ class StrategyPass(Pass):
         return replay(function, setting=self.options.recompute)
 
     def transform(self, function: Function) -> None:
-        function = self.rewritten(function)
-        self.keep(function, self.plan(function))
+        if not isinstance(self.model, TimeModel):
+            self.keep(function, self.plan(self.rewritten(function)))
+            return
+        may_change = asks_for_rewrites(self.options) or has_marks(function)
+        step = Function(cloned(function.module)) if may_change else function
+        baselines, function = Baselines(step, self.model), self.rewritten(function)
+        self.keep(function, baselines.beside(self.plan(function)))
 
 
 @dataclass(frozen=True)
@@ -141,11 +151,43 @@ class SearchStrategiesPass(StrategyPass):
     searches = True
 
     def transform(self, function: Function) -> None:
-        if isinstance(self.model, TimeModel):
-            self.model.lowering().store(function)
-            self.keep(function, search_for(function, self.model).run())
-        else:
+        if not isinstance(self.model, TimeModel):
             super().transform(function)
+            return
+        self.model.lowering().store(function)
+        is_free = not has_pins(function) and not self.options.time_limit
+        search = search_for(function, self.model)
+        baselines = Baselines(function, self.model, search.fold if is_free else None)
+        pricing = search.run()
+        # A search without rewrites has started from the recipes, so none of them is faster.
+        if is_free and is_rewritten(pricing.graph.function):
+            pricing = baselines.faster_than(pricing.outcome.cost) or pricing
+        self.keep(function, baselines.beside(pricing))
+
+
+@dataclass(frozen=True)
+class FollowRecipePass(StrategyPass):
+    """Plans the layout `recipe`, as Megatron-LM or torchtitan would run it."""
+
+    name = "follow-recipe"
+
+    def transform(self, function: Function) -> None:
+        recipe, model = self.options.recipe, self.model
+        if recipe is None or not isinstance(model, TimeModel):
+            raise ParcompError(
+                "follow-recipe needs a recipe; give it as follow-recipe{recipe=dp=8}"
+            )
+        if has_pins(function):
+            message = "a recipe decides every placement, and this model has pins"
+            raise ParcompError(f"{message}; leave out the pins or the recipe", function.place)
+        model.lowering().store(function)
+        pricer = RecipePricer(function, model, fold_for_recipes(function, self.options))
+        pricer.check(recipe)
+        _, planner, plan, *_ = pricer.price(recipe)
+        planner.place_and_check(plan)
+        pricing = pricer.finished(planner, plan)
+        pricing = pricing._replace(outcome=replace(pricing.outcome, recipe=recipe))
+        self.keep(function, Baselines(function, model, pricer.fold).beside(pricing))
 
 
 @dataclass(frozen=True)

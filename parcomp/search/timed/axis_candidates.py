@@ -25,7 +25,7 @@ from parcomp.search.timed.choices import (
     splitting_choices,
 )
 from parcomp.search.timed.mesh import Mesh
-from parcomp.search.timed.recipes import Recipe
+from parcomp.search.timed.recipes import AxisRecipe
 from parcomp.sharding.layout import Layout, is_plain
 from parcomp.sharding.rule import RESULT, Placement, Rule
 
@@ -94,7 +94,7 @@ class CandidateGenerator:
         self,
         mesh: Mesh,
         current: Sequence[AxisChoices],
-        open_axes: Mapping[int, Recipe],
+        open_axes: Mapping[int, AxisRecipe],
         keep_current: bool,
     ) -> list[AxisCandidates]:
         """The candidates of each variable. `open_axes` is keyed by position in the mesh.
@@ -113,7 +113,7 @@ class CandidateGenerator:
         ]
 
     def carried_over(
-        self, mesh: Mesh, wanted: Sequence[AxisChoices], recipe: Recipe
+        self, mesh: Mesh, wanted: Sequence[AxisChoices], recipe: AxisRecipe
     ) -> list[AxisCandidates]:
         """The candidates that keep the choices `wanted`, which were made for another mesh.
 
@@ -125,7 +125,7 @@ class CandidateGenerator:
         ]
 
     def _carry_variable(
-        self, info_number: int, mesh: Mesh, wanted: AxisChoices, recipe: Recipe
+        self, info_number: int, mesh: Mesh, wanted: AxisChoices, recipe: AxisRecipe
     ) -> AxisCandidates:
         info = self._distinct_infos[info_number]
         held, reopened = wanted, []
@@ -152,7 +152,7 @@ class CandidateGenerator:
         info_number: int,
         mesh: Mesh,
         held: AxisChoices,
-        recipes: tuple[tuple[int, Recipe], ...],
+        recipes: tuple[tuple[int, AxisRecipe], ...],
         current: AxisChoices | None,
     ) -> AxisCandidates:
         """`held` has the choices of the held axes, and `REPLICATE` for the open ones."""
@@ -192,7 +192,7 @@ class CandidateGenerator:
         return self._interned[key]
 
     def _vary_axis(
-        self, info: NodeInfo, mesh: Mesh, base: AxisChoices, axis: int, recipe: Recipe
+        self, info: NodeInfo, mesh: Mesh, base: AxisChoices, axis: int, recipe: AxisRecipe
     ) -> list[AxisChoices]:
         """`base` with each choice for `axis` that is legal and that the recipe allows.
 

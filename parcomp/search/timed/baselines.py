@@ -7,15 +7,34 @@ from typing import NamedTuple
 
 from parcomp.analysis.strategies import divisors
 from parcomp.analysis.sub_factors import IndexKind
+from parcomp.api.recipe import FSDP, Recipe
 from parcomp.cost.node_info import Role
-from parcomp.cost.pipeline_time import PipelineCostModel
 from parcomp.cost.step import StepCostModel
-from parcomp.search.outcome import Baseline
+from parcomp.search.outcome import Baseline, RecipeCost
 from parcomp.search.timed import recipes
 from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
 from parcomp.search.timed.mesh import mesh_of
 
-_NAMES = ("data-parallel", "zero1", "fsdp", "megatron", "megatron+fsdp")
+
+class Family(NamedTuple):
+    """The recipes for which one baseline stands."""
+
+    zero: int
+    is_tensor_parallel: bool = False
+
+    def has(self, recipe: Recipe) -> bool:
+        if (recipe.zero, recipe.cp, recipe.ep, recipe.fsdp_group) != (self.zero, 1, 1, None):
+            return False
+        return (recipe.tp > 1) == self.is_tensor_parallel or recipe.tp * recipe.replicas == 1
+
+
+FAMILIES = {
+    "data-parallel": Family(zero=0),
+    "zero1": Family(zero=1),
+    "fsdp": Family(zero=FSDP),
+    "megatron": Family(zero=0, is_tensor_parallel=True),
+    "megatron+fsdp": Family(zero=FSDP, is_tensor_parallel=True),
+}
 """In the order in which they are reported."""
 _MAX_USUAL_DEGREE = 16
 """Tensor parallelism stays within a host, and within this where a host is a large TPU slice."""
@@ -45,38 +64,31 @@ def expert_plans(descent: CoordinateDescent) -> Iterator[ExpertPlan]:
         else:
             plan = descent.follow_recipes(mesh, [recipes.data_parallel, recipes.megatron])
             yield ExpertPlan("megatron", plan)
-            yield ExpertPlan("megatron+fsdp", descent.with_outer_recipe(plan, recipes.fsdp))
+            yield ExpertPlan("megatron+fsdp", descent.with_recipe(plan, 0, recipes.fsdp))
+
+
+def cost_of(recipe: Recipe, plan: CandidatePlan, seconds: float, fits: bool) -> RecipeCost:
+    mesh = "x".join(str(axis.size) for axis in plan.mesh) or "1"
+    baseline = Baseline(
+        step_seconds=seconds,
+        bytes_sent=plan.estimate.time.bytes_sent // recipe.stages,
+        peak_memory=plan.peak_bytes,
+        fits=fits,
+        mesh=f"{recipe.stages} stages of {mesh}" if recipe.stages > 1 else mesh,
+    )
+    return RecipeCost(recipe, baseline)
 
 
 def best_of_each_recipe(
-    descent: CoordinateDescent,
-    experts: Sequence[ExpertPlan],
-    unevenness: float = 1,
-    pipeline: PipelineCostModel | None = None,
-) -> dict[str, Baseline]:
-    """`unevenness` is what the fullest stage of a pipeline holds, over its estimate."""
-    baselines, model = {}, descent.model
-    stages = model.graph.function.stages
-    if stages > 1:
-        pipeline = pipeline or PipelineCostModel(model)
-
-    def peak(plan: CandidatePlan) -> int:
-        return round(plan.peak_bytes * unevenness)
-
-    def sort_key(plan: CandidatePlan) -> tuple[int, float]:
-        return max(peak(plan) - descent.memory_limit, 0), plan.seconds
-
-    for name in _NAMES:
-        plan = min((expert.plan for expert in experts if expert.name == name), key=sort_key)
-        mesh = "x".join(str(axis.size) for axis in plan.mesh) or "1"
-        baselines[name] = Baseline(
-            step_seconds=pipeline.time(plan.placements).seconds if pipeline else plan.seconds,
-            bytes_sent=plan.estimate.time.bytes_sent // stages,
-            peak_memory=peak(plan),
-            fits=peak(plan) <= descent.memory_limit,
-            mesh=f"{stages} stages of {mesh}" if pipeline else mesh,
-        )
-    return baselines
+    descent: CoordinateDescent, experts: Sequence[ExpertPlan]
+) -> dict[str, RecipeCost]:
+    table = {}
+    for name, family in FAMILIES.items():
+        plan = min((x.plan for x in experts if x.name == name), key=descent.sort_key)
+        tp = plan.mesh[-1].size if family.is_tensor_parallel and plan.mesh else 1
+        recipe = Recipe(tp=tp, zero=family.zero, sp=tp > 1).on(descent.devices)
+        table[name] = cost_of(recipe, plan, plan.seconds, descent.fits(plan))
+    return table
 
 
 def batch_size(model: StepCostModel) -> int:

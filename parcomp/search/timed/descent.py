@@ -17,7 +17,7 @@ from parcomp.search.timed.axis_candidates import AxisCandidates
 from parcomp.search.timed.choices import AxisChoices, all_replicated, on_finer_mesh
 from parcomp.search.timed.cost_graph import CostGraph, Weights
 from parcomp.search.timed.mesh import Mesh
-from parcomp.search.timed.recipes import Recipe
+from parcomp.search.timed.recipes import AxisRecipe
 from parcomp.sharding.rule import Placement
 from parcomp.solver import Infeasible, Problem, solve
 from parcomp.support import progress
@@ -125,7 +125,7 @@ class CoordinateDescent:
             self.front = [*(other for other in self.front if not plan.dominates(other)), plan]
         return plan
 
-    def follow_recipes(self, mesh: Mesh, recipes: Sequence[Recipe]) -> CandidatePlan:
+    def follow_recipes(self, mesh: Mesh, recipes: Sequence[AxisRecipe]) -> CandidatePlan:
         """The fastest plan in which each axis keeps to its recipe, whatever memory it takes.
 
         The axes are planned one after another, from the innermost.
@@ -142,12 +142,12 @@ class CoordinateDescent:
             choices = [own.choices[pick] for own, pick in zip(candidates, picks)]
         return self._plan(mesh, *self._fastest(mesh, choices, outermost))
 
-    def with_outer_recipe(self, plan: CandidatePlan, recipe: Recipe) -> CandidatePlan:
-        """`plan` with its outermost axis planned anew, whatever memory it takes."""
-        return self._plan(plan.mesh, *self._fastest(plan.mesh, plan.choices, {_OUTERMOST: recipe}))
+    def with_recipe(self, plan: CandidatePlan, axis: int, recipe: AxisRecipe) -> CandidatePlan:
+        """`plan` with one axis planned anew, whatever memory it takes."""
+        return self._plan(plan.mesh, *self._fastest(plan.mesh, plan.choices, {axis: recipe}))
 
     def rearranged(
-        self, plan: CandidatePlan, mesh: Mesh, sources: Sequence[int], recipe: Recipe
+        self, plan: CandidatePlan, mesh: Mesh, sources: Sequence[int], recipe: AxisRecipe
     ) -> CandidatePlan:
         """A plan on `mesh`, whose axis `i` does what axis `sources[i]` does in `plan`."""
         moved = {own: tuple(own[axis] for axis in sources) for own in set(plan.choices)}
@@ -159,7 +159,7 @@ class CoordinateDescent:
         return self._plan(mesh, candidates, _solve(problem))
 
     def _fastest(
-        self, mesh: Mesh, choices: Sequence[AxisChoices], open_axes: Mapping[int, Recipe]
+        self, mesh: Mesh, choices: Sequence[AxisChoices], open_axes: Mapping[int, AxisRecipe]
     ) -> tuple[list[AxisCandidates], list[int]]:
         """The candidates, and the solver's picks among them with no memory limit.
 
@@ -169,7 +169,7 @@ class CoordinateDescent:
         problem = self.cost_graph.problem(candidates, self._weights(0))
         return candidates, solve(problem, work=_SOLVER_WORK, gap=_RECIPE_GAP).choices.tolist()
 
-    def descend(self, plan: CandidatePlan, recipe: Recipe, sweeps: int = 2) -> CandidatePlan:
+    def descend(self, plan: CandidatePlan, recipe: AxisRecipe, sweeps: int = 2) -> CandidatePlan:
         """Replans each axis in turn, from the innermost.
 
         It ends after `sweeps` over all axes, or once none gains. A deadline or Ctrl-C ends it
@@ -196,7 +196,7 @@ class CoordinateDescent:
             plan = replanned
         return plan
 
-    def replan(self, plan: CandidatePlan, axes: Sequence[int], recipe: Recipe) -> CandidatePlan:
+    def replan(self, plan: CandidatePlan, axes: Sequence[int], recipe: AxisRecipe) -> CandidatePlan:
         """The solver's best proposal for `axes`, or `plan` itself if none improves on it.
 
         If a proposal saturates the links and `plan` does not, or the reverse, the best plan lies
@@ -220,7 +220,7 @@ class CoordinateDescent:
         return best
 
     def reweighed(
-        self, plan: CandidatePlan, axis: int, recipe: Recipe, saturation: float
+        self, plan: CandidatePlan, axis: int, recipe: AxisRecipe, saturation: float
     ) -> CandidatePlan:
         """The solver's proposal if the links were this saturated. It may be worse than `plan`."""
         return self._propose(plan, self.candidates_around(plan, [axis], recipe), saturation)
@@ -234,7 +234,7 @@ class CoordinateDescent:
             self.memory_limit = usual
 
     def candidates_around(
-        self, plan: CandidatePlan, axes: Sequence[int], recipe: Recipe
+        self, plan: CandidatePlan, axes: Sequence[int], recipe: AxisRecipe
     ) -> list[AxisCandidates]:
         """The placements of `plan`, and those that differ from them only on `axes`."""
         open_axes = dict.fromkeys(axes, recipe)

@@ -8,7 +8,7 @@ from parcomp.analysis.strategies import divisors
 from parcomp.search.timed.baselines import expert_plans
 from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
 from parcomp.search.timed.improve import adjust, improve, is_long_search
-from parcomp.search.timed.recipes import Recipe
+from parcomp.search.timed.recipes import AxisRecipe
 
 _RECIPE_RATIO = 4
 """The counts on which only recipes are tried lie this far apart, as nobody asked for that."""
@@ -17,7 +17,7 @@ _CONTENDER = 1.25
 
 
 def best_on_fewer_devices(
-    descent: CoordinateDescent, plan: CandidatePlan, recipe: Recipe
+    descent: CoordinateDescent, plan: CandidatePlan, recipe: AxisRecipe
 ) -> CandidatePlan:
     """`plan`, or a faster one on any number of devices that divides theirs."""
     best, tried = plan, []

@@ -20,7 +20,7 @@ from parcomp.cost.step import StepCostModel
 from parcomp.search.timed.baselines import batch_size
 from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
 from parcomp.search.timed.mesh import Mesh, borders_of, mesh_of, rearrangements, subdivided
-from parcomp.search.timed.recipes import Recipe, batch_or
+from parcomp.search.timed.recipes import AxisRecipe, batch_or
 
 
 class _Kind(NamedTuple):
@@ -95,7 +95,7 @@ def pinned_borders(model: StepCostModel) -> list[int]:
 
 
 def improve(
-    descent: CoordinateDescent, starts: Sequence[CandidatePlan], recipe: Recipe
+    descent: CoordinateDescent, starts: Sequence[CandidatePlan], recipe: AxisRecipe
 ) -> CandidatePlan:
     """A plan that is no worse than any of `starts`. What it changes keeps to `recipe`.
 
@@ -114,7 +114,7 @@ def improve(
 
 
 def adjust(
-    descent: CoordinateDescent, starts: Sequence[CandidatePlan], recipe: Recipe
+    descent: CoordinateDescent, starts: Sequence[CandidatePlan], recipe: AxisRecipe
 ) -> CandidatePlan:
     """As `improve` with the least effort, for a search that goes on under another limit."""
     return _BestFirst(descent, starts, recipe, most_effort=0).run()
@@ -127,7 +127,7 @@ def is_long_search(descent: CoordinateDescent, starts: Sequence[CandidatePlan]) 
 
 
 def _more_starts(
-    descent: CoordinateDescent, known: Container[Mesh], recipe: Recipe
+    descent: CoordinateDescent, known: Container[Mesh], recipe: AxisRecipe
 ) -> Iterator[CandidatePlan]:
     """On each other mesh of two axes, a plan whose outer axis splits the batch."""
     devices, rows = descent.devices, batch_size(descent.model)
@@ -156,7 +156,7 @@ class _BestFirst:
         self,
         descent: CoordinateDescent,
         starts: Sequence[CandidatePlan],
-        recipe: Recipe,
+        recipe: AxisRecipe,
         most_effort: float,
     ) -> None:
         self.descent, self.recipe, model = descent, recipe, descent.model

@@ -15,20 +15,20 @@ from parcomp.search.timed.choices import Choice
 
 Choices = Sequence[Choice]
 
-Recipe = Callable[[NodeInfo, Choices], Choices]
+AxisRecipe = Callable[[NodeInfo, Choices], Choices]
 """From a node's legal choices to those that the recipe allows. Returning none allows them all."""
 
 
-def _any_split(legal: Choices) -> Choices:
+def any_split(legal: Choices) -> Choices:
     return [choice for choice in legal if choice.splits]
 
 
-def _no_split(legal: Choices) -> Choices:
+def no_split(legal: Choices) -> Choices:
     return [choice for choice in legal if not choice.splits]
 
 
-def _batch_split(legal: Choices) -> Choices:
-    """The split of the batch sub-factor, if the node has one."""
+def batch_split(node: NodeInfo, legal: Choices) -> Choices:
+    """A node with a batch splits it. Any other, such as a weight, may do anything."""
     return [choice for choice in legal if choice.kind == IndexKind.BATCH][:1]
 
 
@@ -38,23 +38,18 @@ def anything(node: NodeInfo, legal: Choices) -> Choices:
 
 def split_contractions(node: NodeInfo, legal: Choices) -> Choices:
     """Anything but repeating a contraction on several devices."""
-    return _any_split(legal) if node.signature.rule.flops else legal
-
-
-def split_batch(node: NodeInfo, legal: Choices) -> Choices:
-    """A node with a batch splits it. Any other, such as a weight, may do anything."""
-    return _batch_split(legal)
+    return any_split(legal) if node.signature.rule.flops else legal
 
 
 @cache
-def batch_or(recipe: Recipe) -> Recipe:
+def batch_or(recipe: AxisRecipe) -> AxisRecipe:
     """A node with a batch splits it, and any other keeps to `recipe`."""
-    return lambda node, legal: _batch_split(legal) or recipe(node, legal)
+    return lambda node, legal: batch_split(node, legal) or recipe(node, legal)
 
 
 def data_parallel(node: NodeInfo, legal: Choices) -> Choices:
     """The batch is split, and nothing else."""
-    return _batch_split(legal) or _no_split(legal)
+    return batch_split(node, legal) or no_split(legal)
 
 
 def zero1(node: NodeInfo, legal: Choices) -> Choices:
@@ -69,16 +64,16 @@ def fsdp(node: NodeInfo, legal: Choices) -> Choices:
     is_state = node.role in (Role.WEIGHT, Role.OPTIMIZER_STATE) or node.is_weight_port
     is_matrix = len(node.signature.rule.factors) > 1
     if is_state and is_matrix:
-        return _any_split(legal)
+        return any_split(legal)
     if node.role is Role.DATA:
         return data_parallel(node, legal)
-    return split_batch(node, legal)
+    return batch_split(node, legal)
 
 
 def megatron(node: NodeInfo, legal: Choices) -> Choices:
     """Contractions split a dim of the weights. Other ops may also split the sequence."""
     if node.signature.rule.flops:
-        return [choice for choice in legal if choice.kind == IndexKind.WEIGHT] or _no_split(legal)
+        return [choice for choice in legal if choice.kind == IndexKind.WEIGHT] or no_split(legal)
     if node.role is Role.DATA:
-        return _no_split(legal)
+        return no_split(legal)
     return [choice for choice in legal if choice.kind != IndexKind.BATCH]

@@ -17,7 +17,7 @@ from parcomp.cost.pipeline_time import PipelineCostModel
 from parcomp.cost.prices import Prices
 from parcomp.cost.step import StepCostModel
 from parcomp.pipeline.record import PipelineRecord, most_deferred
-from parcomp.search.outcome import Baseline, Outcome, OutOfMemory, out_of_memory
+from parcomp.search.outcome import Outcome, OutOfMemory, RecipeCost, out_of_memory
 from parcomp.search.timed import recipes
 from parcomp.search.timed.alternatives import alternatives
 from parcomp.search.timed.baselines import ExpertPlan, best_of_each_recipe, expert_plans
@@ -111,7 +111,7 @@ class Planner:
         deadline = time.monotonic() + (options.time_limit or math.inf)
         self.graph, self.options, self.measure = graph, options, measure
         self.simulate = simulate
-        self.memory_limit = options.memory_limit or options.cluster.memory
+        self.memory_limit = options.memory_limit or options.cluster.capacity
         self.prices = prices or Prices(options.cluster, options.fusion_bytes)
         self.descent = self._new_descent(graph.placements, deadline)
         self.model = self.descent.model
@@ -119,7 +119,6 @@ class Planner:
         """What any axis may do once the search leaves the expert recipes."""
         self.unpinned = _without_pins(graph)
         self.has_pins = self.unpinned != graph.placements
-        self._unevenness = 1.0
         self.starts: list[CandidatePlan] = []
         """The plans from which the search started, whether or not they fit."""
         self.baseline_plans: list[ExpertPlan] = []
@@ -127,7 +126,15 @@ class Planner:
 
     @cached_property
     def pipeline(self) -> PipelineCostModel | None:
-        return PipelineCostModel(self.model) if self.graph.function.stages > 1 else None
+        return self._pipeline_of(self.model)
+
+    def _pipeline_of(self, model: StepCostModel) -> PipelineCostModel | None:
+        return PipelineCostModel(model) if self.graph.function.stages > 1 else None
+
+    @property
+    def placed_graph(self) -> Graph:
+        """The graph into which a plan is written."""
+        return self.graph
 
     def _new_descent(self, fixed: Sequence[Placement | None], deadline: float) -> CoordinateDescent:
         model = StepCostModel(self.graph, self.prices, fixed)
@@ -184,6 +191,13 @@ class Planner:
     def step_seconds(self, plan: CandidatePlan) -> float:
         return self.pipeline.time(plan.placements).seconds if self.pipeline else plan.seconds
 
+    def seconds_under(self, prices: Prices, plan: CandidatePlan) -> float:
+        """`step_seconds` on other hardware of the same shape."""
+        model = self.model.repriced(prices)
+        if pipeline := self._pipeline_of(model):
+            return pipeline.time(plan.placements).seconds
+        return model.timer.time(model.priced(plan.placements)).seconds
+
     def _with_pins_start(self, starts: list[CandidatePlan]) -> list[CandidatePlan]:
         mesh = self._mesh_of_pins()
         if len(mesh) < 2:
@@ -195,7 +209,7 @@ class Planner:
         plan = self.descent.follow_recipes(mesh_of(self.graph.devices), [recipes.data_parallel])
         if not self.has_pins or self.options.mode == "data-parallel":
             return plan
-        return self.descent.descend(plan.on_mesh(self._mesh_of_pins()), recipes.split_batch)
+        return self.descent.descend(plan.on_mesh(self._mesh_of_pins()), recipes.batch_split)
 
     def _place(self, plan: CandidatePlan, always_measure: bool = False) -> int:
         """Writes the plan into the graph, and returns its peak memory: measured, near the limit."""
@@ -203,9 +217,7 @@ class Planner:
             if self.graph.leaders[node] == node and not self.graph.is_source(node):
                 self.graph.placements[node] = plan.placements[group]
         if self.pipeline:
-            peak = self._schedule(self.pipeline.time(plan.placements).record)
-            self._unevenness = peak / (plan.peak_bytes or 1)
-            return peak
+            return self._schedule(self.pipeline.time(plan.placements).record)
         near = _NEAR_GIVEN_LIMIT if self.options.memory_limit else _NEAR_CLUSTER_MEMORY
         if always_measure or near * self.memory_limit < plan.peak_bytes < self.memory_limit / near:
             return self.measure()
@@ -235,9 +247,9 @@ class Planner:
             fix = "raise the memory limit, or let the mode auto search for a plan"
             refusal = OutOfMemory(f"{cause}; {fix}", self.graph.function.place)
             refusal.limit, refusal.needed, refusal.fix = limit, peak, fix
-            refusal.leanest = self.graph, self.outcome(plan)
+            refusal.leanest = self.placed_graph, self.outcome(plan)
             raise refusal
-        self.graph.warn(cause)
+        self.placed_graph.warn(cause)
 
     def place_within_limit(self, plan: CandidatePlan) -> CandidatePlan | None:
         """Places `plan`, or a leaner one if it measures too large. None if none is found."""
@@ -354,13 +366,12 @@ class Planner:
         """The seconds of each node's local work in a step."""
         return self.model.timer.load(self.model.priced(plan.placements)).work.tolist()
 
-    def baselines(self) -> dict[str, Baseline]:
-        """The expert recipes, which ignore pins."""
+    def baselines(self) -> dict[str, RecipeCost]:
+        """The expert recipes on the step as it is, which ignore pins."""
         descent = self._new_descent(self.unpinned, math.inf) if self.has_pins else self.descent
         descent.memory_limit = self.memory_limit
         experts = self.baseline_plans or list(expert_plans(descent))
-        pipeline = None if self.has_pins else self.pipeline
-        return best_of_each_recipe(descent, experts, self._unevenness, pipeline)
+        return best_of_each_recipe(descent, experts)
 
     def innermost_problem(self, plan: CandidatePlan) -> Problem:
         """The solver's problem for the innermost mesh axis, with the others held as in `plan`."""

@@ -1,0 +1,192 @@
+"""A recipe is a real plan, with the memory and the traffic that the textbooks give its layout."""
+
+import itertools
+import json
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+import parcomp
+from benchmarks.networks import Perceptron, Transformer
+from parcomp import ParcompError
+from parcomp.api.recipe import Recipe
+from parcomp.api.tool_settings import megatron, torchtitan
+from parcomp.ir.function import Function
+from tests.commands import MLP, call
+from tests.search.test_timed import slow
+
+LLAMA = Transformer(4, 16, 4, 32, 32, 8, gated=True, key_heads=2, dtype="f32")
+WIDE = Transformer(3, 256, 8, 1024, 256, 16, gated=True, dtype="f32")
+
+
+def follow(recipe, network=LLAMA, batch=16, cluster=None, **options):
+    options = {"optimizer": "adamw", "cluster": cluster or slow(4, 2)} | options
+    return parcomp.parallelize(network.build(batch), recipe=recipe, **options)
+
+
+def parameters(network):
+    function = Function(network.build(1))
+    pairs = zip(function.arguments, function.input_specs)
+    return sum(spec.size for argument, spec in pairs if argument.role == "parameter")
+
+
+def random_recipe(rng):
+    degrees = rng.choice(list(itertools.product((1, 2), repeat=3)))
+    knobs = dict(zip(("tp", "pp", "cp"), degrees), zero=rng.randrange(4), sp=rng.randrange(2))
+    knobs |= {"micro_batch": rng.choice((1, 2)), "flash": rng.randrange(2)}
+    knobs["recompute"] = rng.choice(("none", "selective", "full"))
+    if knobs["pp"] > 1:
+        knobs["schedule"] = rng.choice(("1f1b", "interleaved", "zero-bubble", "zb-2p"))
+    return knobs
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_recipe_gives_the_result_of_one_device(seed):
+    knobs = random_recipe(Random(seed))
+    program = follow(knobs)
+    dp = 8 // (knobs["tp"] * knobs["pp"] * knobs["cp"])
+    assert program.verify().ok
+    assert program.plan.stages == knobs["pp"]
+    assert program.plan.micro_batches == 16 // (dp * knobs["micro_batch"])
+    assert program.plan.recompute == knobs["recompute"]
+    assert ("tensor parallel 2" in program.plan.summary) == (knobs["tp"] == 2)
+    assert ("recomputed" in program.plan.summary) == (knobs["recompute"] != "none")
+
+
+@pytest.mark.parametrize("engine", ["torch", "xla"])
+def test_a_recipe_runs_on_the_real_engines(engine):
+    recipe = "tp=2,pp=2,zero=1,sp=1,micro_batch=2,recompute=selective,schedule=zero-bubble-2p"
+    assert follow(recipe, batch=8, cluster=slow(4)).verify(engine=engine).ok
+
+
+@pytest.mark.parametrize(
+    ("zero", "whole", "sharded"), [(0, 18, 0), (1, 6, 12), (2, 2, 16), (3, 0, 18)]
+)
+def test_the_stages_of_zero_hold_the_bytes_of_the_paper(zero, whole, sharded):
+    deep = replace(WIDE, layers=12, sequence=2)
+    plan = follow(f"zero={zero},micro_batch=1", deep, precision="bf16-mixed", fusion_bytes=1).plan
+    expected = (whole + sharded / 8) * parameters(deep)
+    assert 0.98 * expected <= plan.peak_memory <= 1.25 * expected
+
+
+@pytest.mark.parametrize(
+    ("knobs", "bytes_a_parameter"),
+    [("zero=0", 8), ("zero=1", 6), ("zero=2", 2 + 4 * 4), ("zero=3", 4 * (2 + 2 + 4))],
+)
+def test_the_stages_of_zero_send_the_bytes_of_the_paper(knobs, bytes_a_parameter):
+    plan = follow(f"{knobs},micro_batch=1", WIDE, batch=32, precision="bf16-mixed").plan
+    assert plan.bytes_sent == pytest.approx(bytes_a_parameter * parameters(WIDE) * 7 / 8, rel=0.04)
+
+
+@pytest.mark.parametrize(("sp", "halves_a_layer"), [(0, 8), (1, 10)])
+def test_tensor_parallelism_sends_what_megatron_does(sp, halves_a_layer):
+    """Four all-reduces a layer. With a split sequence, two inputs are gathered again."""
+    sent = [follow(f"tp=8,sp={sp}", replace(WIDE, layers=n)).plan.bytes_sent for n in (3, 4)]
+    stream = 16 * WIDE.sequence * WIDE.width * 4
+    assert sent[1] - sent[0] == pytest.approx(halves_a_layer * stream * 7 / 8, rel=0.01)
+
+
+def test_fsdp_in_groups_gathers_only_inside_them():
+    plan = follow("zero=3,fsdp_group=4", WIDE).plan
+    assert {c.group_size for c in plan.collectives if c.kind == "all_gather"} == {4}
+    assert plan.slices["layers.0.up.weight"] in ((64, 1024), (256, 256))
+
+
+def test_each_kind_of_recomputation_holds_less_and_takes_longer():
+    long = replace(WIDE, sequence=256)
+    plans = [follow(f"recompute={x},flash=0", long).plan for x in ("none", "selective", "full")]
+    assert plans[0].peak_memory > plans[1].peak_memory > plans[2].peak_memory
+    assert plans[0].step_seconds < plans[1].step_seconds < plans[2].step_seconds
+
+
+def test_stages_get_equal_layers_unless_they_are_balanced():
+    heavy_head = replace(LLAMA, layers=8, vocabulary=1024)
+
+    def layers_of_first_stage(recipe):
+        stages = follow(recipe, heavy_head).plan.argument_stages
+        return [stages[f"layers.{n}.{x}.weight"] for n in range(8) for x in "qv"].count(0) / 2
+
+    assert layers_of_first_stage("pp=2") == 4 < layers_of_first_stage("pp=2,balance=1")
+
+
+def test_a_plan_file_repeats_a_recipe(tmp_path):
+    first = follow("tp=2,pp=2,micro_batch=2,recompute=selective,virtual_stages=2,flash=0")
+    first.plan.save(tmp_path / "plan.json")
+    again = parcomp.parallelize(LLAMA.build(16), plan=tmp_path / "plan.json")
+    assert again.plan.strategies == first.plan.strategies
+    assert again.plan.step_seconds == pytest.approx(first.plan.step_seconds)
+
+
+def test_the_search_stands_beside_a_recipe_and_the_difference_adds_up():
+    plan = follow("tp=2,pp=2,recompute=full").plan
+    searched = plan.to_json()["searched"]
+    saved = searched["seconds_saved"]
+    assert sum(saved.values()) == pytest.approx(plan.step_seconds - searched["step_seconds"])
+    assert saved["recomputation"] > 0 and saved["bubble"] > 0
+    assert plan.searched.recipe is None and plan.searched.searched is None
+
+
+def test_the_command_prints_both_plans(tmp_path):
+    line = f"parcomp plan {MLP} --train --cluster h100:1x4 --recipe 'tp = 2, Micro-Batch=2'"
+    text = call(f"{line} --report {tmp_path / 'plan.html'}").out
+    assert "dp=2,tp=2,micro_batch=2" in text and "The searched plan has" in text
+    assert "Beside the searched plan" in (tmp_path / "plan.html").read_text()
+    assert json.loads(call(f"{line} --json").out)["recipe"] == "dp=2,tp=2,micro_batch=2"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options", "message"),
+    [
+        ("dp=4", {}, "is 4 x 1 x 1 x 1 = 4, but there are 8 devices"),
+        ("tp=3", {}, "there are 8 devices"),
+        ("dp", {}, "cannot read the recipe"),
+        ("tpp=2", {}, "no knob 'tpp'; did you mean"),
+        ("tp=2,tp=4", {}, "gives tp twice"),
+        ("zero=4", {}, "the recipe's zero must be a whole number from 0 to 3"),
+        ("micro_batch=3", {}, "does not divide the batch of 16"),
+        ("virtual_stages=2", {}, "needs a pipeline"),
+        ("pp=2,schedule=1f1b,virtual_stages=2", {}, "only interleaved has several"),
+        ("pp=8,virtual_stages=8", {}, "too few for 64 chunks"),
+        ("fsdp_group=4", {}, "needs zero"),
+        ("ep=2", {}, "no layer with that many routed experts"),
+        ("pp=2", {"stages": 4}, "has pp=2, but stages is 4"),
+        ("recompute=full", {"recompute": "none"}, "has recompute=full, but recompute is none"),
+        ("micro_batch=1", {"micro_batches": 4}, "makes 2 micro-batches, not 4"),
+        ("dp=8", {"pins": {"tokens": [8, 1]}}, "recipe and pins both decide"),
+        ("dp=8", {"mode": "data-parallel"}, "recipe and mode both decide"),
+        ("dp=8", {"cost_model": "classic"}, "nor a recipe"),
+        ("dp=8", {"memory_limit": 1000}, "this plan needs"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused_by_name(recipe, options, message):
+    with pytest.raises(ParcompError, match=message):
+        follow(recipe, **options)
+
+
+def test_a_model_without_a_sequence_refuses_to_split_one():
+    with pytest.raises(ParcompError, match="cp=2, as the data have no sequence"):
+        follow("cp=2", Perceptron((16, 32, 8), "f32"))
+
+
+def test_a_recipe_that_does_not_fit_is_still_priced():
+    with pytest.warns(parcomp.ParcompWarning, match="this plan needs"):
+        plan = follow("dp=8", cluster=replace(slow(8), memory=1000)).plan
+    assert not plan.fits and plan.step_seconds > 0 and plan.searched is None
+
+
+def test_the_settings_of_both_tools():
+    recipe = Recipe.read("tp=4,pp=2,sp=1,zero=1,micro_batch=2,virtual_stages=3,recompute=full")
+    parts = recipe.on(64), 256, [3, 3, 3, 3, 2, 0]
+    assert str(megatron(*parts)) == (
+        "--tensor-model-parallel-size 4 --sequence-parallel --pipeline-model-parallel-size 2 "
+        "--pipeline-model-parallel-layout 'Et*3|(t*3|)*3t*2|L' --micro-batch-size 2 "
+        "--global-batch-size 256 --use-distributed-optimizer --recompute-granularity full "
+        "--recompute-method uniform --recompute-num-layers 1"
+    )
+    flags = torchtitan(*parts).flags.split()
+    values = {key.partition(".")[2]: value for key, value in zip(flags[::2], flags[1::2])}
+    assert (values["data_parallel_shard_degree"], values["local_batch_size"]) == ("8", "32")
+    assert values["pipeline_parallel_schedule"] == "Interleaved1F1B"
+    zero_bubble = Recipe.read("pp=2,schedule=zero-bubble").on(2)
+    assert "no zero-bubble schedule" in str(megatron(zero_bubble, 8, [1, 1]))
