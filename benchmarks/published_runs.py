@@ -219,6 +219,7 @@ class PricedRun:
             cluster=run.cluster(constants),
             optimizer="adamw",
             fused_attention=run.recipe.flash,
+            expert_imbalance=1 if run.text("routing") in ("forced", "padded") else None,
         )
         pricer = _pricer(run.decoder, layers, options)
         self._priced: PricedRecipe = pricer.price(_with_likely_cuts(pricer, run.recipe))

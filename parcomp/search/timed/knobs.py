@@ -19,6 +19,7 @@ from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
 from parcomp.search.timed.mesh import mesh_with_borders
 from parcomp.search.timed.recipes import AxisRecipe, Choices, any_split, batch_split, no_split
 from parcomp.sharding.layout import Axis
+from parcomp.sharding.spec import FLOATS
 
 _MOST_MATRICES = 0.75
 """The residual stream runs through at least this share of the weight matrices."""
@@ -137,13 +138,14 @@ class _Knobs:
         return partial(self._expert_parallel, usual) if axis.stride < recipe.ep else usual
 
     def _expert_parallel(self, usual: AxisRecipe, node: NodeInfo, legal: Choices) -> Choices:
-        """The solver finds where the rows go to their experts, and where they come back."""
-        by_expert = _splits_of(self.indices.experts, node, legal)
-        if by_expert and (
-            node.signature.rule.flops or _is_matrix_state(node) or node.is_weight_port
-        ):
-            return by_expert
-        return [*by_expert, *usual(node, legal)]
+        """Weights and rows with a dim of experts are split by it. Routing stays with its tokens."""
+        by_expert = [
+            choice
+            for choice in _splits_of(self.indices.experts, node, legal)
+            if node.sub_factors[choice.factor][-1].end == self.indices.expert_count
+        ]
+        is_routing = node.spec.dtype not in FLOATS
+        return [*by_expert, *usual(node, legal)] if is_routing or not by_expert else by_expert
 
     def _context_parallel(self, node: NodeInfo, legal: Choices) -> Choices:
         """Attention gathers its keys, or trades the sequence for heads."""
