@@ -1,5 +1,6 @@
 """The PyTorch half of step_time.py: parcomp with no annotation, beside DDP, FSDP2 and DTensor.
 
+The row "parcomp" is `parallelize`, and "fallback" is `auto_shard` on a model that it cannot plan.
 Bytes are what a rank really writes to its sockets, and memory is its heap. Both need Linux.
 """
 
@@ -11,6 +12,7 @@ import json
 import random
 import statistics
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -23,6 +25,8 @@ import parcomp.torch
 from parcomp.engines.torch.ranks import LocalRanks
 
 MODELS = {"batch-heavy": Model(128, 32, 128, 2), "weight-heavy": Model(8, 16, 1024, 2)}
+PADDED = {f"{name}, dynamic padding": model for name, model in MODELS.items()}
+"""Each rank cuts its batch to a length of its own, which changes with every step."""
 WARM_UP_STEPS = 3
 
 
@@ -55,12 +59,26 @@ def tensor_parallel(module):
     return module
 
 
-def trainer(module, inputs):
+def auto_sharded(module, example, cluster):
+    return parcomp.torch.auto_shard(module, tuple(example), cluster=cluster, optimizer="sgd")
+
+
+def falling_back(module, example, cluster):
+    """Its control flow depends on the data, so its own code runs on gathered weights."""
+    module.blocks.register_forward_pre_hook(
+        lambda _, inputs: None if inputs[0][0, 0, 0] else inputs
+    )
+    return auto_sharded(module, example, cluster)
+
+
+def trainer(module, inputs, pads=False):
     optimizer = torch.optim.SGD(module.parameters(), 0.01)
+    context, lengths = inputs[0].shape[1], random.Random(dist.get_rank())
 
     def step():
+        length = lengths.randint(context // 2, context) if pads else context
         optimizer.zero_grad()
-        loss = module(*inputs)
+        loss = module(*(x[:, :length] for x in inputs))
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -92,17 +110,26 @@ class HeapWatch(TorchDispatchMode):
         return result
 
 
-def compare_on_rank(name, steps, cluster, clock):
-    module, *batch = made(MODELS[name])
-    own = [x.chunk(dist.get_world_size())[dist.get_rank()] for x in batch]
-    ours = parcomp.torch.parallelize(module, tuple(batch), cluster=cluster)
+def trainers_of(name, cluster):
+    module, *batch = made((MODELS | PADDED)[name])
+    own, pads = [x.chunk(dist.get_world_size())[dist.get_rank()] for x in batch], name in PADDED
     trainers = {
-        "parcomp": trainer(ours, batch),
-        "DDP": trainer(data_parallel(copy.deepcopy(module)), own),
-        "FSDP2": trainer(fully_sharded(copy.deepcopy(module)), own),
+        "auto_shard": trainer(auto_sharded(copy.deepcopy(module), own, cluster), own, pads),
+        "DDP": trainer(data_parallel(copy.deepcopy(module)), own, pads),
+        "FSDP2": trainer(fully_sharded(copy.deepcopy(module)), own, pads),
+    }
+    if pads:
+        return trainers
+    return trainers | {
+        "fallback": trainer(falling_back(copy.deepcopy(module), own, cluster), own),
+        "parcomp": trainer(parcomp.torch.parallelize(module, tuple(batch), cluster=cluster), batch),
         "DTensor TP": trainer(tensor_parallel(copy.deepcopy(module)), batch),
     }
-    del ours
+
+
+def compare_on_rank(name, steps, cluster, clock):
+    warnings.simplefilter("ignore", parcomp.torch.FallbackWarning)
+    trainers = trainers_of(name, cluster)
     seconds, sent, losses = ({plan: [] for plan in trainers} for _ in range(3))
     for step in range(WARM_UP_STEPS + steps):
         # A plan finds the heap and the caches as the last one left them, so the order varies.
@@ -115,7 +142,7 @@ def compare_on_rank(name, steps, cluster, clock):
             sent[plan].append(bytes_written() - written)
     for loss in losses.values():
         dist.all_reduce(loss)
-        torch.testing.assert_close(loss, losses["parcomp"], rtol=1e-3, atol=0)
+        torch.testing.assert_close(loss, losses["auto_shard"], rtol=1e-3, atol=0)
 
     rows = []
     for plan in list(trainers):
@@ -129,7 +156,7 @@ def compare_on_rank(name, steps, cluster, clock):
     return rows
 
 
-def measure(ranks=4, steps=20, cluster=None, models=MODELS, clock=time.perf_counter):
+def measure(ranks=4, steps=20, cluster=None, models=(*MODELS, *PADDED), clock=time.perf_counter):
     """A row for each model and plan. Of the ranks' figures, the greatest is given."""
     from step_time_torch import compare_on_rank  # By a name that the ranks can import.
 
@@ -147,10 +174,10 @@ def main():
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--cluster", help="plan with this file from parcomp calibrate")
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
-    parser.add_argument("--model", choices=MODELS, help="only this one")
+    parser.add_argument("--model", choices=[*MODELS, *PADDED], help="only this one")
     parser.add_argument("--cpu-time", action="store_true", help="time by CPU time, if busy")
     args = parser.parse_args()
-    models = [args.model] if args.model else list(MODELS)
+    models = [args.model] if args.model else [*MODELS, *PADDED]
     clock = time.process_time if args.cpu_time else time.perf_counter
     rows = measure(args.ranks, args.steps, args.cluster, models, clock)
     if args.json:

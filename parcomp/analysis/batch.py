@@ -19,6 +19,7 @@ from typing import NamedTuple
 from parcomp.analysis.factor_groups import FactorGroups, Index
 from parcomp.analysis.graph import Graph
 from parcomp.dialects.nn.attention import Attention, AttentionRule
+from parcomp.ir.memory_record import STACKED_RANKS
 
 _DATA_ROLES = ("data", "batch")
 
@@ -43,6 +44,18 @@ def batch_indices(graph: Graph, groups: FactorGroups) -> set[Index]:
     """The batch of a step. There are several only if dims are declared that no op ties together."""
     dims = _declared_dims(graph) or batch_dims(graph, groups)
     return _indices_in_dims(graph, groups, dims | _micro_batch_dims(graph))
+
+
+def own_batch_indices(graph: Graph, groups: FactorGroups) -> set[Index]:
+    """In a step with a dim of ranks, the batch of one rank. It has none if that has one row."""
+    if not graph.function.setting(STACKED_RANKS):
+        return set()
+    ranks = {index for node in _declared_dims(graph) for index in _in_dim(groups, node, 0)}
+    return _guess(graph, groups, ranks)
+
+
+def _in_dim(groups: FactorGroups, node: int, dim: int) -> set[Index]:
+    return groups.indices((groups.of_node[node][dim],))
 
 
 def _micro_batch_dims(graph: Graph) -> dict[int, int]:
@@ -108,9 +121,10 @@ def _indices_of_role(graph: Graph, groups: FactorGroups, roles: Collection[str])
     return {index for node in nodes for index in groups.indices(groups.of_node[node])}
 
 
-def _guess(graph: Graph, groups: FactorGroups) -> set[Index]:
-    """The batch among all indices of the data, or nothing if the step has none."""
-    evidence, positions = _Evidence(graph, groups), _positions(graph, groups)
+def _guess(graph: Graph, groups: FactorGroups, ranks: Collection[Index] = ()) -> set[Index]:
+    """The batch among all indices of the data but `ranks`, or nothing if the step has none."""
+    evidence = _Evidence(graph, groups)
+    positions = {i: at for i, at in _positions(graph, groups).items() if i not in ranks}
     in_weights = _indices_of_role(graph, groups, ("parameter",)) | evidence.summed_against_weights()
     candidates = [index for index in positions if index not in in_weights]
     if not candidates:
@@ -126,8 +140,9 @@ def _guess(graph: Graph, groups: FactorGroups) -> set[Index]:
 
 def _follows_single_example(graph: Graph, groups: FactorGroups, index: Index) -> bool:
     """Whether some data has it after a leading dim of 1. A batch of one has no index of its own."""
+    first = 1 if graph.function.setting(STACKED_RANKS) else 0
     return any(
-        graph.spec(node).shape[:1] == (1,) and index in groups.indices(groups.of_node[node])
+        graph.spec(node).shape[first:][:1] == (1,) and index in groups.indices(groups.of_node[node])
         for node, argument in enumerate(graph.arguments)
         if argument.role in _DATA_ROLES
     )

@@ -20,6 +20,10 @@ OPENED = "parcomp.opened"
 """Whether `decompose` has made the form that `passes.training.opening` describes."""
 UNRAISED = "parcomp.unraised"
 """The pinned ops that `raise-attention` has left as they were."""
+STACKED_RANKS = "parcomp.stacked_ranks"
+"""The size of the leading dim that `passes.stack_ranks` has given the data."""
+SEEDED_RESULTS = "parcomp.seeded_results"
+"""The results that get a cotangent, where that is not every float."""
 
 
 class Rewrites(NamedTuple):

@@ -1,8 +1,9 @@
-"""The calls that a parallel module accepts: those that are like an example."""
+"""The arguments of a call, with only the kind of each tensor."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,12 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from parcomp.errors import ParcompError
+from parcomp.torch.skeleton import Skeleton, taken_apart
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class _Like(NamedTuple):
+class Like(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -22,40 +26,90 @@ class _Like(NamedTuple):
 
 
 class Call(NamedTuple):
-    """The arguments of a call, with only the shape and dtype of each tensor."""
+    """All about a call that a trace depends on, but for the state of the model."""
+
+    skeleton: Skeleton
+    tensors: tuple[Like, ...]
+    requires_grad: tuple[bool, ...]
+    grad_enabled: bool
+    autocast: torch.dtype | None
+
+    @staticmethod
+    def of(arguments: Arguments, device: torch.device) -> tuple[Call, list[Tensor]]:
+        """It gives the tensors too, and raises a `ParcompError` if no program could take them."""
+        args, kwargs = arguments
+        try:
+            skeleton, tensors = taken_apart((args, dict(sorted(kwargs.items()))), by_value=True)
+        except Exception as error:
+            raise ParcompError(f"an input cannot be copied ({error})") from None
+        for x in tensors:
+            if (
+                type(x) not in (Tensor, torch.nn.Parameter)
+                or x.layout != torch.strided
+                or x.is_nested
+            ):
+                raise ParcompError(
+                    f"an input is a {type(x).__name__} that is no plain dense tensor"
+                )
+        grad_enabled, kind = torch.is_grad_enabled(), device.type
+        call = Call(
+            skeleton,
+            tuple(Like(tuple(x.shape), x.dtype) for x in tensors),
+            tuple(grad_enabled and x.requires_grad for x in tensors),
+            grad_enabled,
+            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
+        )
+        return call, tensors
+
+    @property
+    def shared_part(self) -> tuple[Any, ...]:
+        """What ranks can compare. Classes and functions print their addresses."""
+        return self.skeleton.data, *self[1:]
+
+    def joined(self, count: int) -> Call:
+        """That of `count` such calls, joined along dim 0."""
+        shapes = ((*(size * count for size in x.shape[:1]), *x.shape[1:]) for x in self.tensors)
+        return self._replace(tensors=tuple(Like(s, x.dtype) for s, x in zip(shapes, self.tensors)))
+
+    def names(self, forward: Callable[..., Any]) -> list[str]:
+        """For each tensor the name of its parameter, and then its keys, as in `xs_0`."""
+        markers = [torch.empty(0, device="meta") for _ in self.tensors]
+        args, kwargs = self.skeleton.filled(markers)
+        try:
+            named = inspect.signature(forward).bind_partial(*args).arguments | kwargs
+        except (TypeError, ValueError):
+            named = {"args": args} | kwargs
+        names = {}
+        for path, leaf in pytree.tree_leaves_with_path(dict(named)):
+            keys = (str(key).strip(".[]'") for key in path)
+            names[id(leaf)] = "_".join(keys)
+        return [names.get(id(marker), f"input_{i}") for i, marker in enumerate(markers)]
+
+
+class Example(NamedTuple):
+    """A call that a `ParallelModule` accepts, in a form that says how another differs."""
 
     tree: pytree.TreeSpec
     leaves: tuple[Any, ...]
 
     @staticmethod
-    def of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    def of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Example:
         leaves, tree = pytree.tree_flatten((tuple(args), dict(sorted(kwargs.items()))))
         if any(isinstance(x, np.ndarray) for x in leaves):
             raise ParcompError("an input is a NumPy array; convert it with torch.from_numpy")
-        likes = (_Like(tuple(x.shape), x.dtype) if isinstance(x, Tensor) else x for x in leaves)
-        return Call(tree, tuple(likes))
+        likes = (Like(tuple(x.shape), x.dtype) if isinstance(x, Tensor) else x for x in leaves)
+        return Example(tree, tuple(likes))
 
-    def example(self, batches: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Meta tensors for `batches` such calls joined along dim 0."""
-
-        def stand_in(like: _Like) -> Tensor:
-            shape = [size * batches for size in like.shape[:1]] + list(like.shape[1:])
-            return torch.empty(shape, dtype=like.dtype, device="meta")
-
-        leaves = [stand_in(x) if isinstance(x, _Like) else x for x in self.leaves]
-        return pytree.tree_unflatten(leaves, self.tree)
-
-    def refusal(self, other: Call) -> ParcompError:
+    def refusal(self, other: Example) -> ParcompError:
         fix = "pass inputs like the example, or add these with also_accept()"
+        args, kwargs = numbered = pytree.tree_unflatten(range(len(self.leaves)), self.tree)
         if other.tree != self.tree:
-            args, kwargs = self.example(1)
             wanted = f"{len(args)} by position and {list(kwargs)} by name"
             return ParcompError(f"the inputs are not arranged as the example's {wanted}; {fix}")
-        paths, _ = pytree.tree_flatten_with_path(self.example(1))
         path, given, wanted = next(
-            (path, given, wanted)
-            for (path, _), given, wanted in zip(paths, other.leaves, self.leaves)
-            if given != wanted
+            (path, other.leaves[i], self.leaves[i])
+            for path, i in pytree.tree_leaves_with_path(numbered)
+            if other.leaves[i] != self.leaves[i]
         )
         name = pytree.keystr(path[1:])
         return ParcompError(f"input {name} is {given!r}, but the plan is for {wanted!r}; {fix}")

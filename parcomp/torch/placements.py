@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch.distributed as dist
 
 from parcomp.errors import ParcompError
-from parcomp.sharding.layout import Axes, Axis, Layout, block, count, is_even
+from parcomp.sharding.layout import Axes, Axis, Layout, block, canonical, count, is_even
 from parcomp.sharding.spec import Dims
 
 if TYPE_CHECKING:
@@ -61,7 +61,16 @@ def _on_mesh(layout: Layout, shape: Dims, mesh: Axes) -> tuple[Any, ...] | None:
 def _device_mesh(world: Any, device_type: str, axes: Axes) -> DeviceMesh:
     from torch.distributed.device_mesh import init_device_mesh
 
-    return init_device_mesh(device_type, tuple(axis.size for axis in axes))
+    names = tuple(map(_dim_name, range(len(axes))))
+    return init_device_mesh(device_type, tuple(axis.size for axis in axes), mesh_dim_names=names)
+
+
+def _dim_name(dim: int) -> str:
+    return f"parcomp{dim}"
+
+
+def is_own_mesh(mesh: DeviceMesh) -> bool:
+    return mesh.mesh_dim_names is not None and mesh.mesh_dim_names[0] == _dim_name(0)
 
 
 def placements_of(
@@ -81,3 +90,38 @@ def placements_of(
                 "pass plain_boundaries=True to parallelize()"
             )
     return placed
+
+
+def storable(
+    layouts: Mapping[str, Layout], shapes: Mapping[str, Dims], devices: int, also: Axis
+) -> dict[str, Layout]:
+    """The nearest layouts that `Shard` and `Replicate` can say on one mesh, also cut along `also`.
+
+    Optimizers want one mesh, and checkpoints refuse strided shards.
+    """
+    accepted = [Layout(((also,),))]
+    for name in sorted(layouts, key=lambda name: -math.prod(shapes[name])):
+        if layouts[name] not in accepted and _mesh_axes([*accepted, layouts[name]], devices):
+            accepted.append(layouts[name])
+    mesh = _mesh_axes(accepted, devices)
+    assert mesh is not None
+
+    def covers(axis: Axis, digit: Axis) -> bool:
+        return 0 < axis.stride <= digit.stride < axis.size * axis.stride
+
+    def nearest(layout: Layout, shape: Dims) -> Layout:
+        dims: list[Axes] = [()] * len(shape)
+        for digit in mesh:
+            wanted = [
+                d for d, axes in enumerate(layout.dims) if any(covers(x, digit) for x in axes)
+            ]
+            if wanted or covers(also, digit):
+                # Of a dim with fewer rows than ranks, some ranks would hold nothing.
+                others = sorted(range(len(shape)), key=lambda d: shape[d] < digit.size)
+                for d in (*wanted, *others):
+                    if shape[d] > 1 and (not dims[d] or is_even(shape[d], (*dims[d], digit))):
+                        dims[d] += (digit,)
+                        break
+        return Layout(tuple(map(canonical, shape, dims)))
+
+    return {name: nearest(layout, shapes[name]) for name, layout in layouts.items()}

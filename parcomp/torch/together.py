@@ -1,15 +1,30 @@
-"""Work that may fail on one rank, done so that none is left waiting for it."""
+"""How ranks agree, and how work that may fail on one is done so that none is left waiting."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import hashlib
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from parcomp.errors import ParcompError
 
 T = TypeVar("T")
+
+VOTE_TIMEOUT = timedelta(minutes=10)
+"""As long as NCCL waits by default."""
+_VOTE_WIDTH = 6
+"""All votes are this long, since gloo aborts the process if ranks send different sizes."""
+_SAMPLE = 4096
+_CHECKSUM_TOLERANCE = 1e-4
+
+_vote_groups: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
 def from_all(value: Any) -> list[Any]:
@@ -46,3 +61,65 @@ def require_same(value: Any, what: str) -> None:
     for rank, other in enumerate(values):
         if other != values[0]:
             raise ParcompError(f"ranks 0 and {rank} differ in {what}; give all ranks the same")
+
+
+def number_for(*parts: Any) -> int:
+    """A positive hash of printable things. It is the same on all ranks, and exact in a vote."""
+    return 1 + int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=6).digest())
+
+
+def vote_group() -> Any:
+    """Votes travel between the hosts, so that they never wait for a GPU. The first call takes all
+    ranks."""
+    world = dist.group.WORLD
+    if world not in _vote_groups:
+        backend = "gloo" if "nccl" in dist.get_backend_config() else None
+        _vote_groups[world] = weakref.ref(dist.new_group(timeout=VOTE_TIMEOUT, backend=backend))
+    return _vote_groups[world]()
+
+
+class Span(NamedTuple):
+    """The least and the greatest of what the ranks said."""
+
+    least: float
+    most: float
+
+    @property
+    def is_shared(self) -> bool:
+        return self.least == self.most
+
+    @property
+    def is_near(self) -> bool:
+        return self.most - self.least <= _CHECKSUM_TOLERANCE
+
+
+def vote(occasion: str, numbers: Sequence[float] = ()) -> list[Span]:
+    """A span for each number. `occasion` completes "this rank is at", and must be that of all."""
+    own = [number_for(occasion), *numbers, *[0] * (_VOTE_WIDTH - 1 - len(numbers))]
+    ends = torch.tensor([*own, *(-x for x in own)], dtype=torch.float64, device="cpu")
+    fix = "all ranks must make the same calls, also to evaluate, generate or save"
+    try:
+        if dist.get_world_size() > 1:
+            dist.all_reduce(ends, dist.ReduceOp.MAX, vote_group())
+    except RuntimeError as error:
+        cause = f"this rank is at {occasion}, and another has died or did not join it in time"
+        raise ParcompError(f"{cause}; {fix}") from error
+    listed = ends.tolist()
+    where, *spans = (Span(-low, high) for high, low in zip(listed, listed[_VOTE_WIDTH:]))
+    if not where.is_shared:
+        raise ParcompError(f"this rank is at {occasion}, and another is elsewhere; {fix}")
+    return spans[: len(numbers)]
+
+
+def checksums(tensors: Iterable[Tensor]) -> tuple[float, float]:
+    """The direction and the size of a sample of the elements. Rounding hardly moves either."""
+    direction = size = 0.0
+    for position, tensor in enumerate(tensors, 1):
+        # An odd step, so that the sample does not keep to one column.
+        sample = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLE | 1]
+        sample = sample.to("cpu", torch.float64).nan_to_num(1, 2, -2)
+        if norm := float(sample.norm()):
+            weights = torch.arange(position, position + len(sample), device="cpu").double()
+            direction += float(sample @ weights.square().sin()) / norm
+            size += math.log(norm) * math.sqrt(position)
+    return direction, size

@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -59,16 +60,33 @@ def on_ranks(count):
     return decorate
 
 
-def torchrun(count, *command):
-    """What a script prints when torchrun starts it on loopback."""
+def _launched(count, nodes, command):
+    """What the first node prints."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
-    done = subprocess.run(
-        [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *map(str, command)],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    launcher += [f"--nnodes={nodes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+
+    def run(node):
+        return subprocess.run(
+            [*launcher, f"--node-rank={node}", *map(str, command)],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"},
+            capture_output=True,
+            text=True,
+        )
+
+    with ThreadPoolExecutor(nodes) as pool:
+        done = list(pool.map(run, range(nodes)))
+    for each in done:
+        assert each.returncode == 0, each.stderr
+    return done[0].stdout
+
+
+def torchrun(count, *command):
+    """What a script prints when torchrun starts it on loopback."""
+    return _launched(count, 1, command)
+
+
+def torchrun_on_two_nodes(*command):
+    """The same with two launchers of one rank each."""
+    return _launched(1, 2, command)

@@ -9,13 +9,13 @@ from unittest import mock
 import pytest
 
 torch = pytest.importorskip("torch")
-import torch.distributed as dist  # noqa: E402
-from torch.testing import assert_close  # noqa: E402
+import torch.distributed as dist
+from torch.testing import assert_close
 
-from parcomp.errors import ParcompError  # noqa: E402
-from parcomp.torch import load, parallelize, save  # noqa: E402
-from tests.torch.models import Language, Perceptron, batch, made, train  # noqa: E402
-from tests.torch.ranks import call, on_ranks  # noqa: E402
+from parcomp.errors import ParcompError
+from parcomp.torch import load, parallelize, save
+from tests.torch.models import Language, Perceptron, batch, made, train
+from tests.torch.ranks import call, on_ranks
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "v1" / "torch-checkpoint"
 MEGATRON = {"0.weight": (2, 1), "3.weight": (1, 2)}

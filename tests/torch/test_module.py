@@ -6,15 +6,15 @@ import weakref
 import pytest
 
 torch = pytest.importorskip("torch")
-import torch.distributed as dist  # noqa: E402
-from torch import nn  # noqa: E402
-from torch.testing import assert_close  # noqa: E402
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
 
-from parcomp.errors import ParcompError  # noqa: E402
-from parcomp.torch import parallelize  # noqa: E402
-from parcomp.torch.together import from_all  # noqa: E402
-from tests.torch.models import Language, Perceptron, Vision, batch, loss_of, made, train  # noqa: E402
-from tests.torch.ranks import on_ranks  # noqa: E402
+from parcomp.errors import ParcompError
+from parcomp.torch import parallelize
+from parcomp.torch.together import from_all
+from tests.torch.models import Language, Perceptron, Vision, batch, loss_of, made, train
+from tests.torch.ranks import on_ranks
 
 MEGATRON = {"0.weight": (2, 1), "3.weight": (1, 2)}
 

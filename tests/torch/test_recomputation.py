@@ -3,12 +3,12 @@
 import pytest
 
 torch = pytest.importorskip("torch")
-from torch import nn  # noqa: E402
-from torch.testing import assert_close  # noqa: E402
-from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
-from parcomp.torch import parallelize  # noqa: E402
-from tests.torch.ranks import on_ranks  # noqa: E402
+from parcomp.torch import parallelize
+from tests.torch.ranks import on_ranks
 
 RATE = 0.25
 

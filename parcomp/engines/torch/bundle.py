@@ -20,6 +20,7 @@ _FILES = (
     "collectives",
     "experts",
     "loops",
+    "opaque",
     "script",
 )
 _UNSTAGED = (

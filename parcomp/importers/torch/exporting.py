@@ -105,17 +105,12 @@ def exported(model: Any, inputs: Any, keywords: Mapping[str, Any] | None) -> Exp
 
     def on_return(module: Any, inputs: Any, output: Any) -> Any:
         output = _exportable(output)
-        custom.update(_custom_gradients(pytree.tree_leaves(output)))
+        custom.update(each.__name__ for each in custom_gradients(pytree.tree_leaves(output)))
         return output
 
-    checkpoints = Recorder()
-    with tracing(), checkpoints.recording(), model.register_forward_hook(on_return):
+    with tracing(), model.register_forward_hook(on_return):
         args, kwargs = pytree.tree_map_only(torch.Tensor, stand_in, (args, kwargs))
-        try:
-            program = torch.export.export(model, args, kwargs, strict=False)
-        except GuardOnDataDependentSymNode:
-            with _NoChance():
-                program = torch.export.export(model, args, kwargs, strict=False)
+        program, unhonoured = export_with_checkpoints(model, args, kwargs)
     if custom:
         warnings.warn(
             f"torch.export drops the backward of {', '.join(sorted(custom))}, so gradients will be "
@@ -123,9 +118,9 @@ def exported(model: Any, inputs: Any, keywords: Mapping[str, Any] | None) -> Exp
             ParcompWarning,
             stacklevel=4,
         )
-    if checkpoints.unhonoured:
+    if unhonoured:
         warnings.warn(
-            f"a checkpoint cannot keep {' or '.join(sorted(checkpoints.unhonoured))}, so its ops "
+            f"a checkpoint cannot keep {' or '.join(sorted(unhonoured))}, so its ops "
             "are simply run again; use a policy that only saves or recomputes",
             ParcompWarning,
             stacklevel=4,
@@ -133,8 +128,22 @@ def exported(model: Any, inputs: Any, keywords: Mapping[str, Any] | None) -> Exp
     return program
 
 
-def _custom_gradients(outputs: list[Any]) -> Iterator[str]:
-    """The names of the user's `autograd.Function`s on which the outputs depend."""
+def export_with_checkpoints(
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[ExportedProgram, set[str]]:
+    """The program, and what its checkpoints asked for in vain. Call it under `tracing`."""
+    checkpoints = Recorder()
+    with checkpoints.recording():
+        try:
+            program = torch.export.export(model, args, kwargs, strict=False)
+        except GuardOnDataDependentSymNode:
+            with _NoChance():
+                program = torch.export.export(model, args, kwargs, strict=False)
+    return program, checkpoints.unhonoured
+
+
+def custom_gradients(outputs: list[Any]) -> Iterator[Any]:
+    """The user's `autograd.Function`s on which the outputs depend."""
     pending: list[Any] = [getattr(output, "grad_fn", None) for output in outputs]
     seen = {None}
     while pending:
@@ -143,7 +152,7 @@ def _custom_gradients(outputs: list[Any]) -> Iterator[str]:
             pending += [earlier for earlier, _ in step.next_functions]
             function = getattr(step, "_forward_cls", None)
             if function and not function.__module__.startswith("torch."):
-                yield function.__name__
+                yield function
 
 
 def call_arguments(

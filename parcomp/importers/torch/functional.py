@@ -29,8 +29,13 @@ _GRAD_REGION = torch.ops.higher_order.wrap_with_set_grad_enabled
 _AUTOCAST_REGION = torch.ops.higher_order.wrap_with_autocast
 
 
-def functional(program: ExportedProgram, name: str | None) -> tuple[Graph, ExportGraphSignature]:
-    """The graph and its signature. `program` is left as it is."""
+def functional(
+    program: ExportedProgram, name: str | None, keeps_unknown: bool = False
+) -> tuple[Graph, ExportGraphSignature]:
+    """The graph and its signature. `program` is left as it is.
+
+    With `keeps_unknown`, an operator stays whole if it would decompose into unknown primitives.
+    """
     inliner = _Inliner(program)
     outputs = inliner.inline(program.graph_module, None, grad=True, autocast=False)
     if inliner.reentrant_checkpoints:
@@ -43,13 +48,13 @@ def functional(program: ExportedProgram, name: str | None) -> tuple[Graph, Expor
         )
     graph = inliner.graph
     graph.output(tuple(outputs))
-    specs = [
-        dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=output.name))
-        if isinstance(output, Node)
-        else spec
-        for spec, output in zip(program.graph_signature.output_specs, outputs)
-    ]
-    signature = ExportGraphSignature(program.graph_signature.input_specs, specs)
+    # A copied node gets another name if its own is one of Python's, such as `input`.
+    signature = ExportGraphSignature(
+        list(
+            map(_named_as, program.graph_signature.input_specs, graph.find_nodes(op="placeholder"))
+        ),
+        list(map(_named_as, program.graph_signature.output_specs, outputs)),
+    )
     graph.owning_module = program.graph_module
     # Tracing again takes as long as the export did, and many models have no need of it.
     if not any(map(_needs_tracing, graph.nodes)):
@@ -57,7 +62,22 @@ def functional(program: ExportedProgram, name: str | None) -> tuple[Graph, Expor
     with tracing(name):
         inlined = program._update(GraphModule(program.graph_module, graph), signature)
         result = inlined.run_decompositions(dict(_decompositions()))
+        if keeps_unknown and (kept := _sources_of_unknown_primitives(result.graph)):
+            table = {op: rule for op, rule in _decompositions().items() if str(op) not in kept}
+            result = inlined.run_decompositions(table)
     return result.graph, result.graph_signature
+
+
+def _named_as(spec: Any, node: Any) -> Any:
+    if not isinstance(node, Node):
+        return spec
+    return dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=node.name))
+
+
+def _sources_of_unknown_primitives(graph: Graph) -> set[str]:
+    """By name, since a node's metadata holds a copy of the operator."""
+    primitives = (n for n in graph.nodes if getattr(n.target, "namespace", None) == "prims")
+    return {str(n.meta.get("original_aten")) for n in primitives if not entry_for(n.target)}
 
 
 def _needs_tracing(node: Node) -> bool:

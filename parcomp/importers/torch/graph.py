@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from parcomp.importers.torch.checkpoints import checkpoint_of
 from parcomp.importers.torch.ops import AtenBuilder, entry_for
 from parcomp.importers.torch.ops.complexes import Complex, build_complex, involves_complex
 from parcomp.importers.torch.ops.custom import registered_entry
+from parcomp.importers.torch.ops.opaque import build_opaque, can_be_opaque
 from parcomp.importers.torch.ops.table import is_float
 from parcomp.importers.torch.sources import location_of, module_path
 from parcomp.importers.torch.tensors import concrete, tensor_spec
@@ -86,7 +88,16 @@ def _build_node(b: AtenBuilder, node: Node, args: Any, kwargs: Any) -> Any:
         return concrete(example)
     if isinstance(example, torch.Tensor) and not tensor_spec(example).size:
         return _stand_in(b, example)
-    entry = entry_for(node.target) or registered_entry(node.target)
+    if not (b.takes_opaque and can_be_opaque(node.target)):
+        return _by_entry(b, node, args, kwargs)
+    require(kwargs.get("generator") is None, "it draws from a generator of its own")
+    with contextlib.suppress(ParcompError):
+        return _by_entry(b, node, args, kwargs)
+    return build_opaque(b, node, args, kwargs)
+
+
+def _by_entry(b: AtenBuilder, node: Node, args: Any, kwargs: Any) -> Any:
+    example, entry = node.meta.get("val"), entry_for(node.target) or registered_entry(node.target)
     if entry is None:
         raise ParcompError("")
     if involves_complex(example, args):

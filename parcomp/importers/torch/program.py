@@ -33,7 +33,7 @@ from parcomp.ir.verifier import name_ops
 _LARGEST_CONSTANT = 1 << 16
 """In elements. A larger tensor that the model's code holds becomes a buffer."""
 
-_RANDOM_KEY = "dropout.key"
+RANDOM_KEY = "dropout.key"
 
 
 @dataclass(frozen=True)
@@ -134,15 +134,17 @@ def convert(
     unsupported: Unsupported | None = None,
     complete: Callable[[Graph, ExportGraphSignature], None] | None = None,
     dense_experts: bool = False,
+    takes_opaque: bool = False,
 ) -> ImportedProgram:
     """`name` is that of the file, and `without_values` names tensors that are only stand-ins.
 
-    `complete` adds to the functional graph what the export left out.
+    `complete` adds to the functional graph what the export left out. With `takes_opaque`, an
+    operator that has no entry becomes an op that only PyTorch can run.
     """
-    graph, signature = functional(program, name)
+    graph, signature = functional(program, name, takes_opaque)
     if complete:
         complete(graph, signature)
-    b = AtenBuilder()
+    b = AtenBuilder(takes_opaque)
     b.dense_experts = dense_experts
     arguments = _Arguments(b)
     tensors = {**program.constants, **program.state_dict}
@@ -196,7 +198,7 @@ def _finished(
     erase_unused(b, outputs)
     mark_recomputed(b.checkpointed, outputs)
     if b.key:
-        arguments.records.append(Argument(_RANDOM_KEY, "buffer", "zeros"))
+        arguments.records.append(Argument(RANDOM_KEY, "buffer", "zeros"))
     module = Function.build(b, arguments.records, outputs, results)
     for shortfall in route_experts(Function(module)):
         shortfall.warn()

@@ -16,7 +16,8 @@ from parcomp.ir.builder import location
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d{1,9})')
 # An archive may have been written with torch in another folder.
 _INSIDE_TORCH = re.compile(
-    r"^<|-packages[/\\]torch[/\\]|importers[/\\](torch|transformers)[/\\]|^"
+    r"^<|-packages[/\\]torch[/\\]|importers[/\\](torch|transformers)[/\\]|"
+    r"parcomp[/\\]torch[/\\]|[/\\]contextlib\.py$|^"
     + re.escape(os.path.dirname(torch.__file__) + os.sep)
 )
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from parcomp.analysis.batch import batch_dims, batch_indices
-from parcomp.analysis.factor_groups import FactorGroups, factor_groups
+from parcomp.analysis.batch import batch_dims, batch_indices, own_batch_indices
+from parcomp.analysis.factor_groups import FactorGroups, Index, factor_groups
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.phases import infer_phases
 from parcomp.analysis.split_in_time import CoupledLoop, TimeSplit
+from parcomp.analysis.strategies import divisors
 from parcomp.api.options import AUTO
 from parcomp.errors import ParcompError
 from parcomp.ir.flattening import flatten
 from parcomp.ir.function import Function
-from parcomp.ir.memory_record import MICRO_BATCHES
+from parcomp.ir.memory_record import MICRO_BATCHES, STACKED_RANKS
 from parcomp.ir.rewriting import cloned
 from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass
@@ -26,16 +28,32 @@ _MOST_REPETITION = 4
 loops of a deep network with batch norms do."""
 
 
-def batch_size(graph: Graph, groups: FactorGroups) -> int:
-    """The number of examples that can be told apart; 1 if the step has no batch."""
-    indices = batch_indices(graph, groups)
+def _size(groups: FactorGroups, indices: Container[Index]) -> int:
     spans = (span for own in set(groups.of_node) for group in own for span in groups.spans(group))
     return min((end // start for start, end, index in spans if index in indices), default=1)
+
+
+def _splittable(graph: Graph, groups: FactorGroups) -> list[set[Index]]:
+    """What micro-batches may split, best first. A rank's own rows need not travel for it."""
+    return [own_batch_indices(graph, groups), batch_indices(graph, groups)]
+
+
+def batch_size(graph: Graph, groups: FactorGroups) -> int:
+    """The number of examples that can be told apart; 1 if the step has no batch."""
+    return math.prod(_size(groups, indices) for indices in _splittable(graph, groups))
+
+
+def micro_batch_counts(graph: Graph, groups: FactorGroups) -> list[int]:
+    """The numbers of micro-batches that need no padding, rising."""
+    own, whole = (_size(groups, indices) for indices in _splittable(graph, groups))
+    return [*divisors(own), *(count for count in divisors(whole) if count > own)]
 
 
 def _why_no_more_than(rows: int, graph: Graph, groups: FactorGroups) -> str:
     dims = batch_dims(graph, groups).items()
     whole = min((graph.spec(node).shape[dim] for node, dim in dims), default=rows)
+    if graph.function.setting(STACKED_RANKS):
+        return f"they divide either the ranks or each rank's rows; use at most {rows}"
     if graph.function.setting("parcomp.batch") == 1:
         return "its batch has one row; raise --batch, or use 1"
     if rows == 1:
@@ -53,13 +71,15 @@ def batch_split(function: Function, count: int) -> TimeSplit:
     while True:
         graph = Graph(function)
         groups = factor_groups(graph)
-        rows = batch_size(graph, groups)
+        sized = [(_size(groups, indices), indices) for indices in _splittable(graph, groups)]
+        rows = max(size for size, _ in sized)
         if count > rows:
             reason = _why_no_more_than(rows, graph, groups)
             message = f"cannot run the step in {count} micro-batches, as {reason}"
             raise ParcompError(message, function.place)
+        indices = next((indices for size, indices in sized if indices and size >= count), set())
         try:
-            return TimeSplit(graph, groups, batch_indices(graph, groups), count, range(len(graph)))
+            return TimeSplit(graph, groups, indices, count, range(len(graph)))
         except CoupledLoop as coupled:
             flatten(function, unrolls={coupled.op}.__contains__)
             function = Function(function.module)

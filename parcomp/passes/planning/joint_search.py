@@ -23,12 +23,12 @@ from parcomp.cost.prices import Prices
 from parcomp.cost.step import StepCostModel
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
-from parcomp.ir.memory_record import FIXED_REPLAYS, LOSS_PARTS, MICRO_BATCHES
+from parcomp.ir.memory_record import FIXED_REPLAYS, LOSS_PARTS, MICRO_BATCHES, STACKED_RANKS
 from parcomp.ir.rewriting import cloned
 from parcomp.passes.folding.planner import FoldedPlanner, FoldedStep
 from parcomp.passes.memory.recompute import find_activations, has_marks
 from parcomp.passes.memory.rewrites import replay, split_in_time
-from parcomp.passes.memory.split_batch import batch_size, suits_micro_batches
+from parcomp.passes.memory.split_batch import batch_size, micro_batch_counts, suits_micro_batches
 from parcomp.passes.memory.split_loss import find_head
 from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.pricing import Pricing, lowered_peak, simulated_seconds
@@ -135,8 +135,11 @@ class JointSearch:
         """What the leanest plans take beyond an even split."""
         done, asked = function.setting(MICRO_BATCHES), self.options.micro_batches
         self._fixed_count: int | None = done if asked == AUTO else asked  # type: ignore[assignment]
-        # With cotangents, the caller's own code runs between the forward and the backward pass.
-        self._is_one_piece = all(o.loss is not None for o in objectives_of(self.options))
+        # With cotangents, the caller's own code runs between the forward and the backward pass,
+        # unless it is `auto_shard`, which can run a step as a whole.
+        self._is_one_piece = STACKED_RANKS in function.module.attributes or all(
+            o.loss is not None for o in objectives_of(self.options)
+        )
 
     def explore(self, reserved: float | None = None) -> None:
         """Makes the trials. `reserved` is a guess at what plans hold beyond an even split."""
@@ -224,7 +227,7 @@ class JointSearch:
         if not suits_micro_batches(self.function):
             return [1]
         counts = [1]
-        for count in divisors(rows)[1:]:
+        for count in micro_batch_counts(*self._base)[1:]:
             size = rows // count
             suits_devices = size % devices == 0 or devices % size == 0 or rows % devices
             if suits_devices and (count >= _LEAST_COUNT_RATIO * counts[-1] or size == devices):

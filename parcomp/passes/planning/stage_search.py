@@ -22,7 +22,7 @@ from parcomp.ir.function import Function
 from parcomp.ir.memory_record import MICRO_BATCHES
 from parcomp.ir.rewriting import cloned
 from parcomp.passes.folding.fold import Fold
-from parcomp.passes.memory.split_batch import batch_size, suits_micro_batches
+from parcomp.passes.memory.split_batch import batch_size, micro_batch_counts, suits_micro_batches
 from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.joint_search import JointSearch
 from parcomp.passes.planning.pricing import Pricing
@@ -167,7 +167,12 @@ class StageSearch:
         if done := self.function.setting(MICRO_BATCHES):
             return [done]
         hosts = self.function.ranks // stages // self.model.cluster.links[0].size // sharing
-        return [count for count in divisors(self._rows) if self._rows // count >= hosts] or [1]
+        return [count for count in self._even_counts if self._rows // count >= hosts] or [1]
+
+    @cached_property
+    def _even_counts(self) -> list[int]:
+        graph = Graph(self.function)
+        return micro_batch_counts(graph, factor_groups(graph)) if self._rows > 1 else [1]
 
     def _schedules(self, stages: int) -> list[str]:
         """From the least bubble. Without a backward pass, they differ only in their cuts."""

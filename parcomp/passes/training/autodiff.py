@@ -12,6 +12,7 @@ from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import Value, quoted, spec_of
 from parcomp.ir.builder import Builder
 from parcomp.ir.function import Argument, Function, Result
+from parcomp.ir.memory_record import SEEDED_RESULTS, STACKED_RANKS
 from parcomp.ir.template import trace
 from parcomp.ir.verifier import name_ops
 from parcomp.passes.base import Pass
@@ -133,12 +134,14 @@ def _scale_seeds(backward: Backward, scale: Value) -> None:
 
 def _seed_from_arguments(backward: Backward, scale: float, position: int) -> list[Argument]:
     graph, arguments = backward.graph, []
-    for k, node in enumerate(graph.outputs):
+    for k in graph.function.setting(SEEDED_RESULTS, range(len(graph.outputs))):
+        node = graph.outputs[k]
         spec = graph.spec(node)
         if spec.dtype in FLOATS and graph.results[k].partner is None:
             name = f"cotangent{k}" + (f".{position}" if position else "")
             held = graph.output_layout(k)
-            arguments.append(Argument(name, layout=held if backward.placed else None))
+            role = "batch" if graph.function.setting(STACKED_RANKS) else "data"
+            arguments.append(Argument(name, role, layout=held if backward.placed else None))
             seed: Any = backward.b.input(spec)
             if scale != 1:
                 scaled = trace([spec], lambda b, x: [b.mul(x, scale)])

@@ -93,11 +93,28 @@ def process_group(teams: tuple[tuple[int, ...], ...], purpose: str = "") -> Any:
     return groups[teams, purpose]
 
 
+def has_chosen_gpu() -> bool:
+    """Whether the program has set one. GPU 0 is also what it has without, so a job must tell."""
+    if not dist.is_initialized():
+        return torch.cuda.current_device() != 0
+    if bound := getattr(dist.group.WORLD, "bound_device_id", None):
+        torch.cuda.set_device(bound)
+        return True
+    current = torch.tensor([torch.cuda.current_device()], device="cpu")
+    backend = None if "gloo" in dist.get_backend_config() else "gloo"
+    hosts = dist.new_group(backend=backend)
+    dist.all_reduce(current, dist.ReduceOp.MAX, hosts)
+    dist.destroy_process_group(hosts)
+    return bool(current)
+
+
 def join_job() -> torch.device:
     """Joins the job that torchrun started, unless that is done, and gives this rank's device."""
-    gpu = "nccl" in dist.get_backend() if dist.is_initialized() else torch.cuda.is_available()
-    if gpu := gpu and torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    # After `init_process_group()` without a backend, `get_backend` says "undefined".
+    gpu = not dist.is_initialized() or "nccl" in dist.get_backend_config()
+    if (gpu := gpu and torch.cuda.is_available()) and not has_chosen_gpu():
+        # A launcher may show each rank only its own GPU.
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     if not dist.is_initialized():
         alone: Any = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
         dist.init_process_group("nccl" if gpu else "gloo", **{} if "RANK" in os.environ else alone)
@@ -168,15 +185,24 @@ def shard(whole: Tensor, split: Split, rank: int) -> Tensor:
     return piece.view(whole.dtype)
 
 
+def cutting_axes(split: Split) -> str:
+    """Those on which ranks hold different pieces, major first."""
+    cutting = (digit for axes in split.axes for digit in digits(axes) if digit[1])
+    return " ".join(f"{size}:{stride}" for size, stride in sorted(cutting, key=lambda x: -x[1]))
+
+
 def unshard(piece: Tensor, split: Split) -> Tensor:
     """The whole tensor, on every rank. All ranks must call it."""
     if not any(split.axes):
         return piece
     whole = signed(piece).new_empty(split.shape)
     data = signed(piece).reshape(-1).contiguous().view(torch.uint8)
-    parts = [torch.empty_like(data) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, data)
-    for rank, part in enumerate(parts):
+    # Only the ranks that hold different pieces meet, or every copy would arrive too.
+    over = cutting_axes(split)
+    group = Mesh(dist.get_world_size(), [over], piece.device)[over]
+    parts = data.new_empty(len(group.ranks), len(data))
+    dist.all_gather_single(parts.view(-1), data, group.handle)
+    for rank, part in zip(group.ranks, parts):
         there, here = piece_boxes(split, rank)
         whole[there] = part.view(whole.dtype).view(piece.shape)[here]
     return whole.view(piece.dtype)

@@ -19,6 +19,12 @@ from parcomp.ir.op import Signature
 from parcomp.sharding.spec import Dims
 
 
+@entry("opaque", "opaque_gradient")
+def _opaque(op: Signature, *operands: str, code: str, results: Any, **attrs: Any) -> str:
+    text = call(kind_of(op), code, f"[{', '.join(operands)}]", **attrs)
+    return text if len(results) > 1 else f"{text}[0]"
+
+
 @entry("reshape", "flatten", "squeeze")
 def _reshape(op: Signature, x: str, **attrs: Any) -> Code:
     return Code(f"{x}.reshape({', '.join(map(str, op.spec.shape)) or ()})", view=True)

@@ -36,8 +36,10 @@ class AtenBuilder(Builder):
     dense_experts = False
     """Whether to build grouped products as release 1 did, for its plan files."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_opaque: bool = False) -> None:
         super().__init__()
+        self.takes_opaque = takes_opaque
+        """Whether an operator without an entry is kept as it is, instead of refused."""
         self.memo: dict[Any, Any] = {}
         """For what many nodes derive from one value, such as the bias of an attention mask."""
         self.key: Value | None = None
