@@ -11,7 +11,7 @@ from parcomp.dialects.nn.attention.steps import for_each_head
 from parcomp.dialects.nn.base import widened
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
-from parcomp.sharding.spec import Dims
+from parcomp.sharding.spec import FLOATS, Dims
 
 
 class Dropout(NamedTuple):
@@ -20,6 +20,14 @@ class Dropout(NamedTuple):
     key: Value
     rate: float
     salt: int = 0
+
+
+def _as_ids(b: Builder, x: Value) -> Value:
+    """In a dtype that the op takes. Floats stay as they are, so that it refuses them."""
+    dtype = spec_of(x).dtype
+    if dtype in FLOATS:
+        return x
+    return b.to(x, "i64" if dtype in ("i64", "ui32", "ui64") else "i32")
 
 
 def attend(
@@ -55,8 +63,7 @@ def attend(
     for kind, pairs in (("segment", segments), ("position", positions)):
         for pair in pairs:
             for side, x in zip(("query", "key"), pair):
-                is_narrow = spec_of(x).dtype not in ("i64", "ui32", "ui64")
-                named.append((f"{side}_{kind}", b.to(x, "i32" if is_narrow else "i64")))
+                named.append((f"{side}_{kind}", _as_ids(b, x)))
     may_be_blind = bool(named)
     if dropout and dropout.rate:
         seeds = b.dropout_seeds(dropout.key, shape=(*lead, queries, 1), salt=dropout.salt)

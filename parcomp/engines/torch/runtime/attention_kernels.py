@@ -107,7 +107,8 @@ def fused_backward(
 ) -> list[Tensor]:
     """The gradients of `q`, `k` and `v`. `saved` has `g`, `y` and the log-sum-exp."""
     aten, (g, y, query, *kv) = torch.ops.aten, kernel_operands(*saved[:2], q, k, v)
-    whole_mask, d_queries, d_kv = kernel_bias(bias, q, k), [], []
+    whole_mask, d_queries = kernel_bias(bias, q, k), []
+    d_kv: list[Tensor] = []
     for heads in calls_for_groups(kernel, q, k):
         operands, result, rows = (
             (g[:, heads], query[:, heads], *kv),
