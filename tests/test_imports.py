@@ -23,7 +23,7 @@ LAYERS = [
     "api.plan_format",
     "api.plan_file engines.interpreter",
     "passes",
-    "api.plan_words api.timing api.tool_settings",
+    "api.opaque_rows api.plan_words api.timing api.tool_settings",
     "engines api.plan_rows",
     "importers api.plan",
     "api report",

@@ -350,6 +350,7 @@ class Plan:
             "slices": self.slices,
             "collectives": [collective_json(collective) for collective in self.collectives],
             "fusion": self.fusion,
+            "opaque_ops": [row._asdict() for row in self.rows.opaque],
         }
 
     def _baselines_json(self) -> dict[str, Any]:

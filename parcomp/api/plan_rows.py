@@ -15,7 +15,7 @@ from parcomp.analysis.liveness import memory_profile
 from parcomp.analysis.peak_tensors import Held, held_values
 from parcomp.analysis.strategies import Strategy, strategy_of
 from parcomp.analysis.tensor_kinds import TensorKinds
-from parcomp.api import plan_words
+from parcomp.api import opaque_rows, plan_words
 from parcomp.api.module_names import ModuleNames, folded, pattern_of
 from parcomp.api.options import given
 from parcomp.api.timing import Timing, timing_of, with_collectives
@@ -28,6 +28,7 @@ from parcomp.passes.planning.pricing import Pricing
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.routes import Traffic
 from parcomp.sharding.spec import Dims, DType, Spec
+from parcomp.support.units import show_seconds
 
 
 class Unit(Enum):
@@ -255,7 +256,13 @@ class PlanRows:
         stages = []
         if self.pipeline and self.timing:
             stages = [plan_words.pipeline_clause(self.pipeline, self.timing.bubble)]
-        return stages + plan_words.clauses(self.kinds, self._names)
+        show = show_seconds if self.cost_unit is Unit.SECONDS else "{:,.2f}".format
+        rough = opaque_rows.clauses(self._graph, self.opaque, show)
+        return stages + plan_words.clauses(self.kinds, self._names) + rough
+
+    @cached_property
+    def opaque(self) -> list[opaque_rows.OpaqueRow]:
+        return opaque_rows.opaque_rows(self._graph, self._outcome.op_cost)
 
     @property
     def workload(self) -> str | None:

@@ -1,13 +1,11 @@
 """One of the two processes of test_processes.py: `python two_processes.py PORT INDEX FOLDER`."""
 
-import functools
 import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxlib import _jax
 
 import parcomp.jax
 from parcomp.errors import ParcompError
@@ -46,17 +44,10 @@ def refuse_bad_saves(folder, index):
             parcomp.jax.save(f"{folder}/own-disk" if at_fault else folder, params)
 
 
-def main(port, index, folder):
-    address, index = f"127.0.0.1:{port}", int(index)
-    jax.config.update("jax_platforms", "cpu")
+def main(address, index, folder):
+    index = int(index)
     jax.config.update("jax_num_cpu_devices", 2)
-    # Gloo would listen on the address of the host's name, and JAX has no setting for that.
-    _jax.make_gloo_tcp_collectives = functools.partial(
-        _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
-    )
-    jax.distributed.initialize(
-        address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
-    )
+    jax.distributed.initialize(address, 2, index)
     params, x = arguments()
     # Each process finds another plan, and must run that of process 0.
     step = parcomp.jax.parallelize(train_step, donate_argnums=0, random_plan=index + 1)
