@@ -130,9 +130,7 @@ def test_the_stages_take_and_give_pytrees():
 
 
 def test_named_scopes_reach_xla():
-    assert "hidden" in parallelize(train_step).lower(W, X).as_text(debug_info=True).replace(
-        "test_front", ""
-    )
+    assert "hidden/tanh" in parallelize(train_step).lower(W, X).as_text(debug_info=True)
 
 
 def test_data_arrives_split_by_its_batch_also_under_tensor_parallelism():
@@ -171,7 +169,7 @@ def test_state_in_host_memory_stays_there():
         return jax.device_put(moment, jax.memory.Space.Host)
 
     moment, step = jax.device_put(W, host), parallelize(fn, out_shardings=host)
-    assert step.plan(moment, X).in_shardings[0] == host
+    assert step.plan(moment, X).in_shardings[0].is_equivalent_to(host, 2)
     text = step.trace(moment, X).lower(lowering_platforms=("tpu",)).as_text()
     assert text.count('mhlo.memory_kind = "pinned_host"') == 2
 
@@ -181,6 +179,6 @@ def test_neighbouring_ranks_are_neighbours_on_a_torus():
         __hash__ = object.__hash__
 
     common = {"platform": "tpu", "device_kind": "TPU v5 lite", "core_on_chip": 0}
-    chips = [Chip(id=i, coords=(i % 2, i // 2, 0), process_index=0, **common) for i in range(8)]
+    chips = [Chip(id=i, coords=(i % 4, i // 4, 0), process_index=0, **common) for i in range(8)]
     ring = [chip.coords for chip in in_torus_order(chips, [(Axis(8, 1),)])]
     assert np.abs(np.diff(ring + ring[:1], axis=0)).sum(1).tolist() == [1] * 8

@@ -118,6 +118,7 @@ def test_a_pallas_kernel_stays_and_a_rule_splits_it():
     assert kernel_operands(text_for("tpu", step, x)) == ["8x128xf32"]
 
     parcomp.register_op("rows", "bN -> bN, bN", kernel=lambda x: scaled_and_summed(x, True))
+    step.clear_cache()
     assert_same(step(x), scaled_and_summed(x, interpret=True))
 
 

@@ -248,14 +248,17 @@ class Inliner:
         return self._lowered(statement, ragged, operands)
 
     def _barrier(self, statement: Statement, operands: list[Any]) -> Sequence[Operand]:
-        """The user's own stays. The schedule places anew those of `jax.checkpoint`."""
+        """The schedule places anew those of `jax.checkpoint`, unless they also say when an
+        offloaded value comes back. The user's own stay.
+        """
         _, primitive = self.source.locations.name_stack(statement.location)
-        if primitive == BARRIER:
-            parts = [
-                self.g.external(AnnotationOp, [x], what=BARRIER)[0] for x in nodes_of(operands)
-            ]
-        else:
-            parts = list(map(self.g.barrier, nodes_of(operands)))
+        stays = primitive == BARRIER or self.source.offloads
+        parts = [
+            self.g.external(AnnotationOp, [x], what=BARRIER)[0]
+            if stays and (primitive == BARRIER or not self.g.thin(x).static)
+            else self.g.barrier(x)
+            for x in nodes_of(operands)
+        ]
         return packed(statement.form.results, parts)
 
     def _control(self, statement: Statement, op: Form, operands: list[Any]) -> Sequence[Operand]:

@@ -76,6 +76,7 @@ class Source:
         self.locations = Locations()
         self.partitioned = '"{devices=' in text
         """Whether GSPMD annotations split anything."""
+        self.offloads = "@annotate_device_placement" in text
         asked = set(_PRECISION.findall(text))
         self.precision = "highest" if asked - {"HIGH"} else "high" if asked else None
         """The most that any product asks for."""
