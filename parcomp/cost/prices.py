@@ -116,10 +116,23 @@ def _by_faster_protocol(ring: Traffic, transfer: float, link: Link) -> float:
     return min(transfer + waits, transfer / link.low_latency_share)
 
 
+def _algorithm_rate(cluster: Cluster, multiplied: str, *fields: str) -> float:
+    """A dot algorithm names the type that it multiplies in, and how many passes it takes."""
+    *_, passes, _ = fields
+    rates = dict(cluster.flops) | {"tf32": dict(cluster.flops)["f32"]}
+    rates["f32"] = cluster.exact_f32 or rates["f32"]
+    return rates.get(multiplied, cluster.rate("bf16")) / max(int(passes), 1)
+
+
 def product_rate(cluster: Cluster, signature: Signature, dtype: DType) -> float:
     """The operations a second of an op that multiplies in `dtype`."""
     if isinstance(signature.rule, AttentionRule):
         return cluster.attention * cluster.rate(dtype)
+    precision = signature.attrs.get("precision", "")
+    if " " in precision:
+        return _algorithm_rate(cluster, *precision.split())
+    if "highest" in precision and dtype == "f32":
+        return cluster.exact_f32 or cluster.rate(dtype)
     if signature.kind is ConvOp and dtype == "f32":
         return dict(cluster.flops)["f32"]  # cuDNN uses TF32 without being asked.
     return cluster.rate(dtype)

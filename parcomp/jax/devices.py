@@ -18,6 +18,9 @@ from parcomp.importers.jax_lowering import equations
 from parcomp.jax.meshes import common_mesh
 from parcomp.sharding.layout import Axes, Axis, Layout
 
+_PLATFORMS = {"cpu": "cpu", "tpu": "tpu", "mi": "rocm", "ascend": None}
+"""By the start of a preset's name. The other presets are NVIDIA's."""
+
 
 def platform_of_device(device: Any) -> str:
     if device.platform != "gpu":
@@ -26,13 +29,11 @@ def platform_of_device(device: Any) -> str:
 
 
 def platform_of_cluster(cluster: Cluster | None) -> str | None:
-    """None unless it is a preset."""
+    """None unless it is a preset of a kind that JAX runs on."""
     preset = cluster.name.partition(":")[0] if cluster else ""
     if preset not in PRESETS:
         return None
-    if preset == "cpu" or preset.startswith("tpu"):
-        return preset[: len("tpu")]
-    return "rocm" if preset.startswith("mi") else "cuda"
+    return next((own for start, own in _PLATFORMS.items() if preset.startswith(start)), "cuda")
 
 
 def listed(devices: Any) -> list[Any] | None:

@@ -37,7 +37,7 @@ def as_tensor(raw: Any) -> jax.Array:
 
 def from_tensor(tensor: jax.Array, like: Any) -> jax.Array:
     """Undoes `as_tensor`."""
-    if is_key(like):
+    if is_key(like) or like.dtype == jax.dtypes.float0:
         return tensor
     is_pair = tensor.ndim > len(like.shape)
     return joined([tensor[..., 0], tensor[..., 1]] if is_pair else [tensor], like.dtype)

@@ -16,7 +16,7 @@ from parcomp.engines.xla.collectives import Collectives
 from parcomp.engines.xla.cpu import true_to_plan
 from parcomp.engines.xla.opaque import Callback
 from parcomp.engines.xla.tracing import device_function
-from parcomp.engines.xla.verbatim import on_device
+from parcomp.engines.xla.verbatim import retyped
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.jax.devices import in_torus_order, platform_of_device
@@ -56,10 +56,12 @@ class _Boundary(NamedTuple):
         return _Boundary(shape, record.layout, outer, spec, record.memory, leaf)
 
     def enter(self, collectives: Collectives, x: jax.Array) -> jax.Array:
-        return self._carry(collectives, as_tensor(on_device(x) if self.memory else x), inward=True)
+        # JAX would refuse to mix memories, and the program's own annotations say when it moves.
+        return self._carry(collectives, as_tensor(retyped(x) if self.memory else x), inward=True)
 
     def leave(self, collectives: Collectives, x: jax.Array) -> jax.Array:
-        return from_tensor(self._carry(collectives, x, inward=False), self.leaf)
+        x = from_tensor(self._carry(collectives, x, inward=False), self.leaf)
+        return retyped(x, weak_type=True) if getattr(self.leaf, "weak_type", False) else x
 
     def _carry(self, collectives: Collectives, x: jax.Array, inward: bool) -> jax.Array:
         inner, outer = (tuple(map(canonical, self.shape, s.dims)) for s in (self.inner, self.outer))
@@ -273,6 +275,9 @@ class Planned:
             inputs[n] = inputs[n][...]
         with self._own_context(is_traced):
             results = function(*map(_placed, inputs, self._entry_shardings))
+        for n, exit in enumerate(self._exits):
+            if exit.leaf.dtype == jax.dtypes.float0:  # The gradient of integers has no elements.
+                results[n] = np.zeros(exit.leaf.shape, jax.dtypes.float0)
         for ref, value in zip(refs, results[len(results) - len(refs) :]):
             _write(ref, value)
         return self._as_results(results)

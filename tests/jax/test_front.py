@@ -1,5 +1,6 @@
 """How `parallelize` fits a JAX code base."""
 
+import contextlib
 from argparse import Namespace
 
 import jax
@@ -57,6 +58,28 @@ def test_callbacks_run_once_in_order_and_only_in_the_branch_that_is_taken(capsys
     for outcome in outcomes[1:]:
         assert_same(outcome[1], outcomes[0][1])
     assert_same(outcomes[1][0], outcomes[2][0])
+
+
+def test_an_error_in_a_callback_reaches_the_caller():
+    def refuse(x):
+        raise ValueError("bad batch")
+
+    step = parallelize(lambda x, w: (jax.pure_callback(refuse, jax.typeof(x), x) @ w).sum())
+    with pytest.raises(Exception, match="bad batch"):
+        jax.block_until_ready(step(X, W))
+    with contextlib.suppress(Exception):
+        jax.effects_barrier()  # JAX keeps the error for the next one that waits for effects.
+    jax._src.dispatch.runtime_tokens.clear()
+
+
+def test_results_have_the_types_that_jit_gives():
+    def fn(count, ids, w):
+        return count + 1.0, jax.grad(lambda ids, w: w[ids].sum(), (0, 1), allow_int=True)(ids, w)
+
+    arguments = 2.0, np.arange(4, dtype=np.int32), W
+    found, expected = parallelize(fn)(*arguments), jax.jit(fn)(*arguments)
+    assert found[0].weak_type and found[1][0].dtype == expected[1][0].dtype
+    assert_same(found[1][1], expected[1][1])
 
 
 def test_a_setting_that_jit_traces_again_for_gives_a_new_plan():

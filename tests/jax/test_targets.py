@@ -1,6 +1,7 @@
 """What a program keeps when it is lowered for an accelerator that this machine lacks."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -83,6 +84,16 @@ def test_attention_keeps_the_default_precision_that_it_was_traced_under():
         assert "DEFAULT" not in text_for("tpu", step, x, x, x)
     half = x.astype("float16")
     assert "dot_general" in text_for("cuda", step, half, half, half)
+
+
+def test_a_product_is_priced_at_its_precision():
+    x, seconds = jax.ShapeDtypeStruct((8192, 8192), "float32"), {}
+    for precision in (None, "highest", "TF32_TF32_F32", "TF32_TF32_F32_X3"):
+        module = parcomp.from_jax(partial(jnp.dot, precision=precision), x, x, platform="cuda")
+        seconds[precision] = (plan := parcomp.parallelize(module, cluster="h100:1x1").plan).cost
+    assert seconds["highest"] == pytest.approx(2 * 8192**3 / plan.cluster.exact_f32, rel=0.05)
+    assert seconds["TF32_TF32_F32"] == seconds[None] < seconds["highest"] / 4
+    assert seconds["TF32_TF32_F32_X3"] == pytest.approx(3 * seconds[None], rel=0.05)
 
 
 def test_callbacks_are_planned_for_a_platform_that_is_absent():

@@ -72,20 +72,28 @@ def run_opaque(
         taken = operands if "%a0" in code else ()
         return _in_own_types(signature, taken, partial(verbatim, what, code))
     *operands, token, holds = operands
+    errors: list[Exception] = []
     if code:
         effect = partial(_run_code, signature, operands, token)
     elif 0 <= signature.attrs["callback"] < len(callbacks):
         callback = callbacks[signature.attrs["callback"]]
-        effect = partial(_call_back, callback, signature, operands, token)
+        effect = partial(_call_back, callback, errors, signature, operands, token)
     else:
         cause = f"{what} calls a Python function, which a module does not hold"
         raise ParcompError(f"{cause}; run the JAX function with parcomp.jax.parallelize")
-    *results, token = lax.cond(
-        holds & (collectives.rank == 0),
-        effect,
-        lambda: [*map(zeros, signature.specs[:-1]), token],
+    results = lax.cond(
+        holds & (collectives.rank == 0), effect, lambda: list(map(zeros, signature.specs))
     )
-    return [*(_from_first_device(collectives, x) for x in results), token]
+    *results, token = (_from_first_device(collectives, x) for x in results)
+    if code:
+        return [*results, token]
+
+    def fail(token: Array) -> Array:
+        raise errors[-1] if errors else RuntimeError(f"{what} failed on the first device")
+
+    # All devices must fail together, or the others would wait in their next collective.
+    failing = partial(io_callback, fail, jax.typeof(token))
+    return lax.optimization_barrier([*results, lax.cond(token != 0, failing, lambda x: x, token)])
 
 
 def _run_code(signature: Signature, operands: Sequence[Array], token: Array) -> list[Array]:
@@ -96,20 +104,36 @@ def _run_code(signature: Signature, operands: Sequence[Array], token: Array) -> 
 
 
 def _call_back(
-    callback: Callback, signature: Signature, operands: Sequence[Array], token: Array
+    callback: Callback,
+    errors: list[Exception],
+    signature: Signature,
+    operands: Sequence[Array],
+    token: Array,
 ) -> list[Array]:
-    """The token passes through the host with the values, which keeps callbacks in order."""
+    """The token passes through the host, which keeps callbacks in order. It is 1 after an error."""
     tokens = [token]
 
-    def on_host(token: Array, *values: Array) -> tuple[Array, list[Any]]:
-        return token, list(callback(*values))
-
     def run(values: Sequence[Array], avals: Sequence[Any]) -> Sequence[Array]:
+        def on_host(token: Array, *values: Array) -> tuple[Any, list[Any]]:
+            try:
+                return token, _checked(callback(*values), avals)
+            except Exception as error:
+                errors[:] = [error]
+                return np.int32(1), [np.zeros(aval.shape, aval.dtype) for aval in avals]
+
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
         tokens[0], results = io_callback(on_host, (jax.typeof(token), shapes), token, *values)
         return results
 
     return [*_in_own_types(signature, operands, run), tokens[0]]
+
+
+def _checked(results: Sequence[Any], avals: Sequence[Any]) -> list[np.ndarray]:
+    arrays = list(map(np.asarray, results))
+    found = [(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in arrays]
+    if found != (wanted := [(aval.shape, aval.dtype) for aval in avals]):
+        raise ParcompError(f"a callback gave {found}, and was declared to give {wanted}; fix one")
+    return arrays
 
 
 def _from_first_device(collectives: Collectives, x: Array) -> Array:

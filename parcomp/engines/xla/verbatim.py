@@ -37,10 +37,9 @@ def verbatim(
     return _verbatim_p.bind(*operands, **params)
 
 
-def on_device(x: jax.Array) -> jax.Array:
-    """`x` where it is, typed as in a device's memory. JAX would refuse to mix it with such values,
-    and the program's own annotations say when it moves."""
-    (same,) = verbatim("", "", [x], [jax.core.ShapedArray(x.shape, x.dtype)])
+def retyped(x: jax.Array, weak_type: bool = False) -> jax.Array:
+    """`x` as it is and where it is. To JAX, it is then in a device's memory, and perhaps weak."""
+    (same,) = verbatim("", "", [x], [jax.core.ShapedArray(x.shape, x.dtype, weak_type)])
     return same
 
 
@@ -86,9 +85,11 @@ def _lower(ctx: Any, *operands: Any, what: str, code: str, results: Any, **_: An
     return func.CallOp(types, ir.FlatSymbolRefAttr.get(name), list(operands)).results
 
 
-def _refuse_vmap(*_: Any, what: str, **__: Any) -> Any:
+def _mapped(operands: Any, dims: Any, *, what: str, code: str, results: Any, **_: Any) -> Any:
+    if not code:
+        return [retyped(operands[0], results[0].weak_type)], dims
     raise ParcompError(f"jax.vmap cannot map {what} in a plan; parallelize the mapped function")
 
 
 mlir.register_lowering(_verbatim_p, _lower)
-batching.primitive_batchers[_verbatim_p] = _refuse_vmap
+batching.primitive_batchers[_verbatim_p] = _mapped
