@@ -234,6 +234,23 @@ def test_ops_without_a_rule_pass_through():
             program.emit(engine) if engine == "torch" else program.run([np.ones((4, 8), "f")])
 
 
+def test_what_newer_releases_of_jax_write():
+    body = """
+      %zero = stablehlo.constant dense<1.0> : tensor<4xf32>
+      %0:2 = chlo.scan(%x) inits (%zero) dimension=1  attributes {is_reverse = true} {
+      ^bb0(%input: tensor<4xf32>, %carry: tensor<4xf32>):
+        %sum = stablehlo.add %input, %carry : tensor<4xf32>
+        stablehlo.return %sum, %sum : tensor<4xf32>, tensor<4xf32>
+      } : (M, tensor<4xf32>) -> (M, tensor<4xf32>)
+      %1 = stablehlo.log2 %0#0 : M
+      %2 = stablehlo.exp2 %x : M
+      %3 = stablehlo.fma %1, %2, %x : M
+      return %3 : M"""
+    x = np.linspace(0, 1, 32, dtype="f").reshape(4, 8)
+    wanted = np.log2(1 + x[:, ::-1].cumsum(1)[:, ::-1]) * np.exp2(x) + x
+    np.testing.assert_allclose(interpret(imported(body).module, [x])[0], wanted, rtol=1e-5)
+
+
 def test_a_custom_call_may_name_a_registered_op():
     call = "stablehlo.custom_call @softmax(%x) {backend_config = {dim = 1 : i64}} : (M) -> M"
     assert kinds(imported(f"\n%0 = {call}\nreturn %0 : M")) == ["softmax"]

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
+from jax.extend.core import AbstractToken
 
 from parcomp.dialects.custom import own_attributes
 from parcomp.engines.xla.collectives import Collectives
@@ -26,7 +27,7 @@ Callback = Callable[..., Sequence[Any]]
 
 def _aval(spec: Spec) -> Any:
     if spec.dtype == TOKEN:
-        return jax.core.abstract_token
+        return AbstractToken()
     held = foreign(spec.dtype)
     return jax.core.ShapedArray(spec.shape, held.numpy if held else numpy_dtype(spec.dtype))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 from jax._src.ffi import FfiEffect
-from jax.extend.core import Primitive
+from jax.extend.core import AbstractToken, Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir
 from jaxlib.mlir.dialects import func
@@ -69,7 +69,7 @@ def _lower(ctx: Any, *operands: Any, what: str, code: str, results: Any, **_: An
     context = ctx.module_context
     types = [
         mlir.token_type()
-        if aval is jax.core.abstract_token
+        if isinstance(aval, AbstractToken)
         else ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype))
         for aval in results
     ]

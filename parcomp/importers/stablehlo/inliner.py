@@ -37,6 +37,8 @@ MOST_STATEMENTS = 3_000_000
 _CONTROL = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
 _CALLS = ("func.call", "stablehlo.composite")
 _ON_SCALARS = ("stablehlo.broadcast_in_dim", "stablehlo.reshape")
+_COMBINING = ("stablehlo.add", "stablehlo.multiply", "stablehlo.maximum", "stablehlo.minimum")
+"""The region of a `chlo.scan` has these on whole rows."""
 _CONSTRAINTS = ("sdy.sharding_constraint", "sdy.reshard")
 _CONSTRAINING_PRIMITIVES = ("sharding_constraint", "reshard", "device_put")
 _METADATA = "mhlo.frontend_attributes"
@@ -174,7 +176,11 @@ class Inliner:
             return self.call(op.attrs.get("callee") or op.attrs["decomposition"], *operands)
         if op.name in _ON_SCALARS and not op.spec.shape:
             return operands
-        if op.name not in ELEMENTWISE or op.spec.shape or op.foreign:
+        if (
+            op.name not in ELEMENTWISE
+            or op.foreign
+            or (op.spec.shape and op.name not in _COMBINING)
+        ):
             raise Refusal("inside a reducer or a comparator")
         return _listed(LOWERINGS[op.name](self.g, op, *operands))
 

@@ -182,6 +182,9 @@ class Source:
                 r"{in_shardings = <\2>, out_shardings = <\3>, manual_axes = <\4>}", line
             )
             line = f"{head} {attributes}{self._block(regions[0], depth + 1)[1:]}"
+        elif line[-1] == "{" and "chlo.scan" in line:
+            regions.append(Region(self._at))
+            line = line[:-1] + self._block(regions[0], depth + 1)[1:]
         line, location = _located(line)
         if '"' in line:
             names = [name for name in _VALUE_OR_STRING.findall(line) if name]

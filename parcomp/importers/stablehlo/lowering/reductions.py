@@ -171,6 +171,23 @@ def _reduce_window(g: Algebra, op: Form, *operands: Node) -> list[Node]:
     return _tap_by_tap(g, reducer, xs, inits, slides)
 
 
+@lowers("chlo.scan")
+def _scan(g: Algebra, op: Form, x: Node, *inits: Node) -> list[Node]:
+    """A running reduction, as newer releases of JAX write it for a GPU."""
+    (body,), dim, reverse = op.regions, op.attrs["dimension"], op.attrs.get("is_reverse", False)
+    if len(inits) != 1 or len(op.results) != 2 or not x.spec.size:
+        raise Refusal("of several tensors")
+    (init,) = inits
+    if len(set(body(*scalars(g, [x, init])))) != 1:
+        raise Refusal("that gives other than what it carries")
+    if not (how := reduction_of(g, lambda a, b: body(a, b)[:1], x.dtype)):
+        raise Refusal("with its own reducer")
+    start = g.reshape(init, replaced(x.shape, dim, 1))
+    y = g.map(COMBINERS[how], g.op("cumulative", x, dim=dim, reduce=how, reverse=reverse), start)
+    last = 0 if reverse else x.shape[dim] - 1
+    return [y, g.reshape(g.cut(y, dim, last, last + 1), init.shape)]
+
+
 @lowers("select_and_scatter")
 def _select_and_scatter(g: Algebra, op: Form, x: Node, source: Node, init: Node) -> Node:
     select, scatter = op.regions
