@@ -36,6 +36,7 @@ class Decoder:
     gated: bool
     tied: bool
     dtype: str
+    has_fused_norm: bool = True
     experts: int = 0
     top_k: int = 0
     shared_ffn: int = 0
@@ -70,10 +71,15 @@ class Decoder:
         return module
 
     def _norm(self, net: Network, name: str, x: Any) -> Any:
-        norm = net.b.rms_norm if self.gated else net.b.layer_norm
-        # A fused norm keeps only its input for the backward pass.
-        normed = norm(x, axes=(2,), name=name, recompute=True)
-        return net.b.mul(normed, net.weight(f"{name}.weight", self.hidden))
+        b = net.b
+        if self.has_fused_norm:
+            # Such a kernel keeps only its input for the backward pass.
+            normed = (b.rms_norm if self.gated else b.layer_norm)(x, axes=(2,), recompute=True)
+        else:
+            wide = b.to(x, "f32")
+            mean_square = b.reduce_mean(b.mul(wide, wide), axes=(2,), keep_dims=True)
+            normed = b.to(b.mul(wide, b.rsqrt(mean_square)), self.dtype)
+        return b.mul(normed, net.weight(f"{name}.weight", self.hidden))
 
     def _heads(self, net: Network, name: str, x: Any, heads: int, width: int, rank: int) -> Any:
         inputs = self.hidden

@@ -144,6 +144,7 @@ class Run:
             gated=self.text("family") != "gpt",
             tied=bool(self.count("tied")),
             dtype=self.dtype,
+            has_fused_norm=bool(self.count("fused_norm", self.count("compiled", 1))),
             experts=self.count("experts"),
             top_k=self.count("top_k", 1),
             shared_ffn=self.count("shared_ffn"),

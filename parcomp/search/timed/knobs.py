@@ -12,6 +12,7 @@ from parcomp.api.recipe import FSDP, Recipe
 from parcomp.cost.node_info import NodeInfo, Role
 from parcomp.cost.step import StepCostModel
 from parcomp.dialects.nn.attention import AttentionRule
+from parcomp.dialects.nn.indexing import GatherOp, ScatterOp
 from parcomp.ir.memory_record import MICRO_BATCHES
 from parcomp.search.timed import recipes
 from parcomp.search.timed.choices import PARTIAL, Choice
@@ -138,14 +139,12 @@ class _Knobs:
         return partial(self._expert_parallel, usual) if axis.stride < recipe.ep else usual
 
     def _expert_parallel(self, usual: AxisRecipe, node: NodeInfo, legal: Choices) -> Choices:
-        """Weights and rows with a dim of experts are split by it. Routing stays with its tokens."""
-        by_expert = [
-            choice
-            for choice in _splits_of(self.indices.experts, node, legal)
-            if node.sub_factors[choice.factor][-1].end == self.indices.expert_count
-        ]
-        is_routing = node.spec.dtype not in FLOATS
-        return [*by_expert, *usual(node, legal)] if is_routing or not by_expert else by_expert
+        """What has an index of experts is split by it, but rows are sorted where they are made."""
+        by_expert = _splits_of(self.indices.experts, node, legal)
+        is_sorting = node.signature.kind in (GatherOp, ScatterOp) and node.spec.ndim > 2
+        if is_sorting or not by_expert:
+            return usual(node, legal)
+        return by_expert if node.spec.dtype in FLOATS else [*by_expert, *usual(node, legal)]
 
     def _context_parallel(self, node: NodeInfo, legal: Choices) -> Choices:
         """Attention gathers its keys, or trades the sequence for heads."""
