@@ -2,7 +2,7 @@
 
 python benchmarks/fit.py RUNS.csv [--write]
 
-Every fit starts from the same round figures, and reads nothing but the table. `--write` replaces
+The fit starts from round figures, and reads nothing but the table. `--write` replaces
 parcomp/cost/fitted.json, from which the presets take their constants.
 """
 
@@ -38,11 +38,13 @@ class Prior(NamedTuple):
     most: float = np.inf
 
 
-_ARCHITECTURES = {sheet.architecture for sheet in DATA_SHEETS.values()} - STAND_INS.keys()
+_ARCHITECTURES = {sheet.architecture for sheet in DATA_SHEETS.values()}
 _MOST_SHARE = 0.95
+_PRIORS_OF_ARCHITECTURE = {
+    "products": Prior(0.65, 0.5, _MOST_SHARE),
+    "attention": Prior(0.75, 0.15, 1),
+}
 _PRIORS = {
-    **{f"{name}.products": Prior(0.65, 0.5, _MOST_SHARE) for name in sorted(_ARCHITECTURES)},
-    **{f"{name}.attention": Prior(0.75, 0.15, 1) for name in sorted(_ARCHITECTURES)},
     **{f"{kind}.memory_bandwidth": Prior(0.7, 0.3, _MOST_SHARE) for kind in ("gpu", "tpu")},
     **{f"{kind}.overlap": Prior(0.8, 0.1, _MOST_SHARE) for kind in ("gpu", "tpu")},
     **{
@@ -54,13 +56,13 @@ _PRIORS = {
     **{f"{link}.low_latency_share": Prior(0.35, 0.5, 1) for link in ("nvlink", "network")},
     "torch.host_launch": Prior(15e-6, 0.5),
 }
-_OWN_LAUNCH = Prior(50e-6, 2)
+_OWN_LAUNCH = Prior(50e-6, 1.2)
 _MEMORY_PRIORS = {"gpu.allocator_share": 0.1, "gpu.reserved_memory": 2e9}
 _NOT_FITTED = {"tpu.allocator_share": 0.0, "tpu.reserved_memory": 0.0}
 """No TPU run states its memory."""
 
-_ROUNDS = 4
-_STEP, _LONGEST_MOVE = 0.15, 0.7
+_ROUNDS = 3
+_STEP, _LONGEST_MOVE = 0.15, 0.8
 """In logarithms: the step of a difference quotient, and how far one round may go."""
 _USUAL_ERROR = 0.05
 """Larger errors count less than their square, as some runs are just slow."""
@@ -97,54 +99,81 @@ def _slopes(row: PricedRun, constants: Constants, names: Sequence[str]) -> list[
     return slopes
 
 
-class TimeFit:
-    """Gauss-Newton rounds on the logarithms of the times and of the constants.
+class _Linearised(NamedTuple):
+    """The rows' errors near one set of constants. All are logarithms."""
 
-    Slopes take most of the time, so later fits use those of the first fit's rounds. They say only
-    how the model responds. A fit's errors come from its own rows and its own constants.
-    """
+    at: np.ndarray
+    errors: np.ndarray
+    slopes: np.ndarray
+
+
+class TimeFit:
+    """Gauss-Newton rounds on the logarithms of the times and of the constants."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
+        architectures = sorted(_ARCHITECTURES | {run.sheet.architecture for run in runs})
         launches = sorted(filter(None, {run.launch_constant for run in runs}))
-        self._priors = _PRIORS | dict.fromkeys(launches, _OWN_LAUNCH)
+        self._priors = {
+            f"{name}.{meaning}": prior
+            for meaning, prior in _PRIORS_OF_ARCHITECTURE.items()
+            for name in architectures
+            if name not in STAND_INS
+        }
+        self._priors |= _PRIORS | dict.fromkeys(launches, _OWN_LAUNCH)
         self._values, self._spreads, self._most = map(np.array, zip(*self._priors.values()))
         self._is_own_launch = np.array([name in launches for name in self._priors])
         self._usual_launch = list(self._priors).index("torch.host_launch")
-        self._known_slopes: dict[tuple[int, PricedRun], list[float]] = {}
         self.start = self._constants(np.log(self._values))
+        self._rows: list[PricedRun] = []
+        self._last: _Linearised | None = None
 
     def _constants(self, logs: np.ndarray) -> dict[str, float]:
         return dict(zip(self._priors, np.exp(logs).tolist())) | _MEMORY_PRIORS | _NOT_FITTED
 
-    def _round(self, number: int, rows: Sequence[PricedRun], logs: np.ndarray) -> np.ndarray:
-        constants, known = self._constants(logs), self._known_slopes
-        for row in rows:
-            if (number, row) not in known:
-                known[number, row] = _slopes(row, constants, list(self._priors))
-        slopes = np.array([known[number, row] for row in rows])
-        errors = np.log([x.seconds_under(constants) / x.run.number("step_seconds") for x in rows])
+    def _errors(self, rows: Sequence[PricedRun], logs: np.ndarray) -> np.ndarray:
+        constants = self._constants(logs)
+        return np.log([x.seconds_under(constants) / x.run.number("step_seconds") for x in rows])
+
+    def _solve(self, rows: Sequence[PricedRun], near: _Linearised, reach: float) -> np.ndarray:
         scale = np.sqrt(_DATA_WEIGHT * _weights([row.run for row in rows]))
 
-        def residuals(new: np.ndarray) -> np.ndarray:
-            relative = (errors + slopes @ (new - logs)) / _USUAL_ERROR
+        def residuals(logs: np.ndarray) -> np.ndarray:
+            relative = (near.errors + near.slopes @ (logs - near.at)) / _USUAL_ERROR
             robust = np.sign(relative) * np.sqrt(2 * (np.hypot(1, relative) - 1))
             # A framework's own launch time stays near that of all frameworks.
-            expected = np.where(self._is_own_launch, new[self._usual_launch], np.log(self._values))
-            return np.append(scale * robust, (new - expected) / self._spreads)
+            expected = np.where(self._is_own_launch, logs[self._usual_launch], np.log(self._values))
+            return np.append(scale * robust, (logs - expected) / self._spreads)
 
-        bounds = logs - _LONGEST_MOVE, np.minimum(logs + _LONGEST_MOVE, np.log(self._most))
-        return least_squares(residuals, logs.clip(*bounds), bounds=bounds).x
+        bounds = near.at - reach, np.minimum(near.at + reach, np.log(self._most))
+        return least_squares(residuals, near.at.clip(*bounds), bounds=bounds).x
 
     def to(self, rows: Sequence[PricedRun]) -> dict[str, float]:
-        timed = [row for row in rows if row.run.number("step_seconds")]
-        logs = np.log(self._values)
-        for number in range(_ROUNDS):
-            logs = self._round(number, timed, logs)
+        self._rows = rows = [row for row in rows if row.run.number("step_seconds")]
+        logs, names = np.log(self._values), list(self._priors)
+        for _ in range(_ROUNDS):
+            slopes = np.array([_slopes(row, self._constants(logs), names) for row in rows])
+            self._last = _Linearised(logs, self._errors(rows, logs), slopes)
+            logs = self._solve(rows, self._last, _LONGEST_MOVE)
         return self._constants(logs)
 
+    def to_part(self, part: Sequence[PricedRun]) -> dict[str, float]:
+        """A fit to some of the rows that `to` has had. It reads no other row's measurement.
 
-def fit_memory(rows: Sequence[PricedRun], constants: Constants) -> dict[str, float]:
-    """The overhead that best explains both the readings that include it and which runs fitted."""
+        Slopes take most of the time, and say only how the model responds, so it reuses the last.
+        """
+        assert self._last is not None
+        chosen = set(part)
+        is_chosen = np.array([row in chosen for row in self._rows])
+        rows, slopes = [x for x in self._rows if x in chosen], self._last.slopes[is_chosen]
+        logs = self._solve(
+            rows, _Linearised(self._last.at, self._last.errors[is_chosen], slopes), np.inf
+        )
+        near = _Linearised(logs, self._errors(rows, logs), slopes)
+        return self._constants(self._solve(rows, near, _LONGEST_MOVE))
+
+
+def with_memory(rows: Sequence[PricedRun], constants: Constants) -> dict[str, float]:
+    """Adds the overhead that best explains the readings that include it, and which runs fitted."""
     runs, peaks = [row.run for row in rows], np.array([row.peak_memory for row in rows])
     readings = np.array(
         [run.number("peak_gib") * GIB * (run.text("mem") != "allocated") for run in runs]
@@ -159,12 +188,7 @@ def fit_memory(rows: Sequence[PricedRun], constants: Constants) -> dict[str, flo
         return np.mean((taken > memories) != ran_out) + (np.median(errors) if errors.size else 0)
 
     best = min(((x, y) for x in _ALLOCATOR_SHARES for y in _RESERVES), key=loss)
-    return dict(zip(_MEMORY_PRIORS, map(float, best)))
-
-
-def fit(rows: Sequence[PricedRun], time_fit: TimeFit) -> dict[str, float]:
-    constants = time_fit.to(rows)
-    return constants | fit_memory(rows, constants)
+    return {**constants, **dict(zip(_MEMORY_PRIORS, map(float, best)))}
 
 
 def predictions(rows: Sequence[PricedRun], constants: Constants) -> list[Prediction]:
@@ -182,7 +206,8 @@ def held_out(
     """Each part as a fit to all the other parts predicts it."""
     found = []
     for part in dict.fromkeys(part_of(row.run) for row in rows):
-        constants = fit([row for row in rows if part_of(row.run) != part], time_fit)
+        others = [row for row in rows if part_of(row.run) != part]
+        constants = with_memory(others, time_fit.to_part(others))
         found += predictions([row for row in rows if part_of(row.run) == part], constants)
     return found
 
@@ -212,7 +237,9 @@ def main() -> int:
     runs = read_runs(args.runs)
     time_fit = TimeFit(runs)
     rows = priced(runs, time_fit.start)
-    constants = {name: float(f"{value:.3g}") for name, value in fit(rows, time_fit).items()}
+    constants = {
+        name: float(f"{value:.3g}") for name, value in with_memory(rows, time_fit.to(rows)).items()
+    }
     print(json.dumps(constants, indent=2), flush=True)
     by_halves = held_out(rows, time_fit, _half_of)
     print("\nFitted on half of the groups and scored on the others, both ways round:\n")

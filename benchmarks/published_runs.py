@@ -32,12 +32,14 @@ from parcomp.support.files import read_text
 GIB = 2**30
 _NEEDED = ("id", "layers", "hidden", "heads", "seq", "global_batch", "device", "nodes")
 _USUAL_VOCABULARY, _VOCABULARY_MULTIPLE = 50304, 128
-_USUAL_MICRO_BATCH, _USUAL_CHUNKS = 4, 4
+_USUAL_MICRO_BATCH, _USUAL_CHUNKS = 2, 4
 _WORTH_BALANCING = 1.1
 """No row says how its layers were dealt out. We take it that they were balanced if equal numbers
 would have been this much slower."""
 _VARIANTS = {
-    "h100-96gb-500w": DATA_SHEETS["h100"]._replace(memory_gb_per_second=2400),
+    "h100-96gb-500w": DATA_SHEETS["h100"]._replace(
+        architecture="hopper-500w", memory_gb_per_second=2400
+    ),
     "h800": DATA_SHEETS["h100"]._replace(node_gb_per_second=200),
     "a800": DATA_SHEETS["a100"]._replace(node_gb_per_second=200),
 }
@@ -84,8 +86,7 @@ class Run:
         devices = self.count("nodes") * self.count("devices_per_node", 8)
         dp = self.count("dp", devices // (tp * pp * cp))
         rows = max(self.count("global_batch") // dp, 1)
-        sizes = [n for n in divisors(rows) if n <= _USUAL_MICRO_BATCH]
-        usual = max((n for n in sizes if pp == 1 or rows // n >= 2 * pp), default=1)
+        usual = math.gcd(rows, _USUAL_MICRO_BATCH) if pp == 1 else 1
         zero, recompute = self.count("zero", 1), self.text("recompute") or "none"
         return Recipe(
             dp=dp,
