@@ -156,6 +156,8 @@ def read_logits(
     cases = _Cases(logits, scores, reader, has_sink)
     if all(x.offset <= HIDING for _, x in cases.cases):
         raise Mismatch("its mask hides all keys")
+    if any(x.offset >= -HIDING for _, x in cases.cases):
+        raise Mismatch("a huge positive number rounds its scores away")
     levels = {x.offset for _, x in cases.cases if x.offset <= HIDING}
     for level in (*sorted(levels, reverse=True), None):
         if found := cases.hiding(level, at_infinity):
