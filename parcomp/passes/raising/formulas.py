@@ -68,7 +68,7 @@ class Formulas(Algebra):
             op = self.values.maker(view.value)
             formula = None
             if view.value in self._inside:
-                formula = op and self._of_op(view, op)
+                formula = self._of_op(view, op) if op else None
             elif isinstance(op, Elementwise) and depth < _DEEPEST:
                 formula = self._of_mask_op(view, op, depth + 1)
             self._known[view] = self._leaf(view) if formula is None else formula
@@ -103,8 +103,8 @@ class Formulas(Algebra):
     def _of_mask_op(self, view: View, op: Op, depth: int) -> Polynomial | None:
         """An op outside the region is opened only if that shows a mask or a constant factor."""
         if isinstance(op, StopGradientOp):
-            formula = self.of(View(op.inputs[0], view.order), depth)
-            return formula if formula.atoms == formula.flags else None
+            stopped = self.of(View(op.inputs[0], view.order), depth)
+            return stopped if stopped.atoms == stopped.flags else None
         try:
             operands = self._operands(view, op, depth)
             if (table := _tabulated(op, operands)) is not None:

@@ -245,7 +245,8 @@ class _Matcher:
             raise Mismatch(_NO_GRADIENT)
         scores = self.region.scores
         cuts = *by_dim(scores.order, spec_of(scores.value).shape), q.order
-        lead = [(digit,) for digit in without(refined(scores.order, *cuts), queries + self.keys)]
+        digits = without(refined(scores.order, *cuts), queries + self.keys)
+        lead: list[Index] = [(digit,) for digit in digits]
         match = Match(lead, queries, self.keys, q, k, v, logits, dtype, outputs, g)
         if self.sinks:
             if g is not None:
