@@ -1,9 +1,11 @@
 """Random ops around a softmax, with equal sizes so that mixing up dims goes unnoticed by shapes."""
 
+import itertools
 import math
 import random
 
 import numpy as np
+import pytest
 
 import parcomp
 from parcomp import Argument, Spec
@@ -93,3 +95,20 @@ def count_raised(seed):
 def test_whatever_is_raised_computes_the_same():
     seeds = range(80)
     assert sum(map(count_raised, seeds)) > len(seeds) // 4
+
+
+@pytest.mark.parametrize("test", ["eq", "lt", "le", "gt", "ge"])
+def test_each_comparison_of_positions_becomes_its_own_band(test):
+    rng = np.random.default_rng(0)
+    arrays = list(rng.normal(size=(3, *CUBE)))
+    for shift, dims, negated in itertools.product((-1, 0, 2), ((1, 2), (2, 1)), (False, True)):
+        b = Builder()
+        q, k, v = (b.input(Spec(CUBE, "f64")) for _ in arrays)
+        left, right = (b.positions(CUBE, dim) for dim in dims)
+        mask, scores = b.compare(b.add(left, shift), right, test=test), b.matmul(q, k)
+        scores = b.select(mask, -1e30, scores) if negated else b.select(mask, scores, -1e30)
+        y = b.matmul(b.softmax(scores, dim=2), v)
+        module = Function.build(b, list(map(Argument, "qkv")), [y])
+        (op,) = attention_ops(after := raised(module))
+        assert len(op.inputs) == 3 or (negated and test == "eq")
+        np.testing.assert_allclose(interpret(after, arrays), interpret(module, arrays), atol=1e-9)

@@ -43,8 +43,12 @@ def _precision(g: Algebra, op: Form) -> str:
 
 def _product(g: Algebra, op: Form, x: Node, y: Node, batch: Pairs, contract: Pairs) -> Node:
     dtype, precision = op.spec.dtype, _precision(g, op)
+    # An algorithm rounds its operands itself, so widening one of them first changes nothing.
+    only_widens = {x.dtype, y.dtype, dtype} in ({"bf16", "f32"}, {"f16", "f32"})
     if " " in precision and x.dtype != y.dtype:
-        raise Refusal("with an algorithm for operands of two types")
+        if not only_widens:
+            raise Refusal("with an algorithm for operands of two types")
+        x, y = g.cast(x, "f32"), g.cast(y, "f32")
     wide = "i32" if dtype == BOOL else dtype
     # A narrower dtype is kept where the product may widen by itself: it is what travels.
     if x.dtype != y.dtype or x.dtype == BOOL or (x.dtype in FLOATS) != (wide in FLOATS):
