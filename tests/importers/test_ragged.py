@@ -62,6 +62,24 @@ def test_a_scan_stays_rolled_unless_it_stacks_sorted_rows(checkpoint):
     assert SORTING.isdisjoint(kinds) and ("control.scan" in kinds) == checkpoint
 
 
+def test_the_sort_of_millions_of_rows_is_cancelled():
+    params, x = arguments()
+    x = jax.ShapeDtypeStruct((1 << 17, *x.shape[1:]), x.dtype)
+    ops = Function(parcomp.from_jax(step(layer()), params, x)).ops
+    assert SORTING.isdisjoint(op.name for op in ops)
+
+
+def test_padding_may_go_to_a_spare_expert_and_products_may_widen():
+    def loss(w, x):
+        ids = jnp.where(x[:, 0] > 0, x[:, :EXPERTS].argmax(1), EXPERTS)
+        order, sizes = jnp.argsort(ids), jnp.bincount(ids, length=EXPERTS + 1)[:EXPERTS]
+        narrow = x[order].astype(jnp.bfloat16), w.astype(jnp.bfloat16)
+        return lax.ragged_dot(*narrow, sizes, preferred_element_type=jnp.float32).sum()
+
+    kinds = imported(jax.value_and_grad(loss, (0, 1)), normal(EXPERTS, 6, 3), normal(20, 6))
+    assert SORTING.isdisjoint(kinds) and "nn.dot" not in kinds
+
+
 MISCOUNTS = {
     "reversed": lambda ids, order: jnp.bincount(EXPERTS - 1 - ids.reshape(-1), length=EXPERTS),
     "capped": lambda ids, order: jnp.minimum(jnp.bincount(ids.reshape(-1), length=EXPERTS), 15),

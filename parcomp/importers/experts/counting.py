@@ -31,7 +31,7 @@ def counted_ids(values: Values, sizes: Value, key: Value) -> Value | None:
 
     The result has as many elements as `key`, in any shape.
     """
-    rows, experts = spec_of(key).size, spec_of(sizes).size
+    rows = spec_of(key).size
     counts: Any = _uncast(sizes, rows)
     if isinstance(counts, ScatterOp) and _is_histogram(counts, rows):
         weights, bins = counts.inputs
@@ -43,7 +43,7 @@ def counted_ids(values: Values, sizes: Value, key: Value) -> Value | None:
             ids and _gives(values, bins, key, np.arange(ids)) and _gives(values, weights, key, 1)
         )
         return key if proved else None
-    if isinstance(counts, ReduceSumOp) and (bins := _one_hot_sum(values, counts, rows, experts)):
+    if isinstance(counts, ReduceSumOp) and (bins := _one_hot_sum(values, counts, rows)):
         ids = _choices(values, key)
         return key if ids and _gives(values, bins, key, np.arange(ids)) else None
     return None
@@ -53,13 +53,19 @@ def _uncast(counts: Value, rows: int) -> Any:
     """The op that makes the counts, behind all that leaves them as they are."""
     while _EXACT_UP_TO.get(spec_of(counts).dtype, 0) >= rows:
         op = counts.owner
-        if isinstance(op, CastOp | Reshaping):
+        if isinstance(op, CastOp | Reshaping) or _drops_last_bins(op):
             (counts,) = op.inputs
         elif isinstance(op, AddOp) and is_zero(op.inputs[0]):
             counts = op.inputs[1]
         else:
             return op
     return None
+
+
+def _drops_last_bins(op: Any) -> bool:
+    """Rows that go to no expert, such as padding, are often counted in one more bin."""
+    attrs = op.signature.attrs if isinstance(op, SliceOp) else {}
+    return attrs.get("start") == (0,) and not attrs["step"]
 
 
 def _is_histogram(op: ScatterOp, rows: int) -> bool:
@@ -92,9 +98,9 @@ def _clipped_key(values: Values, bins: Value, key: Value) -> Value | None:
     return clipped if same and is_zero(floor) else None
 
 
-def _one_hot_sum(values: Values, op: Any, rows: int, experts: int) -> Value | None:
+def _one_hot_sum(values: Values, op: Any, rows: int) -> Value | None:
     """The ids of which `op` sums the one-hot vectors."""
-    hot = op.result
+    hot, experts = op.result, op.signature.spec.size
     while isinstance(hot.owner, ReduceSumOp | CastOp | Reshaping):
         summed = isinstance(hot.owner, ReduceSumOp)
         shape = spec_of(hot.owner.inputs[0]).shape

@@ -15,7 +15,7 @@ import numpy as np
 
 from parcomp.dialects.nn.binary import BitAndOp
 from parcomp.dialects.nn.contractions import DotOp
-from parcomp.dialects.nn.elementwise import CompareOp, SelectOp
+from parcomp.dialects.nn.elementwise import CastOp, CompareOp, SelectOp
 from parcomp.dialects.nn.reductions import CumulativeOp
 from parcomp.dialects.nn.slicing import ConcatOp, SliceOp
 from parcomp.dialects.nn.sources import IotaOp, constant_of, is_zero
@@ -142,6 +142,8 @@ def group_masks(body: Body) -> Iterator[Op]:
 def _masked(x: _Labelled) -> tuple[_Groups, _Labelled] | None:
     """The groups and the rows, if `x` has each row in its own group and zeros in all others."""
     x = x.behind_views()
+    if isinstance(x.value.owner, CastOp):  # A product's operands may differ in their dtypes.
+        x = x.operand(x.value.owner.inputs[0]).behind_views()
     op = x.value.owner
     if not (isinstance(op, SelectOp) and is_zero(op.inputs[2])):
         return None
@@ -155,6 +157,7 @@ class _Product:
     def __init__(self, op: Op) -> None:
         slots = [[dim[0][1] for dim in dims] for dims in op.signature.rule.slots]
         self.sizes = {f: factor.size for f, factor in enumerate(op.signature.rule.factors)}
+        self.dtype = op.signature.operands[0].dtype
         self.left, self.right, self.result = map(_labelled, (*op.inputs, op.result), slots)
         shared = [label for label in self.left.labels if label in self.right.labels]
         self.batch = [label for label in shared if label in self.result.labels]
@@ -206,6 +209,9 @@ class Unmasker(Rewriter):
     def _new(self, x: _Labelled) -> _Labelled:
         return x._replace(value=self.values[id(x.value)])
 
+    def _rows(self, p: _Product, x: _Labelled, rows: list, features: list) -> Value:
+        return self.b.to(p.arranged(self.b, self._new(x), rows, features), p.dtype)
+
     def _grouped(self, op: Op) -> Value | None:
         self.stand_in_for(op)
         p, dtype = _Product(op), op.signature.spec.dtype
@@ -227,7 +233,7 @@ class Unmasker(Rewriter):
         transpose = bool(inner and columns) and w.labels[-1] in inner
         matrix = (columns, inner) if transpose else (inner, columns)
         product = b.grouped_matmul(
-            p.arranged(b, self._new(x), rows, inner),
+            self._rows(p, x, rows, inner),
             p.arranged(b, self._new(w), [*p.batch, groups.group], *matrix),
             self._experts(p, groups, p.batch, rows),
             transpose=transpose,
@@ -243,8 +249,8 @@ class Unmasker(Rewriter):
         if not {groups.row, *groups.ends.labels} <= {groups.group, *rows}:
             return None
         product = b.grouped_outer(
-            p.arranged(b, self._new(x), rows, left),
-            p.arranged(b, self._new(y), rows, right),
+            self._rows(p, x, rows, left),
+            self._rows(p, y, rows, right),
             self._experts(p, groups, batch, rows),
             experts=p.size(p.batch),
             dtype=dtype,

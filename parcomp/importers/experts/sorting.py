@@ -18,12 +18,13 @@ import numpy as np
 from parcomp.dialects.nn.base import inverse
 from parcomp.dialects.nn.contractions import DotOp, MatmulOp
 from parcomp.dialects.nn.elementwise import Elementwise, SelectOp
-from parcomp.dialects.nn.experts import Grouped, GroupIdsOp
+from parcomp.dialects.nn.experts import IDS, Grouped, GroupIdsOp
 from parcomp.dialects.nn.indexing import ArgsortOp, GatherOp, OneHotOp, ScatterOp
 from parcomp.dialects.nn.normalization import Norm
 from parcomp.dialects.nn.reductions import Reduce, ReduceMeanOp
 from parcomp.dialects.nn.slicing import ConcatOp, PadOp, SliceOp
 from parcomp.dialects.nn.softmax import AlongDim
+from parcomp.dialects.nn.sources import IotaOp
 from parcomp.dialects.nn.views import BroadcastOp, Reshaping, TransposeOp
 from parcomp.importers.experts.counting import counted_ids
 from parcomp.importers.experts.values import Values, compact
@@ -33,7 +34,7 @@ from parcomp.ir.function import erase_unused
 from parcomp.ir.op import Body, Op
 from parcomp.ir.rewriting import Rewriter
 from parcomp.sharding.rule import RESULT, Part, Rule
-from parcomp.sharding.spec import FLOATS, Dims
+from parcomp.sharding.spec import FLOATS
 
 _BLIND_TO_POSITION = (
     *(Elementwise, Reshaping, TransposeOp, BroadcastOp, SliceOp, ConcatOp, PadOp, OneHotOp),
@@ -116,17 +117,19 @@ def _row_dims(rule: Rule, lead: int, dims: range) -> dict[int, range] | None:
 
 
 def _routing_sorts(body: Body) -> Iterator[Op]:
-    """The sorts of as many elements as a grouped product has rows, which feed such a product."""
-    shapes: set[Dims] = set()
+    """The sorts that feed a grouped product with as many rows, or with some more as padding."""
+    counts: set[int] = set()
     feeding: set[Value] = set()
     for op in reversed(body.ops):
         inner = op.body.walk() if op.has_body else [op]
-        rows = {(spec_of(x.inputs[2]).size,) for x in inner if isinstance(x, Grouped)}
-        shapes |= rows - {(0,), (1,)}
-        if rows or not feeding.isdisjoint(op.results):
+        own = {spec_of(x.inputs[IDS]).size for x in inner if isinstance(x, Grouped)}
+        counts |= own
+        if own or not feeding.isdisjoint(op.results):
             feeding.update(op.inputs)
-            if isinstance(op, ArgsortOp) and op.signature.spec.shape in shapes:
-                yield op
+            if isinstance(op, ArgsortOp) and op.signature.spec.ndim == 1:
+                size = op.signature.spec.size
+                if size > 1 and any(size <= rows < 2 * size for rows in counts):
+                    yield op
 
 
 def sorts_for_experts(body: Body) -> bool:
@@ -212,11 +215,10 @@ class Unsorter(Rewriter):
         """Frameworks guard indices against bounds and repeats, which no permutation hits."""
         question = "holds", self._known.number(_source(condition))
         if question not in self._made:
-            array = self._known.array(_source(condition))
-            self._made[question] = set() if array is None else set(np.unique(compact(array)))
-        if len(self._made[question]) != 1:
+            self._made[question] = _verdict(self._known.array(_source(condition)))
+        if self._made[question] is None:
             return None
-        chosen = sides[False in self._made[question]]
+        chosen = sides[0 if self._made[question] else 1]
         if isinstance(chosen, _Permuted):
             return chosen if spec_of(chosen.source) == op.signature.spec else None
         return self.b.expanded(chosen, op.signature.spec.shape)
@@ -232,6 +234,8 @@ class Unsorter(Rewriter):
         if not (isinstance(op, GatherOp | ScatterOp) and len(states) == 2):
             return None
         data, index = states
+        if isinstance(op, GatherOp) and _takes_all_rows(op, index):
+            return data
         if not (isinstance(index, _Permuted) and _takes_whole_rows(op, index.dims)):
             return None
         if (found := self._repeats(index)) is None:
@@ -306,6 +310,14 @@ class Unsorter(Rewriter):
         return ids and self.b.to(self.b.shaped(ids, spec_of(groups).shape), spec_of(groups).dtype)
 
 
+def _verdict(condition: np.ndarray | None) -> bool | None:
+    """None unless it is the same in all elements."""
+    if condition is None:
+        return None
+    holds = bool(compact(condition).all())
+    return holds if holds or not compact(condition).any() else None
+
+
 def _is_permuted(state: _State, permutation: _Permutation, dims: range) -> bool:
     if not (isinstance(state, _Permuted) and state.permutation == permutation):
         return False
@@ -315,6 +327,13 @@ def _is_permuted(state: _State, permutation: _Permutation, dims: range) -> bool:
 
 def _is_same_in_all_rows(array: np.ndarray | None, dims: range) -> bool:
     return array is not None and all(compact(array).shape[d] == 1 for d in dims)
+
+
+def _takes_all_rows(op: Op, index: _State) -> bool:
+    """StableHLO's sorts of over a million elements arrive with such a gather, which does nothing."""
+    is_iota = not isinstance(index, _Permuted) and isinstance(index.owner, IotaOp)
+    table, line = op.signature.operands
+    return is_iota and op.signature.attrs == {"dims": (0,), "batch": ()} and line.shape == table.shape[:1]
 
 
 def _takes_whole_rows(op: Op, rows: range) -> bool:
@@ -334,7 +353,7 @@ def _repeats(index: np.ndarray | None, rows: range) -> _Repeats | None:
     tokens = int(line[-1]) + 1
     if tokens < 1 or line.size % tokens:
         return None
-    k, numbers = line.size // tokens, np.arange(tokens)
+    k, numbers = line.size // tokens, np.arange(tokens, dtype=line.dtype)
     if (line.reshape(tokens, k) == numbers[:, None]).all():
         return _Repeats(k, is_tiled=False)
     return _Repeats(k, is_tiled=True) if (line.reshape(k, tokens) == numbers).all() else None
