@@ -150,9 +150,9 @@ class _Assignment:
         first layer has none below it, and would otherwise differ from the rest."""
         graph, layer_of = self.graph, self.layer_of
         for node in reversed(nodes):
-            if len(graph.operands[node]) == 1 and (own := layer_of[node]):
-                if {layer_of[user] for user in graph.dependents[node]} == {own - 1}:
-                    layer_of[node] = own - 1
+            own = layer_of[node] if len(graph.operands[node]) == 1 else None
+            if own and {layer_of[user] for user in graph.dependents[node]} == {own - 1}:
+                layer_of[node] = own - 1
 
     def _follow_operands(self, nodes: Iterable[int]) -> None:
         """A scalar, such as the factor that clips all gradients, says nothing of any layer."""

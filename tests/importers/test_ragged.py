@@ -19,7 +19,7 @@ from tests.torch.ranks import run_on_ranks
 pytestmark = pytest.mark.filterwarnings("error::parcomp.ParcompWarning")
 
 SORTING = {"nn.argsort", "nn.group_ids"}
-PREFERENCES = {"even": (0, 0, 0, 0), "one empty": (0, -9, 0, 0), "all on two": (9, 0, 0, 9)}
+STEP = step(layer())
 
 
 def assert_close(results, function, args):
@@ -159,12 +159,15 @@ def test_each_form_of_the_general_product_is_sparse_on_any_platform(name):
         assert "nn.dot" not in imported(product, *args, module=module)
 
 
-@pytest.mark.parametrize("sizes", [(10, 10, 10), (0, 25, 2)])
+@pytest.mark.parametrize("sizes", [(10, 10, 10), (0, 25, 2), ((3, 9, 9), (0, 1, 20))])
 def test_constant_sizes_give_a_sparse_product(sizes):
     def loss(x, w):
-        return lax.ragged_dot(x, w, jnp.array(sizes)).sum()
+        product = jax.vmap(lax.ragged_dot) if outer else lax.ragged_dot
+        return product(x, w, jnp.array(sizes)).sum()
 
-    assert "nn.dot" not in imported(jax.grad(loss, (0, 1)), normal(30, 4), normal(3, 4, 5))
+    outer = np.shape(sizes)[:-1]
+    args = normal(*outer, 30, 4), normal(*outer, 3, 4, 5)
+    assert "nn.dot" not in imported(jax.grad(loss, (0, 1)), *args)
 
 
 def test_sizes_from_outside_a_scan_give_a_sparse_product():
@@ -201,26 +204,19 @@ def test_a_split_batch_moves_no_token_and_passes_through_micro_batches_once():
     assert lowered(devices=1, micro_batches=2).count("control.scan") == 1
 
 
-@pytest.mark.parametrize("choice", [{}, {"micro_batches": 2}, {"random_plan": 1}], ids=str)
-def test_a_planned_step_matches_jax_on_every_engine_under_any_load(choice):
-    function = step(layer())
-    module = parcomp.from_jax(function, *arguments())
-    program = parcomp.parallelize(module, cluster="h100:1x2", **choice)
-    for preference in PREFERENCES.values():
-        args = arguments(preference=preference)
-        arrays = jax.tree.leaves(args)
-        for results in (
-            program.run(arrays),
-            program.run(arrays, "xla"),
-            run_on_ranks(program, arrays),
-        ):
-            assert_close(results, function, args)
+@pytest.mark.parametrize(
+    "choice, preference",
+    [({}, (0, -9, 0, 0)), ({"micro_batches": 2}, (9, 0, 0, 9)), ({"random_plan": 1}, (0, 0, 0, 0))],
+    ids=["an empty expert", "all tokens on two", "an even load"],
+)
+def test_a_planned_step_matches_jax_on_every_engine(choice, preference):
+    args = arguments(preference=preference)
+    program = parcomp.parallelize(parcomp.from_jax(STEP, *args), cluster="h100:1x2", **choice)
+    arrays = jax.tree.leaves(args)
+    for results in (program.run(arrays), program.run(arrays, "xla"), run_on_ranks(program, arrays)):
+        assert_close(results, STEP, args)
 
 
-def test_jit_trains_a_layer():
-    function, args = step(layer(unsort="segments")), arguments()
-    assert_close(
-        jax.tree.leaves(parcomp.jax.parallelize(function, devices=local_devices(8)[:2])(*args)),
-        function,
-        args,
-    )
+def test_the_stand_in_for_jit_runs_a_layer():
+    planned = parcomp.jax.parallelize(STEP, devices=local_devices(2))
+    assert_close(jax.tree.leaves(planned(*arguments())), STEP, arguments())

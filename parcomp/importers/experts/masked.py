@@ -110,10 +110,11 @@ def _dim_of_groups(starts: Value, ends: Value) -> int | None:
     """The dim along which `ends` rises, if each run starts where the one before it ends."""
     first, last = constant_of(starts), constant_of(ends)
     if first is not None and last is not None:
+        dim = max((d for d, size in enumerate(last.shape) if size != 1), default=None)
         first, last = np.squeeze(first), np.squeeze(last)
-        if last.ndim != 1 or first.tolist() != [0, *last[:-1]] or (first > last).any():
+        if dim is None or first.shape != last.shape or first[..., 0].any():
             return None
-        return spec_of(ends).shape.index(last.size)
+        return dim if (first[..., 1:] == last[..., :-1]).all() and (first <= last).all() else None
     sums, joined = ends.owner, starts.owner
     if not (isinstance(sums, CumulativeOp) and isinstance(joined, ConcatOp)):
         return None

@@ -175,9 +175,15 @@ class Unsorter(Rewriter):
         self.b.location = op.location
         self.b.attributes = {k: v for k, v in op.attributes.items() if k == "recompute"}
         states = [self._state(x) for x in op.inputs]
-        result = self._sorted(op, *states) if isinstance(op, ArgsortOp) else None
-        if self._sorts and isinstance(op, SelectOp):
+        result: _State | None = None
+        if isinstance(op, ArgsortOp):
+            result = self._sorted(op, *states)
+        elif isinstance(op, GroupIdsOp):
+            result = self._sorted_ids(op, self._value(states[0]))
+        elif isinstance(op, SelectOp) and self._sorts:
             result = self._selected(op, *states)
+        elif isinstance(op, GatherOp) and self._candidates and _takes_all_rows(op):
+            result = states[0]
         if result is None and any(isinstance(state, _Permuted) for state in states):
             result = self._by_order(op, states) or self._row_by_row(op, states)
         if result is None:
@@ -211,6 +217,16 @@ class Unsorter(Rewriter):
             return None
         return _Permuted(self.b.positions(shape, 0), permutation, range(1))
 
+    def _sorted_ids(self, op: Op, sizes: Value) -> _Permuted | None:
+        """If the sizes count the key of a sort, the groups are just that key in sorted order."""
+        question, spec = ("ids", self._known.number(sizes), op.signature.spec), op.signature.spec
+        for sort in reversed(self._sorts.values()):
+            may_fit = question not in self._made and sort.rows == spec.size and not sort.descending
+            if may_fit and (ids := counted_ids(self._known, sizes, sort.key)):
+                ids = self.b.to(self.b.shaped(ids, spec.shape), spec.dtype)
+                self._made[question] = _Permuted(ids, _Permutation(sort, False), range(1))
+        return self._made.get(question)
+
     def _selected(self, op: Op, condition: _State, *sides: _State) -> _State | None:
         """Frameworks guard indices against bounds and repeats, which no permutation hits."""
         question = "holds", self._known.number(_source(condition))
@@ -234,8 +250,6 @@ class Unsorter(Rewriter):
         if not (isinstance(op, GatherOp | ScatterOp) and len(states) == 2):
             return None
         data, index = states
-        if isinstance(op, GatherOp) and _takes_all_rows(op, index):
-            return data
         if not (isinstance(index, _Permuted) and _takes_whole_rows(op, index.dims)):
             return None
         if (found := self._repeats(index)) is None:
@@ -297,17 +311,8 @@ class Unsorter(Rewriter):
         x = self._value(x)
         question = "unsorted", self._known.number(x), permutation, dims
         if question not in self._made:
-            ids = self._own_ids(x, permutation)
-            self._made[question] = ids or permutation.inverted().applied(self.b, x, dims)
+            self._made[question] = permutation.inverted().applied(self.b, x, dims)
         return self._made[question]
-
-    def _own_ids(self, groups: Value, permutation: _Permutation) -> Value | None:
-        """The ids that were sorted, if `groups` is just those in their sorted order."""
-        rises = not (permutation.is_inverse or permutation.sort.descending)
-        if not (rises and isinstance(groups.owner, GroupIdsOp)):
-            return None
-        ids = counted_ids(self._known, groups.owner.inputs[0], permutation.sort.key)
-        return ids and self.b.to(self.b.shaped(ids, spec_of(groups).shape), spec_of(groups).dtype)
 
 
 def _verdict(condition: np.ndarray | None) -> bool | None:
@@ -329,11 +334,12 @@ def _is_same_in_all_rows(array: np.ndarray | None, dims: range) -> bool:
     return array is not None and all(compact(array).shape[d] == 1 for d in dims)
 
 
-def _takes_all_rows(op: Op, index: _State) -> bool:
-    """StableHLO's sorts of over a million elements arrive with such a gather, which does nothing."""
-    is_iota = not isinstance(index, _Permuted) and isinstance(index.owner, IotaOp)
-    table, line = op.signature.operands
-    return is_iota and op.signature.attrs == {"dims": (0,), "batch": ()} and line.shape == table.shape[:1]
+def _takes_all_rows(op: Op) -> bool:
+    """StableHLO's sorts of over a million elements come with such a gather, which does nothing."""
+    if op.signature.attrs != {"dims": (0,), "batch": ()}:
+        return False
+    table, index = op.inputs
+    return isinstance(index.owner, IotaOp) and spec_of(index).shape == spec_of(table).shape[:1]
 
 
 def _takes_whole_rows(op: Op, rows: range) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.dialects.nn.sources import ConstantOp, IotaOp
 from parcomp.dialects.nn.views import BroadcastOp
+from parcomp.dialects.xla import OpaqueOp
 from parcomp.engines.interpreter import evaluate
 from parcomp.ir.attributes import Value
 from parcomp.ir.op import Op, signature_of
@@ -67,7 +68,7 @@ class Values:
         """Values with one number are equal, as a recomputed one is to the first."""
         for x in in_order(value, self._numbers):
             op, definition = x.owner, x
-            if isinstance(op, Op) and not op.has_body:
+            if isinstance(op, Op) and not (op.has_body or isinstance(op, OpaqueOp)):
                 operands = tuple(self._numbers[operand] for operand in op.inputs)
                 attrs = tuple(op.signature.attrs.items())
                 definition = op.name, attrs, operands, op.results.index(x)  # type: ignore[assignment]
