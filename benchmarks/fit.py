@@ -56,12 +56,12 @@ _PRIORS = {
     **{f"{link}.low_latency_share": Prior(0.35, 0.5, 1) for link in ("nvlink", "network")},
     "torch.host_launch": Prior(15e-6, 0.5),
 }
-_OWN_LAUNCH = Prior(50e-6, 1.2)
+_OWN_LAUNCH = Prior(80e-6, 2)
 _MEMORY_PRIORS = {"gpu.allocator_share": 0.1, "gpu.reserved_memory": 2e9}
 _NOT_FITTED = {"tpu.allocator_share": 0.0, "tpu.reserved_memory": 0.0}
 """No TPU run states its memory."""
 
-_ROUNDS = 3
+_ROUNDS = 4
 _STEP, _LONGEST_MOVE = 0.15, 0.8
 """In logarithms: the step of a difference quotient, and how far one round may go."""
 _USUAL_ERROR = 0.05

@@ -255,7 +255,8 @@ def workload(graph: Graph, options: Options) -> str | None:
         training = f"trained with {listed(optimizers)}"
     else:
         training = "with a backward pass" if "backward" in graph.phases else "no training"
-    return f"{size:,} parameters, {batch:,} sequences x {seq:,} tokens a step, {training}"
+    sizes = f"{counted(batch, 'sequence')} x {seq:,} tokens a step"
+    return f"{size:,} parameters, {sizes}, {training}"
 
 
 def pipeline_clause(pipeline: Pipeline, bubble: float) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import os
@@ -17,7 +18,6 @@ from parcomp.cost.data_sheets import (
     FITTED,
     MEDIAN_ERRORS,
     TORUS,
-    TPU_NETWORK,
     Constants,
     DataSheet,
     Fabric,
@@ -38,8 +38,13 @@ class Link(NamedTuple):
     """Bytes a second that one device can send."""
     latency: float
     """Seconds for each hop of a collective."""
+
+
+class Protocols(NamedTuple):
+    """The two ways in which a ring can cross a link."""
+
     bulk_latency: float = 0.0
-    """The further seconds for each device of a ring that crosses it at full bandwidth."""
+    """The further seconds for each step at full bandwidth."""
     low_latency_share: float = 1.0
     """The share of the bandwidth that a ring reaches if it avoids those."""
 
@@ -60,6 +65,8 @@ class Cluster:
     overlap: float = cluster_file.DEFAULT_OVERLAP
     """The share of its speed that computation keeps while a collective runs beside it."""
     _: KW_ONLY
+    protocols: tuple[Protocols, ...] = ()
+    """Those of each link. If there are none, rings reach the full bandwidth at no further cost."""
     efficiency: float = 0.0
     """The share of the data sheet's peaks that `flops` are, or 0 if that is unknown."""
     attention: float = 1.0
@@ -133,11 +140,10 @@ class Cluster:
             if (value := getattr(self, key)) != getattr(Cluster, key):
                 lines.append(f"{key} = {json.dumps(value)}")
         lines += ["", "[flops]", *(f"{dtype} = {rate!r}" for dtype, rate in self.flops)]
-        for link in self.links:
+        for link, protocols in itertools.zip_longest(self.links, self.protocols[: len(self.links)]):
             lines += ["", "[[links]]", f"name = {json.dumps(link.name, ensure_ascii=False)}"]
-            for key in Link._fields[1:]:
-                if (value := getattr(link, key)) != Link._field_defaults.get(key):
-                    lines.append(f"{key} = {value!r}")
+            lines += [f"{key} = {getattr(link, key)!r}" for key in Link._fields[1:]]
+            lines += [f"{key} = {x!r}" for key, x in zip(Protocols._fields, protocols or ())]
         return "\n".join([*lines, ""])
 
 
@@ -149,15 +155,17 @@ def _sized(name: str, nodes: int, each: int) -> Cluster:
 
 def _link(name: str, size: int, gb_per_second: float, fabric: Fabric, constants: Constants) -> Link:
     bandwidth = gb_per_second * 1e9 * constant(constants, fabric.name, "bandwidth")
-    if fabric in (TORUS, TPU_NETWORK):  # The two protocols are NCCL's.
-        return Link(name, size, bandwidth, fabric.latency)
-    protocols = (constant(constants, fabric.name, key) for key in _OPTIONAL_IN_LINK)
-    return Link(name, size, bandwidth, fabric.latency, *protocols)
+    return Link(name, size, bandwidth, fabric.latency)
+
+
+def _protocols(fabric: Fabric, constants: Constants) -> Protocols:
+    return Protocols(*(constant(constants, fabric.name, key) for key in Protocols._fields))
 
 
 def from_data_sheet(sheet: DataSheet, constants: Constants = FITTED) -> Cluster:
     """One node. `constants` say what real runs reach of the sheet's figures."""
     kind = "tpu" if sheet.node_fabric is TORUS else "gpu"
+    fabrics = sheet.node_fabric, sheet.network_fabric
     efficiency = constant(constants, sheet.architecture, "products")
     narrow, f32, exact_f32, f64 = (tflops * 1e12 * efficiency for tflops in sheet.tflops)
     return Cluster(
@@ -170,6 +178,7 @@ def from_data_sheet(sheet: DataSheet, constants: Constants = FITTED) -> Cluster:
             _link("network", 1, sheet.network_gb_per_second, sheet.network_fabric, constants),
         ),
         overlap=constants[f"{kind}.overlap"],
+        protocols=tuple(_protocols(x, constants) for x in fabrics if kind == "gpu"),  # NCCL's
         efficiency=efficiency,
         attention=constant(constants, sheet.architecture, "attention"),
         exact_f32=exact_f32,
@@ -188,7 +197,6 @@ _OPTIONAL = (
     "reserved_memory",
     "allocator_share",
 )
-_OPTIONAL_IN_LINK = ("bulk_latency", "low_latency_share")
 
 PRESETS = {name: from_data_sheet(sheet) for name, sheet in DATA_SHEETS.items()} | {
     # Virtual devices or ranks on one small host, rounded from `parcomp calibrate`.
@@ -252,7 +260,8 @@ def from_toml(text: str, path: str, is_typed: bool = False) -> Cluster:
     links = []
     for number, link in enumerate(file.links, 1):
         link_name = f"link {number}" if link.name is None else str(link.name)
-        links.append(Link(link_name, *(getattr(link, key) for key in Link._fields[1:])))
+        links.append(Link(link_name, link.size, link.bandwidth, link.latency))
+    protocols = tuple(Protocols(x.bulk_latency, x.low_latency_share) for x in file.links)
     cluster = Cluster(
         os.path.basename(path) if file.name is None else str(file.name),
         tuple(file.flops.items()),
@@ -261,6 +270,7 @@ def from_toml(text: str, path: str, is_typed: bool = False) -> Cluster:
         tuple(links),
         file.launch,
         file.overlap,
+        protocols=() if set(protocols) == {Protocols()} else protocols,
         **{key: getattr(file, key) for key in _OPTIONAL},
     )
     if cluster.devices > MAX_DEVICES:

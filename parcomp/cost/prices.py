@@ -12,7 +12,7 @@ from functools import cache
 from typing import NamedTuple
 
 from parcomp.analysis.split_steps import split_steps
-from parcomp.cost.cluster import Cluster, Link
+from parcomp.cost.cluster import Cluster, Protocols
 from parcomp.dialects.expert_parallel import (
     local_product,
     routed_tensors,
@@ -107,13 +107,13 @@ def _share_on_link(collective: Traffic, fan_out: float, below: float) -> float:
     return 1
 
 
-def _by_faster_protocol(ring: Traffic, transfer: float, link: Link) -> float:
+def _by_faster_protocol(ring: Traffic, transfer: float, protocols: Protocols) -> float:
     """At full bandwidth a ring moves in lockstep, so each of its steps waits for the slowest link.
 
     That is what makes wide groups costly. The other protocol spares the wait, and is slower.
     """
-    waits = _laps(ring) * (ring.group_size - 1) * link.bulk_latency
-    return min(transfer + waits, transfer / link.low_latency_share)
+    waits = _laps(ring) * (ring.group_size - 1) * protocols.bulk_latency
+    return min(transfer + waits, transfer / protocols.low_latency_share)
 
 
 def _algorithm_rate(cluster: Cluster, multiplied: str, *fields: str) -> float:
@@ -163,16 +163,17 @@ class Prices:
         """Latencies add up over the levels of links. Of their transfers, the slowest counts."""
         size = collective.elements * itemsize
         latency, transfer, below = self.cluster.launch, 0.0, 1.0
-        outermost = self.cluster.links[0]
-        for link, fan_out in zip(self.cluster.links, self._fan_outs(collective.axes)):
+        outermost = 0
+        levels = zip(self.cluster.links, self._fan_outs(collective.axes))
+        for level, (link, fan_out) in enumerate(levels):
             if fan_out > 1:
                 hops = 1 if collective.kind == "permute" else _laps(collective) * (fan_out - 1)
                 latency += hops * link.latency
                 share = _share_on_link(collective, fan_out, below)
                 transfer = max(transfer, share * size / link.bandwidth)
-                below, outermost = below * fan_out, link
-        if collective.kind in _RINGS:
-            transfer = _by_faster_protocol(collective, transfer, outermost)
+                below, outermost = below * fan_out, level
+        if collective.kind in _RINGS and outermost < len(self.cluster.protocols):
+            transfer = _by_faster_protocol(collective, transfer, self.cluster.protocols[outermost])
         return CollectiveTime(latency, transfer)
 
     def send(self, sender: int, receiver: int, size: int) -> float:

@@ -8,7 +8,7 @@ import pytest
 import parcomp
 from benchmarks.networks import Perceptron
 from parcomp import Cluster, ParcompWarning
-from parcomp.cost.cluster import Link, as_text, from_text, under_torch
+from parcomp.cost.cluster import Link, Protocols, as_text, from_text, under_torch
 from parcomp.cost.detection import detected_cluster, preset_of
 from parcomp.cost.prices import Prices
 from parcomp.ir.function import Function
@@ -96,8 +96,8 @@ def test_the_host_holds_back_small_kernels_only():
 
 @pytest.mark.parametrize(("size", "seconds"), [(10**3, 4 * 10**3), (10**6, 10**6 + 9 * 10**4)])
 def test_a_ring_takes_the_faster_protocol(size, seconds):
-    link = Link("wire", 10, bandwidth=0.9, latency=0, bulk_latency=1e4, low_latency_share=0.25)
-    cluster = Cluster("hand", (("f32", 1),), 1, 1, (link,), launch=0)
+    link = Link("wire", 10, bandwidth=0.9, latency=0)
+    cluster = Cluster("hand", (("f32", 1),), 1, 1, (link,), 0, protocols=(Protocols(1e4, 0.25),))
     gather = Traffic("all_gather", (Axis(10, 1),), size, 10)
     assert Prices(cluster).collective(gather, 1).seconds == pytest.approx(seconds)
 
