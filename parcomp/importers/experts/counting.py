@@ -43,16 +43,16 @@ def counted_ids(values: Values, sizes: Value, key: Value) -> Value | None:
             ids and _gives(values, bins, key, np.arange(ids)) and _gives(values, weights, key, 1)
         )
         return key if proved else None
-    if isinstance(counts, ReduceSumOp) and (bins := _one_hot_sum(values, counts, rows)):
+    if isinstance(counts, ReduceSumOp) and (hot := _one_hot_sum(values, counts, rows)):
         ids = _choices(values, key)
-        return key if ids and _gives(values, bins, key, np.arange(ids)) else None
+        return key if ids and _gives(values, hot, key, np.arange(ids)) else None
     return None
 
 
 def _uncast(counts: Value, rows: int) -> Any:
     """The op that makes the counts, behind all that leaves them as they are."""
     while _EXACT_UP_TO.get(spec_of(counts).dtype, 0) >= rows:
-        op = counts.owner
+        op: Any = counts.owner
         if isinstance(op, CastOp | Reshaping) or _drops_last_bins(op):
             (counts,) = op.inputs
         elif isinstance(op, AddOp) and is_zero(op.inputs[0]):
@@ -164,7 +164,7 @@ def _gives(values: Values, value: Value, key: Value, wanted: Any) -> bool:
     """Whether `value` is `wanted` for each of the choices that `key` is made from."""
     source: Any = _source(values, key)
     steps, starts = _formula(values, value)
-    arrays = {}
+    arrays: dict[Value, np.ndarray] = {}
     for x in starts:
         if values.number(x) == values.number(source):
             arrays[x] = np.arange(_range_of(source)).astype(numpy_dtype(spec_of(x).dtype))

@@ -355,7 +355,7 @@ def _takes_whole_rows(op: Op, rows: range) -> bool:
 def _repeats(index: np.ndarray | None, rows: range) -> _Repeats | None:
     if index is None or rows.start != 0 or math.prod(compact(index).shape[rows.stop :]) != 1:
         return None
-    line = index[(..., *[0] * (index.ndim - rows.stop))].reshape(-1)
+    line = index[tuple(slice(None if d in rows else 1) for d in range(index.ndim))].reshape(-1)
     tokens = int(line[-1]) + 1
     if tokens < 1 or line.size % tokens:
         return None

@@ -54,4 +54,5 @@ def _copies(node: Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload) or entry_for(node.target) is None:
         return False
     operands = _tensors(*node.all_input_nodes)
-    return not any(torch._C._is_alias_of(x, y) for x in _tensors(node) for y in operands)
+    memory = {x.untyped_storage()._cdata for x in operands}
+    return memory.isdisjoint(x.untyped_storage()._cdata for x in _tensors(node))
