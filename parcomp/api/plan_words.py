@@ -197,7 +197,9 @@ def _micro_batches(kinds: TensorKinds) -> Iterator[str]:
     trips = graph.function.setting(MICRO_BATCHES, 1)
     if trips > 1 and kinds.examples:
         rows = -(-kinds.examples // trips)
-        usual = parallelism(kinds).most_common(1)[0][0]
+        # Split experts take rows from the examples of other devices, so they tell nothing here.
+        splits = [degrees for degrees, _ in parallelism(kinds).most_common()]
+        usual = next((degrees for degrees in splits if degrees.expert == 1), splits[0])
         each = f", {_largest_part(rows, usual.data)} a device" if usual.data > 1 else ""
         yield f"{trips} micro-batches of {_largest_part(kinds.examples, trips)}{each}"
     elif trips > 1:

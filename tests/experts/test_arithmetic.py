@@ -64,8 +64,8 @@ def test_xla_runs_little_more_than_the_routed_arithmetic(monkeypatch):
 
     dot_general, counts = jax.lax.dot_general, []
 
-    def counted(x, y, dims, **options):
-        product = dot_general(x, y, dims, **options)
+    def counted(x, y, dims, *more, **options):
+        product = dot_general(x, y, dims, *more, **options)
         flops = 2 * product.size * int(np.prod([x.shape[dim] for dim in dims[0][0]]))
         jax.debug.callback(lambda: counts.append(flops))
         return product
@@ -73,7 +73,7 @@ def test_xla_runs_little_more_than_the_routed_arithmetic(monkeypatch):
     monkeypatch.setattr(jax.lax, "dot_general", counted)
     mesh = jax.sharding.Mesh(np.array(local_devices(DEVICES)), ("devices",))
     split = jax.NamedSharding(mesh, jax.P("devices"))
-    step = device_function(Function(lowered()), ("devices",), on_cpu=True)
+    step = device_function(Function(lowered()), ("devices",), "cpu")
     mapped = jax.shard_map(
         lambda *own: [y[None] for y in step(*(x[0] for x in own))],
         mesh=mesh,

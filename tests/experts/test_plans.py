@@ -35,6 +35,12 @@ def test_the_search_splits_experts_and_sends_rows_there_and_back_once_in_each_pa
     assert [(c.kind, c.bytes) for c in large] == [("all_to_all", own_rows)] * 4
 
 
+def test_a_micro_batch_is_counted_where_the_examples_are():
+    module, pins = layer.module("bf16", **SIZES | {"batch": 16}), layer.split_products(experts=8)
+    plan = parcomp.parallelize(module, **LARGE, pins=pins, micro_batches=2).plan
+    assert "2 micro-batches of 8, 1 a device" in plan.summary
+
+
 def test_only_routed_arithmetic_counts():
     plan, tokens = large_plan(), 8 * 2048
     first, others = 1024 * 1024, 1024 * 2 + 2 * 3 * 1024 * 2048 + 1024 * 1024
