@@ -29,7 +29,7 @@ class Lowering(NamedTuple):
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Those of a jaxpr and of all jaxprs in it."""
-    pending, seen = [jaxpr], set()
+    pending, seen = [jaxpr], set[int]()
     while pending:
         yield from (current := pending.pop()).eqns
         inner = [each for each in core.subjaxprs(current) if id(each) not in seen]
@@ -52,7 +52,8 @@ def lowered_for(traced: Any, platform: str, keeps_callbacks: bool) -> Lowering:
             rules[primitive] = partial(_pallas_call, primitive)
         elif primitive.name == "custom_partitioning":
             rules[primitive] = _unpartitioned
-    parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules.items()) or None)
+    overrides: Any = tuple(rules.items()) or None
+    parameters = mlir.LoweringParameters(override_lowering_rules=overrides)
     try:
         lowered = traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
     except (TypeError, ValueError, NotImplementedError, ImportError) as error:

@@ -53,7 +53,7 @@ class Parallelized:
             options.pop(key, None)
         self._compiler_options = options.pop("compiler_options", None)
         self._platform = options.pop("platform", None)
-        self._jitted = jax.jit(fn, keep_unused=True, **self._jit_options)
+        self._jitted: Any = jax.jit(fn, keep_unused=True, **self._jit_options)
         self._static = static_arguments(fn, self._jit_options)
         self._devices = devices
         if devices is not None:
@@ -125,7 +125,7 @@ class Parallelized:
         )
         if not (planned := self._plans.get((call.key, own))):
             lowering = lowered_for(traced, own, keeps_callbacks=True)
-            module = from_stablehlo(lowering.text, f"<{traced.fun_name}>")
+            module = from_stablehlo(lowering.text, f"<{traced.fun_name.strip('<>')}>")
             _name_arguments(Function(module), traced)
             solved = self._planner.solved(module, options, mesh, call.family)
             target = Target(own, mesh, named, self._compiler_options)

@@ -57,6 +57,8 @@ def _as_replica(op: Any) -> Any:
 
 def _describe_ports(main: Any, function: Function, donate: bool) -> None:
     """Writes the memory kinds. With `donate`, a result takes the buffer of what it updates."""
+    arguments: list[dict[str, Any]]
+    results: list[dict[str, Any]]
     arguments, results = (
         [{"mhlo.memory_kind": ir.StringAttr.get(x.memory)} if x.memory else {} for x in records]
         for records in (function.arguments, function.results)

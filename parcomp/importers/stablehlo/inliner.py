@@ -273,7 +273,8 @@ class Inliner:
         if id(statement) not in self._effects:
             inner = verbatim.reached(self.source, statement)
             self._effects[id(statement)] = any(self._keeps_effect(each.form) for each in inner)
-        lower = self._while if op.name == "stablehlo.while" else partial(LOWERINGS[op.name], self.g)
+        is_loop = op.name == "stablehlo.while"
+        lower: Any = self._while if is_loop else partial(LOWERINGS[op.name], self.g)
         return on_nodes(self.g, op, operands, lower, self._effects[id(statement)])
 
     def _while(self, op: Form, *operands: Node) -> Sequence[Node]:

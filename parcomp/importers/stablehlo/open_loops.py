@@ -35,7 +35,8 @@ def open_loop(g: Algebra, op: Form, initial: Sequence[Node]) -> list[Node]:
         following = body(*state)
         require([x.spec for x in following] == list(op.results), "its body must keep its types")
         carries = {len(state): (holds, g.variable("carry", holds.spec), *condition(*following))}
-        bounds = list(_bounds(*condition(*state), initial, state, following))
+        (test,) = condition(*state)
+        bounds = list(_bounds(test, initial, state, following))
     trip.trips = min(max(min(bounds, default=_ASSUMED_TRIPS), 2), MAX_TRIPS)
     for k, carry in enumerate(zip(initial, state, following)):
         if k not in op.unchanged:
