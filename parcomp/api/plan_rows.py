@@ -19,6 +19,7 @@ from parcomp.api import opaque_rows, plan_words
 from parcomp.api.module_names import ModuleNames, folded, pattern_of
 from parcomp.api.options import given
 from parcomp.api.timing import Timing, timing_of, with_collectives
+from parcomp.cost.cluster import data_sheet_rate
 from parcomp.cost.prices import Prices
 from parcomp.dialects.nn.attention import AttentionRule
 from parcomp.ir.function import Function
@@ -290,8 +291,8 @@ class PlanRows:
         if cluster is None or not flops.total():
             return None
         dtype = flops.most_common(1)[0][0]
-        peak = cluster.rate(dtype) / (cluster.efficiency or 1)
-        return Arithmetic(flops.total(), dtype, peak, is_data_sheet=bool(cluster.efficiency))
+        peak = data_sheet_rate(cluster, dtype)
+        return Arithmetic(flops.total(), dtype, peak or cluster.rate(dtype), peak is not None)
 
     @cached_property
     def held(self) -> list[Held]:

@@ -67,8 +67,6 @@ class Cluster:
     _: KW_ONLY
     protocols: tuple[Protocols, ...] = ()
     """Those of each link. If there are none, rings reach the full bandwidth at no further cost."""
-    efficiency: float = 0.0
-    """The share of the data sheet's peaks that `flops` are, or 0 if that is unknown."""
     attention: float = 1.0
     """The share of `flops` that fused attention reaches."""
     exact_f32: float = 0.0
@@ -98,7 +96,7 @@ class Cluster:
     def rate(self, dtype: DType) -> float:
         rates = dict(self.flops)
         if dtype == "f32" and self.tf32 is False:
-            return self.exact_f32 or rates["f32"]
+            return min(self.exact_f32 or math.inf, rates["f32"])
         return rates.get(dtype) or rates["f32"]
 
     @staticmethod
@@ -179,7 +177,6 @@ def from_data_sheet(sheet: DataSheet, constants: Constants = FITTED) -> Cluster:
         ),
         overlap=constants[f"{kind}.overlap"],
         protocols=tuple(_protocols(x, constants) for x in fabrics if kind == "gpu"),  # NCCL's
-        efficiency=efficiency,
         attention=constant(constants, sheet.architecture, "attention"),
         exact_f32=exact_f32,
         reserved_memory=int(constants[f"{kind}.reserved_memory"]),
@@ -189,7 +186,6 @@ def from_data_sheet(sheet: DataSheet, constants: Constants = FITTED) -> Cluster:
 
 _SCALARS = ("memory", "memory_bandwidth", "launch", "overlap")
 _OPTIONAL = (
-    "efficiency",
     "attention",
     "exact_f32",
     "tf32",
@@ -220,11 +216,14 @@ _ALIASES |= {"tpu-v7x": "tpu-7x", "v7x": "tpu-7x"}
 
 
 def data_sheet_of(cluster: Cluster) -> DataSheet | None:
-    """That of the preset whose rates it has."""
-    name = cluster.name.partition(":")[0]
-    return (
-        DATA_SHEETS[name] if name in DATA_SHEETS and PRESETS[name].flops == cluster.flops else None
-    )
+    """That of the preset whose rates it has, also in a file that has kept them."""
+    names = (name for name in DATA_SHEETS if PRESETS[name].flops == cluster.flops)
+    return DATA_SHEETS.get(next(names, ""))
+
+
+def data_sheet_rate(cluster: Cluster, dtype: DType) -> float | None:
+    sheet = data_sheet_of(cluster)
+    return sheet and cluster.rate(dtype) / constant(FITTED, sheet.architecture, "products")
 
 
 def has_published_runs(cluster: Cluster) -> bool:

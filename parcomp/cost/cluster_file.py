@@ -73,7 +73,6 @@ class ClusterFile(msgspec.Struct, forbid_unknown_fields=True):
     name: Any = None
     launch: Any = DEFAULT_LAUNCH
     overlap: _Share = DEFAULT_OVERLAP
-    efficiency: _Share = 0.0
     attention: _Fraction = 1.0
     exact_f32: Any = 0.0
     tf32: bool | None = None

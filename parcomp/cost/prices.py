@@ -20,6 +20,7 @@ from parcomp.dialects.expert_parallel import (
     working_bytes,
 )
 from parcomp.dialects.nn.attention import Attention, AttentionRule
+from parcomp.dialects.nn.attention.form import kept_rows
 from parcomp.dialects.nn.convolution import ConvOp
 from parcomp.dialects.nn.experts import Grouped
 from parcomp.dialects.nn.widening import MATRIX_PRODUCTS
@@ -282,7 +283,9 @@ class Prices:
         for slot in rule.query_dims if rule.zigzags(axes) else ():
             spec = signature.tensors[slot]
             size, itemsize = shard_bytes(spec, layouts[slot]), ITEMSIZE[spec.dtype]
-            half = Traffic("permute", axes, size // itemsize // 2, count(axes))
+            rows = layouts[slot].local_shape(spec.shape)[rule.query_dims[slot]]
+            sent = size // itemsize * (rows - kept_rows(rows)) // max(rows, 1)
+            half = Traffic("permute", axes, sent, count(axes))
             copying = _COPY_PASSES * size / self.cluster.memory_bandwidth
             sending = self.collective(half, itemsize).seconds
             prices.append(Price(copying, sending, half.sent * itemsize, scratch_bytes=size))

@@ -188,7 +188,10 @@ class StepTimer:
                 continue
             reader = stretches.read_at[first]
             stretch = stretches.of_node[reader]
-            is_ready = is_background | (stretches.of_node[maker] != stretch)
+            # The ops before a stretch's first product count with the stretch before it.
+            between = stretches.products_after[maker] + stretches.products_before[reader]
+            later = abs(stretch - stretches.of_node[maker])
+            is_ready = is_background | (later > 1) | ((later == 1) & (between > 0))
             when = np.where(is_ready & stretches.has_products[stretch], _EARLY, _AT_ONCE)
             spans.append(np.array([when, reader, due, due, values.nodes]))
         return spans

@@ -95,7 +95,7 @@ def test_layers_that_each_need_the_whole_batch_fold_only_without_loops(micro_bat
     module = residual_network([128] * 8, centred=True)
     options = {"cluster": slow(2), "train": True, "stop_after": "infer-batch"}
     folded = Fold.of(Function(parcomp.parallelize(module, **options).lowered))
-    assert stage_search._hides_loops(folded, parcomp.Options(micro_batches=micro_batches)) != folds
+    assert stage_search.hides_loops(folded, parcomp.Options(micro_batches=micro_batches)) != folds
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -119,9 +119,10 @@ def test_a_folded_plan_costs_what_it_does_with_all_layers(seed, placed):
 def test_a_folded_pipeline_costs_what_its_tasks_do(schedule, placed):
     options = {"stages": 2, "schedule": schedule, "micro_batches": 4, "optimizer": "adam"}
     parcomp.parallelize(residual_network([128] * 12), cluster=slow(2, 2), **options)
-    ((folded_seconds, folded_peak, seconds, peak),) = placed
-    assert folded_seconds == pytest.approx(seconds, rel=0.05)
-    assert folded_peak == pytest.approx(peak, rel=0.25 if schedule == "zero-bubble" else 0.1)
+    assert placed  # The searched plan, and the best recipe if that promises more.
+    for folded_seconds, folded_peak, seconds, peak in placed:
+        assert folded_seconds == pytest.approx(seconds, rel=0.05)
+        assert folded_peak == pytest.approx(peak, rel=0.25 if schedule == "zero-bubble" else 0.1)
 
 
 def test_stages_are_chosen_where_the_traffic_of_weights_outweighs_the_work(placed):

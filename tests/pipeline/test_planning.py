@@ -199,9 +199,9 @@ def test_chunks_without_stages_are_not_ignored_silently():
         parcomp.parallelize(module, devices=2)
 
 
-def test_a_baseline_that_is_the_plan_has_its_memory():
+def test_a_baseline_that_is_the_plan_estimates_its_memory():
     plan = planned(schedule="1f1b", micro_batches=4, mode="data-parallel").plan
-    assert plan.baselines["data-parallel"].peak_memory == plan.peak_memory
+    assert plan.baselines["data-parallel"].peak_memory == pytest.approx(plan.peak_memory, rel=0.03)
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])

@@ -57,7 +57,7 @@ def test_plan_is_right_and_no_slower_than_a_recipe(network, batch, sizes):
     program = step(network, batch, slow(*sizes))
     plan = program.plan
     assert program.verify().ok
-    assert list(plan.baselines) == ["data-parallel", "zero1", "fsdp", "megatron", "megatron+fsdp"]
+    assert " ".join(plan.baselines) == "data-parallel zero1 fsdp megatron megatron+fsdp best-recipe"
     assert plan.lower_bound <= plan.step_seconds
     assert plan.step_seconds <= min(b.step_seconds for b in plan.baselines.values() if b.fits)
     assert plan.peak_memory == pytest.approx(simulated_peak(program), rel=0.1)
