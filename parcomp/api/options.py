@@ -189,6 +189,9 @@ class Options:
     schedule: str = _option(
         AUTO, word(AUTO, *SCHEDULES), f"auto, {', '.join(SCHEDULES)}: the order of a pipeline"
     )
+    f32_sums: bool = _option(
+        False, switch, "sum the parts of a bf16 product over devices in f32, at twice the traffic"
+    )
     expert_imbalance: float | None = _option(
         None, number(1, 1e6), "the load of the busiest device's experts over the mean; else 1.1"
     )

@@ -35,6 +35,7 @@ from parcomp.passes.training.autodiff import AutodiffPass
 from parcomp.passes.training.decompose import DecomposePass
 from parcomp.passes.training.set_precision import SetPrecisionPass
 from parcomp.passes.training.unfuse_attention import UnfuseAttentionPass
+from parcomp.passes.training.widen_sums import WidenSumsPass
 
 AUTO_PARALLEL = "auto-parallel"
 """In a pipeline, this name stands for all the passes of `--auto-parallel`."""
@@ -60,6 +61,7 @@ PASSES: dict[str, type[Pass]] = {
         DispatchExpertsPass,
         AutodiffPass,
         ApplyOptimizerPass,
+        WidenSumsPass,
         DeferReductionsPass,
         ShardPass,
         InsertCollectivesPass,

@@ -46,6 +46,7 @@ from parcomp.passes.training.autodiff import AutodiffPass
 from parcomp.passes.training.decompose import DecomposePass
 from parcomp.passes.training.set_precision import PRECISION, SetPrecisionPass
 from parcomp.passes.training.unfuse_attention import UnfuseAttentionPass
+from parcomp.passes.training.widen_sums import WidenSumsPass
 
 _BY_MODE: dict[str, type[Pass]] = {
     "auto": SearchStrategiesPass,
@@ -228,6 +229,8 @@ def auto_parallel(function: Function, given: Options) -> list[PassCall]:
     if made or (resumes and written):
         # An op that a pass makes, such as `fc$grad$0`, can be pinned only once it exists.
         pipeline.append(PassCall(ApplyPinsPass, given.replace(pins=made)))
+    if options.f32_sums:
+        pipeline.append(PassCall(WidenSumsPass, given))
     return [*pipeline, *calls([*_step_planning(options), *_lowering(options)])]
 
 

@@ -105,6 +105,7 @@ def resolve(function: Function, options: Options) -> Options:
         raise ParcompError(f"{message}; start from the single-device one", function.place)
     imported = function.setting("parcomp.source") is not None
     needs_time = asks_for_rewrites(merged) or merged.stages == AUTO or merged.expert_imbalance
+    needs_time = needs_time or merged.f32_sums
     model = merged.cost_model or ("time" if cluster or imported or needs_time else "classic")
     if model == "classic" and asks_for_rewrites(merged):
         raise ParcompError(
@@ -112,6 +113,8 @@ def resolve(function: Function, options: Options) -> Options:
             "nor a recipe; "
             "leave those out, or use the cost model time"
         )
+    if model == "classic" and merged.f32_sums:
+        raise ParcompError("the classic cost model has no f32_sums; use the cost model time")
     if model == "classic" and merged.expert_imbalance:
         raise ParcompError(
             "the classic cost model does not split experts; "

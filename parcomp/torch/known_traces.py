@@ -73,7 +73,9 @@ class KnownTraces:
 
     def add(self, key: Key, trace: Trace) -> None:
         states = self._traces.setdefault(key, deque(maxlen=_MOST_STATES))
-        states.appendleft((Snapshot(self._model), trace))
+        states.appendleft((snapshot := Snapshot(self._model), trace))
+        for tensor in trace.copied:
+            snapshot.watch_contents(tensor)
         if len(self._traces) > MOST_KEPT:
             self._traces.popitem(last=False)
 

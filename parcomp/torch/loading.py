@@ -59,10 +59,12 @@ def folder_targets(reader: Reader, tensors: Mapping[str, Tensor]) -> dict[str, A
         else ""
     )
     stored = {key.removeprefix(prefix): entry for key, entry in reader.entries.items()}
-    targets = {}
+    by_stored_name, targets = {}, {}
     for names, tensor in _aliases(tensors):
         if (name := next((name for name in names if name in stored), None)) is None:
             raise _missing(names[0], stored, reader.folder)
+        by_stored_name[name] = tensor
+    for name, tensor in by_stored_name.items():
         shape, found = split_of(tensor).shape, getattr(stored[name], "size", ())
         if found != shape:
             message = f"{name} has the shape {list(found)}, but the model needs {list(shape)}"
@@ -73,11 +75,13 @@ def folder_targets(reader: Reader, tensors: Mapping[str, Tensor]) -> dict[str, A
 
 def load_safetensors(path: Path, tensors: Mapping[str, Tensor], model: nn.Module) -> None:
     """All is checked before anything is read."""
-    checkpoint, reads = Checkpoint(path), []
+    checkpoint, located, reads = Checkpoint(path), [], []
     for names, tensor in _aliases(tensors):
         sources = (_sources(model, name, tensor, checkpoint.specs) for name in names)
         if (parts := next(filter(None, sources), None)) is None:
             raise _missing(names[0], checkpoint.specs, path)
+        located.append((tensor, parts))
+    for tensor, parts in located:
         dtype = dtype_from_torch(tensor.dtype)
         specs = {
             key: checkpoint.check(key, Spec(tuple(x.shape), dtype)) for key, x in parts.items()

@@ -150,12 +150,13 @@ class Planner:
     @property
     def _is_free_to_search(self) -> bool:
         options = self.options
-        return options.mode == "auto" and not options.plan and options.random_plan is None
+        is_given = options.plan or options.recipe or options.random_plan is not None
+        return options.mode == "auto" and not is_given
 
     def _module(
-        self, trace: Trace, seeded: Seeded | None, pins: Mapping[str, Layout], has_stages: bool
+        self, trace: Trace, seeded: Seeded | None, pins: Mapping[str, Layout], pins_outputs: bool
     ) -> ModuleOp:
-        """The call of all ranks. The arguments and results of stages are moved there afterwards."""
+        """The call of all ranks. An output that is not pinned is moved to its rank afterwards."""
         module, pins = cloned(trace.module), dict(pins)
         function = Function(module)
         if seeded is not None:
@@ -165,7 +166,7 @@ class Planner:
                 pins[name] = by_rows(spec, self.devices, name)
 
         def as_wanted(number: int, result: Result, spec: Spec) -> Result:
-            if result.updates is not None or has_stages:
+            if result.updates is not None or not pins_outputs:
                 return result
             if self.batches is Batches.WHOLE:
                 return Result(pin=Layout.whole(spec.ndim))
@@ -192,7 +193,7 @@ class Planner:
         """For `parallelize`, which stores a weight as the plan uses it, and plans no update."""
         wrt = () if seeded == () else trace.wrt
         options = options.replace(objectives=Objective(None, wrt))
-        program, search = self._search(self._module(trace, seeded, stored, False), options)
+        program, search = self._search(self._module(trace, seeded, stored, True), options)
         self._searches.setdefault(bool(wrt), search)
         planned = written(program, len(trace.names), search.text)
         for name, pin in stored.items():
@@ -210,8 +211,11 @@ class Planner:
     ) -> tuple[PlannedModule, dict[str, Layout]]:
         """Searches the whole step, until the program that is derived from its plan fits."""
         options = self._job_options(trace, seeded)
+        # A pin narrows the search, and a number for each rank is cheap to send anywhere.
+        has_rows = any(spec.ndim > 1 for spec in Function(trace.module).output_specs)
+        pins_outputs = has_rows and options.stages == 1 and not (options.recipe or options.plan)
         for searches_left in reversed(range(_MOST_SEARCHES)):
-            module = self._module(trace, seeded, {}, has_stages=self._may_have_stages(options))
+            module = self._module(trace, seeded, {}, pins_outputs)
             _, search = self._search(module, options)
             layouts = dict(stored or self._storage(trace, search, parameters))
             try:
@@ -225,17 +229,20 @@ class Planner:
         self._searches[bool(seeded)] = search
         return planned, layouts
 
-    def _may_have_stages(self, options: Options) -> bool:
-        return options.stages != 1 or bool(options.plan)
-
     def _job_options(self, trace: Trace, seeded: Seeded) -> Options:
         options = self.options.replace(optimizer=None)
         if not seeded:
-            plain = {"micro_batches": 1, "stages": 1, "schedule": AUTO, "plan": None}
+            plain = {
+                "micro_batches": 1,
+                "stages": 1,
+                "schedule": AUTO,
+                "plan": None,
+                "recipe": None,
+            }
             return options.replace(objectives=Objective(None, ()), **plain)
         if seeded != (trace.loss,) and options.micro_batches == AUTO and options.stages == 1:
             # The caller computes the loss, so micro-batches would repeat the forward pass.
-            options = options.replace(micro_batches=None if options.plan else 1)
+            options = options.replace(micro_batches=None if options.plan or options.recipe else 1)
         inputs = trace.names[: trace.inputs]
         weights = tuple(name for name in trace.wrt if name not in inputs)
         optimizer = self.options.optimizer if weights else None
@@ -271,13 +278,14 @@ class Planner:
             for name, spec in held
             if name != RANDOM_KEY and not has_stages
         }
-        module = self._module(trace, seeded, pins, has_stages)
+        module = self._module(trace, seeded, pins, not has_stages)
         limit = self.options.memory_limit or search.options.memory_limit
         if self._is_free_to_search:
             limit = memory_limit_of(self.options.replace(cluster=search.options.cluster))
         options = search.options.replace(
             objectives=Objective(None, trace.wrt if seeded else ()),
             plan=None,
+            recipe=None,
             random_plan=None,
             pins={},
             mode="auto",

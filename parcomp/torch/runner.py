@@ -283,7 +283,10 @@ class Runner(Unwatched):
         self, part: nn.Module, function: Callable[..., Any], what: str, arguments: Arguments
     ) -> Any:
         """Runs a submodule, or a method such as `generate`, on the gathered weights of `part`."""
-        added = self._added_parameters(held_by(part))
+        held = held_by(part)
+        if not any(isinstance(x, nn.Parameter) for x in held.values()):
+            return function(*arguments[0], **arguments[1])  # Such as a loss, which needs no rank.
+        added = self._added_parameters(held)
         name = next((name for name, x in self.model.named_modules() if x is part), "")
         what = what.format(name=name)
         vote(f"a call where {what}")

@@ -27,6 +27,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from parcomp.engines.torch.runtime.collectives import raw
+
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, range)
 _PLAIN += (torch.dtype, torch.device)  # type: ignore[assignment]
 _COLLECTIONS = (dict, list, set, deque)
@@ -140,6 +142,9 @@ class Snapshot:
         self._names_of_empty: list[str] = []
         self._slots: list[_Slot] = []
         self._seen: dict[Any, Any] = {}
+        self.tensors: list[Tensor] = []
+        """All that it met, other than the model's parameters and buffers."""
+        self._own = set(map(id, model.modules()))
         self._classes: set[type] = set()
         self._attributes = {"forward", "__call__"}
         self._visit(model, "self", _DEPTH)
@@ -152,6 +157,15 @@ class Snapshot:
         """Those of Python and NumPy. A trace would draw them once, and keep them for good."""
         self._watch("Python's random state", random.getstate, random.setstate)
         self._watch_numpy("NumPy's random state", np.random.get_bit_generator())
+
+    def watch_contents(self, tensor: Tensor) -> None:
+        """A write through `data` or NumPy leaves a tensor's version as it was."""
+        old = raw(tensor.detach()).clone()
+
+        def is_unchanged() -> bool:
+            return torch.equal(raw(tensor.detach()), old)
+
+        self._watch("a tensor that it holds", is_unchanged, lambda _: None)
 
     def holds(self) -> bool:
         return next(self.changes(), None) is None
@@ -195,8 +209,7 @@ class Snapshot:
             for item in x if len(x) <= _MOST_ITEMS else ():
                 self._visit(item, what, depth)
         elif isinstance(x, Tensor):
-            if not isinstance(x, nn.Parameter) and not x.is_inference():
-                self._watch(what, lambda: x._version, lambda _: None)
+            self.tensors.append(x)
         elif isinstance(x, np.ndarray):
             if x.nbytes <= _MOST_ARRAY_BYTES and x.dtype != object:
                 self._watch(what, x.tobytes, lambda data: np.copyto(x, _array_like(x, data)))
@@ -214,7 +227,8 @@ class Snapshot:
         elif isinstance(x, functools.partial):
             self._visit((x.func, x.args, x.keywords), what, depth)
         elif isinstance(x, nn.Module):
-            self._seen.update({id(vars(x)[key]): None for key in _UNWATCHED if key in vars(x)})
+            unwatched = (key for key in _UNWATCHED if key in vars(x) and id(x) in self._own)
+            self._seen.update({id(vars(x)[key]): None for key in unwatched})
             self._visit(vars(x), what, _DEPTH)
             self._visit_class(type(x))
         elif depth and not isinstance(x, type) and isinstance(getattr(x, "__dict__", None), dict):
@@ -235,6 +249,8 @@ class Snapshot:
         """Any name in the user's code may be that of a member of any class that it meets."""
         if kind not in self._classes:
             self._classes.add(kind)
+            if issubclass(kind, nn.Module):  # Kernel libraries patch those of other libraries.
+                self._watch(f"{kind.__name__}.forward", lambda: kind.forward, lambda _: None)
             for name in list(self._attributes):
                 self._visit_member(kind, name)
 

@@ -12,6 +12,8 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 from xdsl.dialects.builtin import ModuleOp
 
@@ -20,7 +22,7 @@ from parcomp.errors import ParcompError
 from parcomp.importers.torch.experts import routing_experts
 from parcomp.importers.torch.exporting import custom_gradients, export_with_checkpoints, tracing
 from parcomp.importers.torch.program import RANDOM_KEY, convert
-from parcomp.importers.torch.sources import frame_location
+from parcomp.importers.torch.sources import frame_location, location_of
 from parcomp.ir import weights
 from parcomp.ir.function import Function
 from parcomp.ir.op import place_of
@@ -66,6 +68,8 @@ class Trace:
     wrt: tuple[str, ...]
     constants: dict[str, Tensor]
     """The arguments that the model's code holds outside its parameters and buffers."""
+    copied: tuple[Tensor, ...]
+    """The tensors whose values went into those, or into the module itself."""
     output: Skeleton
     places: tuple[int | None, ...]
     """For each tensor of the output, its result. None if it is dropped."""
@@ -230,6 +234,7 @@ class Tracer:
 
     def _trace_once(self, call: Call, outputs: Names | None) -> tuple[Trace, list[Change]]:
         recording, held = _Recording(self, call, outputs), held_by(self.model)
+        reachable = Snapshot(self.model).tensors
         for hook in self._backward_hooks() if call.grad_enabled else ():
             recording.note("a module has a backward hook", place_of_code(hook))
         with tracing(), torch.autocast(self.device.type, enabled=False), self._stand_ins(held):
@@ -240,6 +245,8 @@ class Tracer:
             traced = _Traced(self.model, recording.run)
             with routing_experts():
                 program, unhonoured = export_with_checkpoints(traced, tuple(tensors), {})
+            for cause in _effects_in(program):
+                recording.note(*cause)
             module = convert(program, takes_opaque=True).module
         for what in sorted(unhonoured):
             recording.note(f"a checkpoint has {what}")
@@ -256,8 +263,11 @@ class Tracer:
         for name in (names[r.updates] for r in Function(module).results if r.updates is not None):
             if name in constants or flags.get(name) or isinstance(held.get(name), nn.Parameter):
                 recording.note(f"it changes {name} in place")
-        if any(x.requires_grad for x in program.constants.values() if isinstance(x, Tensor)):
-            recording.note("it reads a tensor that needs a gradient and is no parameter or input")
+        read = [x for x in program.constants.values() if isinstance(x, Tensor)]
+        storages = set(map(_storage_of, read))
+        copied = tuple(x for x in reachable if _storage_of(x) in storages)
+        if any(x.requires_grad or isinstance(x, nn.Parameter) for x in (*read, *copied)):
+            recording.note("it reads a parameter that none of its submodules holds")
 
         if self.stacked_ranks:
             _drop_next_key(Function(module))
@@ -270,6 +280,7 @@ class Tracer:
             inputs,
             wrt,
             constants,
+            copied,
             recording.output,
             recording.places,
             recording.differentiable if wrt else (),
@@ -305,6 +316,24 @@ class Tracer:
         with keeping_tables(self.model):
             replace_held(self.model, stand_ins)
             yield
+
+
+def _storage_of(x: Tensor) -> int:
+    is_dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
+    return x.untyped_storage()._cdata if is_dense else id(x)
+
+
+def _effects_in(program: ExportedProgram) -> Iterator[Cause]:
+    """A plan may move, repeat or drop an operator, which these do not bear."""
+    graphs = (x.graph for x in program.graph_module.modules() if isinstance(x, GraphModule))
+    for node in (node for graph in graphs for node in graph.nodes):
+        op, place = node.target, place_of(location_of(node))
+        if not isinstance(op, torch._ops.OpOverload) or op.namespace in ("aten", "profiler"):
+            continue
+        if "c10d" in op.namespace:
+            yield Cause("it communicates with other ranks itself", place)
+        elif not op._schema.returns and not op._schema.is_mutable:
+            yield Cause(f"it calls {op} for its side effect", place)
 
 
 def _kinds_held(model: nn.Module) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def test_changes_between_calls_take_effect():
     changes = [
         lambda net: setattr(net, "scale", 2.0),
         lambda net: net.settings["gains"].insert(0, 3.0),
-        lambda net: net.table.mul_(0.5),
+        lambda net: net.table.data.mul_(0.5),
         lambda net: globals().update(TEMPERATURE=4.0),
         lambda net: setattr(Tempered, "shift", 0.5),
         lambda net: net.second.register_forward_hook(lambda _, inputs, output: -output),
@@ -153,6 +153,11 @@ def clamping(net, hidden):
     return net.second(hidden)
 
 
+def averaging(net, hidden):
+    dist.all_reduce(total := hidden.detach().sum(0))
+    return net.second(hidden - total)
+
+
 def selecting(net, hidden):
     return hidden + net.second(hidden)[hidden > 0].mean()
 
@@ -174,7 +179,8 @@ DYNAMIC = {
     keeping: "side effect on self.features",
     masking: "side effect on NumPy's random state",
     skipping: "side effect on Python's random state",
-    clamping: "",
+    clamping: "cannot trace it",
+    averaging: "communicates with other ranks",
     selecting: "depends on the data",
     recomputing: "depends on the values of a tensor",
 }
@@ -273,6 +279,17 @@ def test_hooks_that_record_or_change_gradients_act():
         handles[2].remove()
         model(rows())
     assert plan_of(model) and "side effect on seen" in texts[0] and "backward hook" in texts[1]
+
+
+@on_ranks(2)
+def test_a_module_that_the_model_does_not_hold_is_read_afresh():
+    teacher = built(lambda: nn.Linear(10, 10)).requires_grad_(False)
+    model, reference = pair(lambda: Net(lambda net, hidden: teacher(net.second(hidden))))
+    with fallbacks() as texts:
+        for _ in range(2):
+            teacher.weight.data.mul_(2)
+            assert_same_step(model, reference, rows())
+    assert "a parameter that none of its submodules holds" in texts[0]
 
 
 @on_ranks(2)

@@ -145,3 +145,13 @@ def test_local_batches_refuse_a_scalar_of_each_ranks_own_and_can_fall_back():
     for loss in losses:
         loss.backward()
     assert_same_gradients(model, plain)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 2.0**13), (torch.bfloat16, 2.0**10)])
+@on_ranks(2)
+def test_large_parts_of_a_split_product_keep_their_difference(dtype, size):
+    layer = nn.Linear(4, 2, bias=False).to(dtype)
+    layer.weight.data[:] = torch.tensor([size, 1, -size, 0])
+    x, options = torch.full((2, 4), 64, dtype=dtype), {"f32_sums": dtype is torch.bfloat16}
+    model = parallelize(nn.Sequential(layer), x, pins={"0.matmul": ((1, 2), (1, 2))}, **options)
+    assert (model(x) == 64).all() and "all_reduce" in model.source

@@ -189,3 +189,21 @@ def test_verify_holds_a_plan_against_eager_pytorch():
     with mock.patch.object(RankProgram, "backward", without_gradients):
         verdict = verify(model, rows())
     assert not verdict.ok and "the gradient of" in verdict.message
+
+
+@pytest.mark.parametrize(
+    ("name", "is_planned"),
+    [
+        ("Mixtral", True),
+        ("ResNet", True),
+        ("Switch Transformers", False),
+        ("wav2vec2 with LayerDrop", False),
+    ],
+)
+@on_ranks(2)
+def test_an_architecture_matches_ddp(name, is_planned):
+    pytest.importorskip("diffusers")
+    from benchmarks.architectures import MOST_ERROR, compare_on_rank
+
+    cause, error = compare_on_rank(name)
+    assert error <= MOST_ERROR and (cause is None) == is_planned, cause

@@ -14,9 +14,10 @@ from typing import NamedTuple
 from parcomp.analysis.factor_groups import factor_groups
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.propagation import edges_of, propagate
+from parcomp.api.options import AUTO
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
-from parcomp.ir.memory_record import RECOMPUTE, Rewrites
+from parcomp.ir.memory_record import FIXED_REPLAYS, RECOMPUTE, Rewrites
 from parcomp.ir.op import Signature
 from parcomp.passes.memory.rewrites import replay, split_in_time
 from parcomp.passes.memory.split_batch import micro_batch_counts
@@ -107,7 +108,8 @@ class ReusePlanPass(StrategyPass):
         function = split_in_time(function, count, 1)
         names = {op.label for op in function.walk()}
         recomputed = [name for name in rewrites.recomputed if name in names]
-        function = replay(function, recomputed, "full" if rewrites.recompute == "full" else "auto")
+        setting = rewrites.recompute if rewrites.recompute in FIXED_REPLAYS else AUTO
+        function = replay(function, recomputed, setting)
         function.set(RECOMPUTE, rewrites.recompute)
         return function
 

@@ -95,7 +95,7 @@ def process_group(teams: tuple[tuple[int, ...], ...], purpose: str = "") -> Any:
 
 def has_chosen_gpu() -> bool:
     """Whether the program has set one. GPU 0 is also what it has without, so a job must tell."""
-    if not dist.is_initialized():
+    if not dist.is_initialized() or dist.get_world_size() == 1:
         return torch.cuda.current_device() != 0
     if bound := getattr(dist.group.WORLD, "bound_device_id", None):
         torch.cuda.set_device(bound)
