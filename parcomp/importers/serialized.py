@@ -64,7 +64,7 @@ def stablehlo_text(data: bytes, name: str) -> str | None:
             cause = " ".join(str(error).split())[:200]
             fix = "it may be cut short, or need a newer JAX"
             raise ParcompError(f"jaxlib cannot read this bytecode ({cause}); {fix}", name) from None
-        return module.operation.get_asm(enable_debug_info=True)
+        return str(module.operation.get_asm(enable_debug_info=True))
 
 
 def refuse_other_formats(data: bytes, name: str) -> None:

@@ -207,7 +207,7 @@ def optax_muon(mesh):
 
 @program
 def optax_line_search(mesh):
-    return optax_step(optax.lbfgs(memory_size=2), steps=2)
+    return optax_step(optax.lbfgs(memory_size=2))
 
 
 @program

@@ -57,12 +57,12 @@ def _as_replica(op: Any) -> Any:
 
 def _describe_ports(main: Any, function: Function, donate: bool) -> None:
     """Writes the memory kinds. With `donate`, a result takes the buffer of what it updates."""
-    arguments: list[dict[str, Any]]
-    results: list[dict[str, Any]]
-    arguments, results = (
-        [{"mhlo.memory_kind": ir.StringAttr.get(x.memory)} if x.memory else {} for x in records]
-        for records in (function.arguments, function.results)
-    )
+
+    def in_memory(kind: str | None) -> dict[str, Any]:
+        return {"mhlo.memory_kind": ir.StringAttr.get(kind)} if kind else {}
+
+    arguments = [in_memory(argument.memory) for argument in function.arguments]
+    results = [in_memory(result.memory) for result in function.results]
     for k, result in enumerate(function.results):
         if donate and result.updates is not None:
             number = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), k)

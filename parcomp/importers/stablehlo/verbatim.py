@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
 
 from parcomp.importers.stablehlo.scanner import STRING, Scanner
 from parcomp.importers.stablehlo.syntax import Region, Source, Statement
@@ -13,6 +16,9 @@ from parcomp.sharding.spec import Spec
 _LOCATION = re.compile(rf"{STRING}|\s+loc(?=\()")
 _VALUE = re.compile(rf"{STRING}|(%[\w.$-]+)(#\d+)?")
 _SYMBOL = re.compile(rf"{STRING}|@([\w.$]+)")
+_MESH_GROUPS = re.compile(
+    r"#stablehlo\.replica_group_mesh_axes<mesh = @([\w.$]+), axes = \[(.*?)\]>"
+)
 _CALLING_KEYS = ("callee", "decomposition", "called_computations")
 
 
@@ -90,8 +96,19 @@ def _module(
     for name in dict.fromkeys(called):
         lines += source.text_of(source.functions[name].lines)
     text = "\n".join(map(_without_locations, lines))
+    text = _MESH_GROUPS.sub(lambda match: _listed_groups(source.meshes[match[1]], match[2]), text)
     meshes = dict.fromkeys(name for name in _SYMBOL.findall(text) if name in source.meshes)
     return "".join(f"sdy.mesh @{name} = <{source.meshes[name]}>\n" for name in meshes) + text
+
+
+def _listed_groups(mesh: str, axes: str) -> str:
+    """Newer releases of JAX name a collective's groups by a mesh, which XLA will not get."""
+    sizes = {name: int(size) for name, size in re.findall(rf"({STRING})\s*=\s*(\d+)", mesh)}
+    inner = [list(sizes).index(name) for name in re.findall(STRING, axes)]
+    ranks = np.arange(math.prod(sizes.values())).reshape(tuple(sizes.values()))
+    grouped = np.moveaxis(ranks, inner, range(-len(inner), 0))
+    groups = grouped.reshape(-1, math.prod(ranks.shape[axis] for axis in inner))
+    return f"dense<{groups.tolist()}> : {Spec(groups.shape, 'i64')}"
 
 
 def _types(specs: Iterable[Spec]) -> str:
