@@ -25,6 +25,8 @@ from parcomp.sharding.spec import DType
 
 _IN_EARLIER_LOOP = re.compile(r"\$(micro_batches|loss_parts)\d+(\$|$)")
 """An op that several loops run keeps its name in the last, and bears the loop's in the others."""
+_IN_JAX_REPLAY = re.compile(r"\brematted_computation\b")
+"""The scope of the ops that `jax.checkpoint` runs again in the backward pass."""
 _OWN_ATTENTION_SHARE = 2 / sum(BACKWARD_SHARE.values())
 """A backward pass takes twice the forward one. Attention's takes more, as it replays the scores."""
 
@@ -58,6 +60,8 @@ def model_flops(graph: Graph) -> Counter[DType]:
     for node in products(graph):
         op, signature = graph.op(node), graph.signatures[node]
         if op.attribute("replays") or _IN_EARLIER_LOOP.search(op.label):
+            continue
+        if _IN_JAX_REPLAY.search(op.attribute("named_scope", "")):
             continue
         if signature.kind is AttentionBiasGradientOp:
             continue  # It only repeats two products of the backward op.

@@ -195,6 +195,48 @@ def test_a_query_whose_scores_are_all_minus_infinity_still_gives_nan():
     assert attention_ops(raised_and_checked(partial(written, change), *operands()))
 
 
+@pytest.mark.parametrize("fill", [-jnp.inf, -1e9])
+@pytest.mark.parametrize("padded, zeroed", [(False, False), (True, False), (True, True)])
+def test_a_softmax_that_guards_its_divisor_still_gives_zeros(fill, padded, zeroed):
+    def guarded(s):
+        total = jnp.exp(s).sum(-1, keepdims=True)
+        return jnp.exp(s) / jnp.where(total == 0, 1, total)
+
+    def change(causal, real):
+        seen = causal & real if padded else causal
+        return {
+            "scores": lambda s: jnp.where(seen, s, fill),
+            "softmax": guarded,
+            "weights": lambda p: jnp.where(seen, p, 0) if zeroed else p,
+        }
+
+    module = raised_and_checked(partial(written, change), *operands())
+    assert bool(attention_ops(module)) == (padded == zeroed)
+
+
+def test_a_constant_bias_that_only_xla_can_compute_is_left_to_it():
+    def change(*_):
+        bias = jnp.linspace(0, 1, QUERIES).astype(jnp.float8_e4m3fn).astype(np.float32)
+        return {"scores": lambda s: s + bias}
+
+    module = raised(parcomp.from_jax(partial(written, change), *operands()))
+    assert attention_ops(module) and "xla.opaque" in parcomp.to_text(module)
+
+
+@pytest.mark.parametrize("checkpoint, loops", [("all", 0), ("all", 1), ("dots", 1)])
+def test_mfu_does_not_count_what_a_checkpoint_recomputes(checkpoint, loops):
+    def layer(floats, ids):
+        mixed = floats | {"q": jnp.tanh(floats["q"] @ floats["k"][0, :4, 0])}
+        return library_layer("causal")(mixed, ids)
+
+    def arithmetic(checkpoint):
+        module = parcomp.from_jax(step_of(layer, checkpoint, loops), *operands())
+        plan = parcomp.parallelize(module, devices=2).plan
+        return plan.mfu * plan.step_seconds
+
+    assert arithmetic(checkpoint) == pytest.approx(arithmetic("none"), rel=1e-6)
+
+
 def test_long_attention_that_stays_is_named_with_the_reason():
     def with_weights(q, k):
         weights = jax.nn.softmax(q @ k.mT)

@@ -143,6 +143,22 @@ def test_a_sink_takes_its_share_of_the_weight():
     assert not squares(raised_and_checked(layer, *operands()), QUERIES, QUERIES)
 
 
+SHIFTS = {
+    "constant": lambda s: s + 2,
+    "bonus": lambda s: s + 2.0 * (distance() > 0),
+    "maximum": lambda s: s - s.amax(-1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("name", SHIFTS)
+def test_a_shift_of_the_scores_changes_the_share_of_a_sink(name):
+    def layer(q, k, v, ids):
+        logits = torch.cat([SHIFTS[name](q[:, :2] @ k.mT), q[:, 2:, :, :1]], -1)
+        return logits.softmax(-1)[..., :-1] @ v
+
+    assert bool(attention_ops(raised_and_checked(layer, *operands()))) == (name != "maximum")
+
+
 @pytest.mark.parametrize(
     "name, changes",
     [

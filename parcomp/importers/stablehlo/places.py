@@ -18,9 +18,10 @@ _PARCOMP = f"{Path(__file__).parents[2]}{os.sep}"
 _DEEPEST = 200
 _NAMED = re.compile(rf"({STRING})(?:\((.*)\))?")
 _JAX_SCOPE = re.compile(
-    r"(?:\w+\()*(?:p?jit\(.*|while|body|cond|branch_\d+_fun|\w+_call|checkpoint|remat\w*|.*->.*)?\)*"
+    r"(?:\w+\()*(?:p?jit\(.*|while|body|cond|branch_\d+_fun|\w+_call|checkpoint|remat\d*|.*->.*)?\)*"
 )
-"""A part of a name stack that holds no name of the user's, such as `transpose(jvp(jit(f)))`."""
+"""A part of a name stack that holds no name of the user's, such as `transpose(jvp(jit(f)))`.
+JAX's `rematted_computation` stays, as MFU does not count the ops in it."""
 
 
 def show_place(place: Place) -> str:

@@ -280,6 +280,13 @@ class _Site:
         return widened(b, q), self.for_each_head("key", k), centred
 
 
+def _copy_named_scope(old: Op, new: Value) -> None:
+    """Profiles show it, and it tells what `jax.checkpoint` recomputes."""
+    if scope := old.attribute("named_scope"):
+        assert isinstance(new.owner, Op)
+        new.owner.set_attribute("named_scope", scope)
+
+
 def _with_blind_rows(site: _Site, y: Value, log_sum: Value) -> Value:
     """The attention ops give zeros for a query that sees no key, and the user's ops do not."""
     b, blind = site.b, site.logits.blind
@@ -307,11 +314,14 @@ def _blind_gradients(site: _Site, g: Value, log_sum: Value) -> dict[str, View]:
     return gradients
 
 
-def _gradients(site: _Site, g: View, y: Value, log_sum: Value) -> list[tuple[Output, View]]:
+def _gradients(
+    site: _Site, g: View, y: Value, log_sum: Value, reader: Op
+) -> list[tuple[Output, View]]:
     b, (operands, attrs) = site.b, site.call
     y, log_sum = (b.fetched(View(x, ())).value for x in (y, log_sum))
     read = site.operand("result", g), y, log_sum, *operands
     gradients = dict(zip(("query", "key", "value"), b.attention_backward(*read, **attrs)))
+    _copy_named_scope(reader, gradients["query"])
     if site.logits.blind in ("mean", "absorbed"):
         for role, view in _blind_gradients(site, read[0], log_sum).items():
             added = b.to(arranged(b, view, site.dims[role]), site.match.dtype)
@@ -341,12 +351,14 @@ def _as_output(b: _Inserter, view: View, output: Output) -> Value:
 
 def _with_sink(site: _Site, sink: View, y: Value, log_sum: Value) -> Value:
     b, column = site.b, (*spec_of(log_sum).shape, 1)
+    if site.logits.shift:
+        log_sum = b.add(log_sum, site.logits.shift)
     share = b.sigmoid(b.sub(b.shaped(log_sum, column), b.to(site.thin(sink), site.wide)))
     return b.mul(y, b.to(share, site.match.dtype))
 
 
-def emit(new: NewOps, match: Match, name: str) -> dict[Value, Value]:
-    """The value that stands for each output. The forward op gets the `name`."""
+def emit(new: NewOps, match: Match, scores: Op, name: str) -> dict[Value, Value]:
+    """The value for each output. The forward op gets the `name`, and replaces the op `scores`."""
     first = match.outputs[0].maker
     site = _Site(new, match, first, name)
     (operands, attrs), blind = site.call, match.logits.blind
@@ -356,13 +368,14 @@ def emit(new: NewOps, match: Match, name: str) -> dict[Value, Value]:
         y, log_sum = site.b.attention_forward(*operands, **attrs, name=name)
     if isinstance(first, Attention):
         y.owner.attributes = dict(first.attributes)
+    _copy_named_scope(scores, y)
     result = y if blind == "zero" else _with_blind_rows(site, y, log_sum)
     if match.sink is not None:
         result = _with_sink(site, match.sink, y, log_sum)
     views = [(x, site.view("result", result)) for x in match.outputs if x.role == "result"]
     if match.g is not None:
         reader = next(output.maker for output in match.outputs if output.role != "result")
-        views += _gradients(_Site(new, match, reader, name), match.g, y, log_sum)
+        views += _gradients(_Site(new, match, reader, name), match.g, y, log_sum, reader)
     return {
         output.view.value: _as_output(_Inserter(new, output.maker, name), view, output)
         for output, view in views

@@ -60,6 +60,8 @@ class Formulas(Algebra):
         self.values, self.keys, self._inside = values, keys, inside
         self.has_safe_softmax = False
         """Whether it met a softmax that gives zeros for scores that are all minus infinity."""
+        self.guards_divisor = False
+        """Whether it took a sum of exponentials to be above zero, as it is if a key is seen."""
         self._known: dict[View, Polynomial] = {}
 
     def of(self, view: View, depth: int = 0) -> Polynomial:
@@ -180,7 +182,9 @@ class Formulas(Algebra):
             case "abs" if is_positive(x):
                 return x
             case "compare" if is_positive(x) and y == ZERO:
-                return number(op.signature.attrs["test"] in ("gt", "ge", "ne"))
+                test = op.signature.attrs["test"]
+                self.guards_divisor |= test not in ("ge", "lt")
+                return number(test in ("gt", "ge", "ne"))
         return _polynomial(op, operands)
 
     def _of_sum(self, view: View, op: Op) -> Polynomial | None:
@@ -204,6 +208,8 @@ class Formulas(Algebra):
         logit = self.values.source(unstretched(view, column))
         kept = self.atom("sink", logit, logit, has_keys=False, from_scores=False)
         terms = self.exp(self.of(View(scores, view.order)))
+        if not all(atom.has_keys for atom in terms.atoms):
+            raise Mismatch("its scores are shifted, and its sink is not")
         return terms * self.inverse(self.total(terms)) * power_of(kept)
 
     def _of_softmax(self, view: View, op: Any, *inputs: Value) -> Polynomial | None:

@@ -43,6 +43,8 @@ class Logits:
     biases: list[Polynomial]
     visibility: Visibility
     blind: Blind
+    shift: float
+    """The constant that the biases leave out. Only a sink's weight depends on it."""
 
 
 def _is_infinite(level: Fraction) -> bool:
@@ -122,7 +124,8 @@ class _Cases:
         blind: Blind | None = "zero"
         if hidden and not self.has_sink and self.reader.may_be_blind(visibility):
             blind = self._blind(hidden, at_infinity, None if soft_cap or biases else products)
-        return blind and Logits(scale, soft_cap, biases, visibility, blind)
+        shift = as_float(bias.offset - sum(x.offset for x in biases))
+        return blind and Logits(scale, soft_cap, biases, visibility, blind, shift)
 
     def _blind(
         self, hidden: list[Polynomial], at_infinity: Blind, plain: Polynomial | None

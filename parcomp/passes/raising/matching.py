@@ -206,9 +206,14 @@ class _Matcher:
             if not is_in_divisor:
                 _check_only_hidden_are_gated(logits, gate)
             logits = choice(gate, logits, number(-INFINITY))
-        return read_logits(
+        found = read_logits(
             logits, self.scores, reader, "zero" if gives_zeros else "nan", bool(self.sinks)
         )
+        if self.formulas.guards_divisor and found.blind != "zero":
+            raise Mismatch(
+                "its softmax tests whether its sum is zero; set the hidden weights to zero instead"
+            )
+        return found
 
     def _dtype(self, outputs: list[Output]) -> DType:
         """The operands' own, unless the result is wanted in more bits."""

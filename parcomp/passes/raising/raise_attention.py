@@ -132,7 +132,7 @@ def raise_attention(function: Function, pins: _Pins) -> None:
         scope = op.label[: op.label.rfind(".") + 1]
         name = op.label if isinstance(op, AttentionOp) else new.name(f"{scope}attention")
         try:
-            replacements |= emit(new, match, name)
+            replacements |= emit(new, match, op, name)
         except Mismatch as mismatch:
             refused[op] = str(mismatch)
     # Only now, as one attention may read what another one gives.

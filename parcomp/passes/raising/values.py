@@ -18,6 +18,7 @@ from parcomp.dialects.nn.base import TensorOp, inverse
 from parcomp.dialects.nn.elementwise import CastOp
 from parcomp.dialects.nn.sources import ConstantOp
 from parcomp.dialects.nn.views import BroadcastOp, Reshaping, TransposeOp
+from parcomp.dialects.xla import OpaqueOp
 from parcomp.engines.interpreter import evaluate
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.function import Function
@@ -89,7 +90,8 @@ class Values:
             for k, result in enumerate(op.results):
                 self._define(result, (op.signature, operands, k, depth * isinstance(op, IndexOp)))
             is_small = isinstance(op, ConstantOp) or op.signature.spec.size <= LARGEST_EVALUATED
-            can_evaluate = is_small and isinstance(op, TensorOp) and len(op.results) == 1
+            runs_on_numpy = isinstance(op, TensorOp) and not isinstance(op, OpaqueOp)
+            can_evaluate = is_small and runs_on_numpy and len(op.results) == 1
             if can_evaluate and all(self.origin(x) in self._static for x in op.inputs):
                 self._static.add(op.result)
 
