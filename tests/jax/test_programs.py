@@ -37,5 +37,5 @@ def test_the_body_of_such_a_loop_is_split():
     fn, args = PROGRAMS["decoding_with_a_cache"](None)
     plan = parcomp.parallelize(parcomp.from_jax(fn, *args), devices=4).plan
     products = [counts for name, counts in plan.strategies.items() if "scan_0.dot" in name]
-    assert len(products) == 4 and all(max(map(max, counts)) > 1 for counts in products)
+    assert products == [[[4, 1], [1, 1]]] * 2  # The other two products have become attention.
     assert "priced at 11 trips" in plan.summary
