@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from parcomp.dialects.control import MAX_TRIPS
 from parcomp.importers.stablehlo.algebra import Algebra
 from parcomp.importers.stablehlo.counters import bounded_carry, carried_counter, trip_count
 from parcomp.importers.stablehlo.forms import Form
-from parcomp.importers.stablehlo.graph import Node
+from parcomp.importers.stablehlo.graph import Node, splat
 from parcomp.importers.stablehlo.loops import operands_for
 from parcomp.importers.stablehlo.rolling import Closer
 from parcomp.importers.stablehlo.trips import Trip
@@ -49,7 +51,10 @@ def _bounds(
     holds: Node, initial: Sequence[Node], state: Sequence[Node], following: Sequence[Node]
 ) -> Iterator[int]:
     """The most trips that each test of a counter allows, as in `i < 64 and not done`."""
-    if holds.kind == "bit_and":
+    if holds.attrs.get("test") == "ne" and splat(holds.operands[1]) is np.False_:
+        # That is how JAX converts a weakly typed boolean.
+        yield from _bounds(holds.operands[0], initial, state, following)
+    elif holds.kind == "bit_and":
         for part in holds.operands:
             yield from _bounds(part, initial, state, following)
     elif (bounded := bounded_carry(holds)) and bounded[0] in state:
