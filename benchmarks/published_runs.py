@@ -57,6 +57,12 @@ def _data_sheet(device: str) -> DataSheet:
     return sheet._replace(memory_gib=int(stated[1])) if stated else sheet
 
 
+def _nested(most: int, devices: int, others: set[int]) -> int:
+    """The largest group, up to `most`, that divides the devices and nests with the others."""
+    sizes = (n for n in divisors(devices) if all(n % x == 0 or x % n == 0 for x in others))
+    return max((n for n in sizes if n <= most), default=0)
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """One row. A blank cell takes what such a run usually has."""
@@ -84,10 +90,13 @@ class Run:
     def _stated(self) -> Recipe:
         tp, pp, cp, ep = (self.count(key, 1) or 1 for key in ("tp", "pp", "cp", "ep"))
         devices = self.count("nodes") * self.count("devices_per_node", 8)
-        dp = self.count("dp", devices // (tp * pp * cp))
+        dp = self.count("dp", devices // (tp * pp * cp)) or 1
         rows = max(self.count("global_batch") // dp, 1)
         usual = math.gcd(rows, _USUAL_MICRO_BATCH) if pp == 1 else 1
-        zero, recompute = self.count("zero", 1), self.text("recompute") or "none"
+        zero, recompute = self.count("zero", 1), self.text("recompute").lower() or "none"
+        # A group that does not tile the devices is priced as the widest one that does.
+        group = _nested(self.count("fsdp_group"), dp * cp, {cp}) if zero else 0
+        ep = _nested(ep, dp * cp * tp, {tp, tp * cp, tp * (group or 1)})
         return Recipe(
             dp=dp,
             tp=tp,
@@ -95,7 +104,7 @@ class Run:
             cp=cp,
             ep=ep,
             zero=zero,
-            fsdp_group=self.count("fsdp_group") or None if zero else None,
+            fsdp_group=group or None,
             sp=tp > 1 and bool(self.count("sp", 1)),
             micro_batch=self.count("micro_batch", usual),
             recompute=recompute if recompute in ("none", "full") else "selective",
@@ -106,7 +115,7 @@ class Run:
     def recipe(self) -> Recipe:
         """Stages beyond the number of layers do nothing, so they are left out."""
         stated, layers, name = self._stated, self.count("layers"), self.text("schedule").lower()
-        pp = max(n for n in divisors(stated.stages) if n <= layers)
+        pp = min(stated.stages, layers)
         chunks = self.count("virtual_stages", _USUAL_CHUNKS if name in ("", INTERLEAVED) else 1)
         chunks = min(chunks, (layers + 2) // pp)
         schedule = INTERLEAVED if chunks > 1 else ONE_F_ONE_B

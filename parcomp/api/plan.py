@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -275,16 +276,19 @@ class Plan:
 
     @property
     def best_recipe(self) -> str | None:
-        """The baseline `best-recipe`, as the option `recipe` takes it."""
+        """The baseline `best-recipe`, as the option `recipe` takes it. None if that would refuse
+        it, as the model is too small for the devices."""
         best = self._recipe_costs.get(BEST_RECIPE)
-        return str(best.recipe) if best else None
+        return str(best.recipe) if best and not best.leaves_devices_idle else None
 
     @property
     def best_recipe_settings(self) -> dict[str, Settings]:
         """The same as the flags of `megatron` and of `torchtitan`."""
-        if (best := self._recipe_costs.get(BEST_RECIPE)) is None:
+        if self.best_recipe is None:
             return {}
-        parts = best.recipe, self.rows.examples, best.layers_by_chunk
+        best = self._recipe_costs[BEST_RECIPE]
+        recipe = replace(best.recipe, flash=(self.searched or self)._options.fused_attention)
+        parts = recipe, self.rows.examples, best.layers_by_chunk
         return {tool: settings_of(*parts) for tool, settings_of in TOOLS.items()}
 
     @property

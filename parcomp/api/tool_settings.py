@@ -49,6 +49,7 @@ def _megatron_flags(recipe: Recipe, batch: int | None, layers: Sequence[int]) ->
         yield f"--context-parallel-size {recipe.cp}"
     if recipe.ep > 1:
         yield f"--expert-model-parallel-size {recipe.ep} --expert-tensor-parallel-size 1"
+        yield "--moe-grouped-gemm"
     if batch:
         size = recipe.micro_batch or -(-batch // recipe.replicas)
         yield f"--micro-batch-size {size} --global-batch-size {batch}"
@@ -56,16 +57,18 @@ def _megatron_flags(recipe: Recipe, batch: int | None, layers: Sequence[int]) ->
         yield "--use-distributed-optimizer"
     if strategy := _SHARDING_STRATEGIES.get(recipe.zero):
         yield f"--use-megatron-fsdp --data-parallel-sharding-strategy {strategy}"
+        yield "--ckpt-format fsdp_dtensor"  # Its FSDP refuses to start with any other.
     if recipe.fsdp_group:
         groups = recipe.replicas * recipe.cp // recipe.shards
         yield f"--num-distributed-optimizer-instances {groups}"
     if recipe.recompute == "full":
         yield "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
     elif recipe.recompute == "selective":
-        modules = (
-            "core_attn " * (recipe.flash is False) + "layernorm" + " moe_act" * (recipe.ep > 1)
-        )
-        yield f"--recompute-granularity selective --recompute-modules {modules}"
+        yield "--recompute-granularity selective --recompute-modules layernorm"
+        if recipe.flash is False:
+            yield "core_attn"
+        if recipe.ep > 1:
+            yield "moe_act"
     if recipe.flash is False:
         yield "--attention-backend unfused"
 
@@ -81,14 +84,29 @@ def megatron(recipe: Recipe, batch: int | None, layers: Sequence[int]) -> Settin
     return Settings(" ".join(_megatron_flags(recipe, batch, layers)), tuple(differences))
 
 
+def _torchtitan_shards(recipe: Recipe) -> int:
+    """The replicas in a group of its FSDP. The devices of `cp` always shard too."""
+    if not recipe.zero and recipe.tp * recipe.stages * recipe.cp * recipe.ep > 1:
+        return recipe.replicas  # Its DDP mixes with no other parallelism.
+    # Its experts are spread over the devices of one such group.
+    return max(recipe.shards // recipe.cp, recipe.ep // (recipe.tp * recipe.cp), 1)
+
+
+def _torchtitan_can_deal(recipe: Recipe, layers: Sequence[int]) -> bool:
+    """Its flags give fewer layers only to the first chunk and the last."""
+    return recipe.schedule not in SPLIT_BACKWARD and set(layers[1:-1]) <= {max(layers, default=0)}
+
+
 def _torchtitan_values(
     recipe: Recipe, batch: int | None, layers: Sequence[int]
 ) -> Iterator[tuple[str, object]]:
-    sharded = max(recipe.shards // recipe.cp, 1)
+    sharded = _torchtitan_shards(recipe)
     yield "parallelism.data_parallel_replicate_degree", recipe.replicas // sharded
     yield "parallelism.data_parallel_shard_degree", sharded
-    if recipe.zero in (1, 2):
+    if recipe.zero < FSDP and sharded * recipe.cp > 1:
         yield "parallelism.fsdp_reshard_after_forward", "never"
+    elif recipe.zero == FSDP and recipe.stages > 1:  # By default a pipeline keeps its weights.
+        yield "parallelism.fsdp_reshard_after_forward", "always"
     degrees = {"tensor": recipe.tp, "context": recipe.cp, "expert": recipe.ep}
     for kind, degree in (degrees | {"pipeline": recipe.stages}).items():
         if degree > 1:
@@ -97,9 +115,9 @@ def _torchtitan_values(
         schedule = _TORCHTITAN_SCHEDULES.get(recipe.schedule, "InterleavedZeroBubble")
         yield "parallelism.pipeline_parallel_schedule", schedule
         yield "parallelism.pipeline_parallel_microbatch_size", recipe.micro_batch or 1
-    if layers and recipe.chunks > 1:
-        yield "parallelism.pipeline_parallel_layers_per_stage", max(layers)
-    if layers:
+    if layers and _torchtitan_can_deal(recipe, layers):
+        if recipe.chunks > 1:
+            yield "parallelism.pipeline_parallel_layers_per_stage", max(layers)
         yield "parallelism.pipeline_parallel_first_stage_less_layers", max(layers) - layers[0]
         yield "parallelism.pipeline_parallel_last_stage_less_layers", max(layers) - layers[-1]
     if batch:
@@ -114,12 +132,19 @@ def _torchtitan_values(
 
 def torchtitan(recipe: Recipe, batch: int | None, layers: Sequence[int]) -> Settings:
     differences = []
+    if not recipe.zero and _torchtitan_shards(recipe) * recipe.cp > 1:
+        differences.append("its DDP mixes with no other parallelism, so this shards the state")
+    if recipe.fsdp_group and _torchtitan_shards(recipe) * recipe.cp > recipe.fsdp_group:
+        differences.append("its groups of FSDP span those of cp and ep, so they are wider")
     if recipe.zero == 1 and recipe.stages == 1:
         differences.append("it has no ZeRO-1, so this also shards the gradients")
     if recipe.tp > 1 and not recipe.sp:
         differences.append("its tensor parallelism always splits the sequence too")
     if recipe.schedule in SPLIT_BACKWARD:
         differences.append("its zero-bubble schedule has two chunks a stage")
+    elif not _torchtitan_can_deal(recipe, layers):
+        counts = ",".join(map(str, layers))
+        differences.append(f"chunks of {counts} layers need parallelism.module_fqns_per_model_part")
     if recipe.flash is False:
         differences.append("its attention is always fused")
     flags = (f"--{key} {value}" for key, value in _torchtitan_values(recipe, batch, layers))

@@ -10,7 +10,9 @@ from parcomp.api.loading import from_bytes, is_archive, read_model
 from parcomp.api.options import Options
 from parcomp.api.program import Program
 from parcomp.importers.transformers import configs
+from parcomp.ir.function import Function
 from parcomp.passes.manager import PassManager, run_in_place
+from parcomp.passes.settings import module_options
 from parcomp.support import progress
 from parcomp.support.files import decode_text
 
@@ -34,7 +36,8 @@ class Job:
 
     def compiled(self, keep_source: bool) -> Program:
         manager, module = PassManager(None, self.options), self._load(self._batch, self._seq)
-        if keep_source or self.options.recipe:  # A recipe is set beside a search of the source.
+        # A recipe is set beside a search of the source.
+        if keep_source or self.options.recipe or "recipe" in module_options(Function(module)):
             return manager.run(module)
         return run_in_place(manager, module, None, lambda: module)
 

@@ -30,7 +30,7 @@ from parcomp.passes.external import ExternalPass
 from parcomp.passes.import_form import needed_import_form
 from parcomp.passes.lowering.shard import ShardPass
 from parcomp.passes.lowering.verify_lowered import verify_lowered
-from parcomp.passes.pipelines import Point
+from parcomp.passes.pipelines import AutoParallel, PassCall, Point
 from parcomp.passes.planning.pricing import (
     SUMMARY,
     Pricing,
@@ -39,6 +39,7 @@ from parcomp.passes.planning.pricing import (
     take_recorded,
 )
 from parcomp.passes.planning.rehearsal import Rehearsed, take_over, take_rehearsed
+from parcomp.passes.planning.strategies import FollowRecipePass, SearchStrategiesPass
 from parcomp.passes.settings import module_options
 from parcomp.support import progress
 
@@ -212,24 +213,36 @@ def run_in_place(
     seconds, devices = time.perf_counter() - start, Function(module).ranks
     return Program(
         module,
-        cache(lambda: run.plan(composites, seconds, partial(_searched, source, run.options))),
+        cache(lambda: run.plan(composites, seconds, partial(_searched, manager, source))),
         lambda: _reference(source(), run.ran, devices),
         run.sharded_graph,
     )
 
 
-def _searched(source: Callable[[], ModuleOp], options: Options) -> Plan:
-    """The plan that the same options give without their recipe."""
-    module, chosen = cloned(source()), given(options)
-    stored = module_options(Function(module))
-    if stored.pop("recipe", None):
-        kept = Function(module).setting("parcomp.options")
-        Function(module).set("parcomp.options", {key: kept[key] for key in stored})
-    for name in ("recipe", "start_after", "stop_after", "rank"):
-        chosen.pop(name, None)
-    if options.recipe and options.recipe.stages > 1:  # Whoever runs a pipeline may get one.
-        chosen.setdefault("stages", AUTO)
-    return PassManager(None, Options(**chosen)).run(module).plan
+def _searched(manager: PassManager, source: Callable[[], ModuleOp]) -> Plan:
+    """The plan that the same passes and options give without their recipe."""
+    module = cloned(source())
+    stored = Function(module).setting("parcomp.options", {})
+    inherited = module_options(Function(module)).get("recipe")
+    if inherited:
+        del stored["recipe"]
+        Function(module).set("parcomp.options", stored)
+
+    def searching(call: PassCall | AutoParallel) -> PassCall | AutoParallel:
+        recipe, options = call.options.recipe or inherited, call.options.replace(recipe=None)
+        # Whoever runs a pipeline may get one.
+        if recipe and recipe.stages > 1 and "stages" not in given(options) | stored:
+            options = options.replace(stages=AUTO)
+        if isinstance(call, PassCall) and call.step is FollowRecipePass:
+            return PassCall(SearchStrategiesPass, options)
+        return call._replace(options=options)
+
+    stop = manager.options.stop_after
+    if stop and stop.startswith(FollowRecipePass.name):
+        stop = SearchStrategiesPass.name
+    search = PassManager((), manager.options, recipe=None, stop_after=stop)
+    search._pipeline = list(map(searching, manager._pipeline))
+    return search.run(module).plan
 
 
 def _reference(source: ModuleOp, ran: Sequence[Pass], devices: int) -> ModuleOp:

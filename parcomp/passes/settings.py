@@ -81,6 +81,8 @@ def resolve(function: Function, options: Options) -> Options:
     inherited = module_options(function)
     if options.cluster:
         inherited.pop("devices", None)
+    if _rivals_of_recipe(options):
+        inherited.pop("recipe", None)
     if options.plan:
         inherited |= plan_file.settings(options)
         trains = bool(objectives_of(_over(given(options), inherited)))
@@ -129,13 +131,21 @@ def resolve(function: Function, options: Options) -> Options:
     return merged.replace(devices=devices, cost_model=model, cluster=cluster, **stages)
 
 
+def _rivals_of_recipe(options: Options) -> list[str]:
+    """The options that decide the plan in another way."""
+    decides = {
+        "plan": options.plan,
+        "random_plan": options.random_plan is not None,
+        "pins": options.pins,
+        "mode": options.mode != "auto",
+    }
+    return [name for name, value in decides.items() if value]
+
+
 def _with_recipe(options: Options, recipe: Recipe, devices: int) -> Options:
     """The recipe and the options that say the same fill each other in, and must agree."""
-    rivals = {"plan": options.plan, "random_plan": options.random_plan, "pins": options.pins}
-    rivals["mode"] = options.mode != "auto"
-    for name, value in rivals.items():
-        if value or (name == "random_plan" and value is not None):
-            raise ParcompError(f"recipe and {name} both decide the plan; leave one out")
+    if rivals := _rivals_of_recipe(options):
+        raise ParcompError(f"recipe and {rivals[0]} both decide the plan; leave one out")
     knobs = {}
     for knob, name in _OPTIONS_OF_KNOBS.items():
         own, asked = getattr(recipe, knob), given(options).get(name, AUTO)

@@ -49,6 +49,8 @@ class RecipeCost(NamedTuple):
     baseline: Baseline
     layers_by_chunk: Sequence[int] = ()
     """If it has a pipeline whose chunks are whole layers."""
+    leaves_devices_idle: bool = False
+    """Such as more replicas than examples. The option `recipe` and the tools refuse that."""
 
     @property
     def sort_key(self) -> tuple[int, float]:

@@ -43,6 +43,24 @@ def test_each_row_gets_a_prediction_even_without_a_measurement(tmp_path):
     assert rows["whole"]["peak_memory"] > 18 * 7.2e9
 
 
+@pytest.mark.parametrize(
+    ("cells", "knobs"),
+    [
+        ({"dp": 1, "pp": 11, "recompute": "Full"}, {"pp": 8, "recompute": "full"}),
+        ({"dp": 8, "zero": 3, "fsdp_group": 16}, {"fsdp_group": 8}),
+        ({"dp": 6, "tp": 2, "ep": 3}, {"ep": 2}),
+        ({"dp": 16, "tp": 2, "ep": 32, "zero": 3, "fsdp_group": 4}, {"ep": 32, "fsdp_group": 4}),
+        ({"tp": 16}, {"dp": 1}),
+    ],
+)
+def test_an_odd_row_gets_the_nearest_recipe(scripts, cells, knobs):
+    from published_runs import Run
+
+    cells = {"layers": 8, "global_batch": 96, "nodes": 1} | cells
+    recipe = Run({key: str(value) for key, value in cells.items()}).recipe
+    assert {knob: getattr(recipe, knob) for knob in knobs} == knobs
+
+
 def test_the_fit_finds_a_planted_efficiency(scripts, tmp_path):
     import fit
     from published_runs import read_runs

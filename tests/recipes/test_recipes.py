@@ -175,6 +175,11 @@ def test_a_recipe_that_does_not_fit_is_still_priced():
     assert not plan.fits and plan.step_seconds > 0 and plan.searched is None
 
 
+def torchtitan_values(*parts):
+    flags = torchtitan(*parts).flags.split()
+    return {key.partition(".")[2]: value for key, value in zip(flags[::2], flags[1::2])}
+
+
 def test_the_settings_of_both_tools():
     recipe = Recipe.read("tp=4,pp=2,sp=1,zero=1,micro_batch=2,virtual_stages=3,recompute=full")
     parts = recipe.on(64), 256, [3, 3, 3, 3, 2, 0]
@@ -184,9 +189,78 @@ def test_the_settings_of_both_tools():
         "--global-batch-size 256 --use-distributed-optimizer --recompute-granularity full "
         "--recompute-method uniform --recompute-num-layers 1"
     )
-    flags = torchtitan(*parts).flags.split()
-    values = {key.partition(".")[2]: value for key, value in zip(flags[::2], flags[1::2])}
+    values = torchtitan_values(*parts)
     assert (values["data_parallel_shard_degree"], values["local_batch_size"]) == ("8", "32")
     assert values["pipeline_parallel_schedule"] == "Interleaved1F1B"
     zero_bubble = Recipe.read("pp=2,schedule=zero-bubble").on(2)
     assert "no zero-bubble schedule" in str(megatron(zero_bubble, 8, [1, 1]))
+
+
+@pytest.mark.parametrize("knobs", ["tp=2", "pp=2", "ep=8", "tp=2,ep=16,zero=3,fsdp_group=2"])
+def test_the_settings_pass_the_checks_of_the_tools(knobs):
+    recipe = Recipe.read(f"{knobs},recompute=selective").on(16)
+    shards = int(torchtitan_values(recipe, 64, [])["data_parallel_shard_degree"])
+    assert shards > 1 and shards * recipe.tp % recipe.ep == 0
+    flags = megatron(recipe, 64, []).flags
+    assert ("moe_act" in flags) == ("--moe-grouped-gemm" in flags)
+    assert ("--use-megatron-fsdp" in flags) == ("--ckpt-format fsdp_dtensor" in flags)
+
+
+@pytest.mark.parametrize(
+    ("layers", "size"), [([2, 3, 3, 3, 3, 1], "3"), ([3, 2, 2, 2, 2, 2], None)]
+)
+def test_torchtitan_gets_a_size_of_chunks_only_if_that_gives_their_number(layers, size):
+    parts = Recipe.read("pp=2,virtual_stages=3").on(2), 8, layers
+    assert torchtitan_values(*parts).get("pipeline_parallel_layers_per_stage") == size
+    assert ("module_fqns_per_model_part" in str(torchtitan(*parts))) == (size is None)
+
+
+def test_the_settings_keep_attention_unfused():
+    options = {"cluster": slow(2), "fused_attention": False}
+    plan = parcomp.parallelize(replace(LLAMA, layers=1).build(2), **options).plan
+    assert "--attention-backend unfused" in plan.best_recipe_settings["megatron"].flags
+
+
+def test_tensor_parallelism_splits_the_hidden_layer_between_two_matrices():
+    module = parcomp.load(MLP.with_name("two_layers.mlir"))
+    slices = parcomp.parallelize(module, cluster="h100:1x4", recipe="tp=4").plan.slices
+    assert slices["w1"] == (1024, 2048) and slices["w2"] in ((2048, 1024), (8192, 256))
+
+
+def test_a_recipe_in_the_module_is_followed_unless_the_caller_decides_otherwise(tmp_path):
+    module, model, saved = parcomp.load(MLP), tmp_path / "model.mlir", tmp_path / "plan.json"
+    Function(module).set(
+        "parcomp.options", {"recipe": "tp=2", "cluster": "h100:1x4", "train": True}
+    )
+    model.write_text(str(module))
+    first = call(f"parcomp plan {model} --json -o {saved}").json
+    assert first["recipe"] == "dp=2,tp=2" and first["searched"]
+    assert call(f"parcomp plan {model} --json --plan {saved}").json["slices"] == first["slices"]
+
+
+def test_the_search_beside_a_recipe_has_the_same_passes_and_options():
+    module, options = parcomp.load(MLP), {"cluster": "v100:1x4", "train": True}
+    expected = parcomp.parallelize(module, **options).plan.step_seconds
+    in_braces = parcomp.PassManager("auto-parallel{cluster=v100:1x4 train recipe=tp=2}").run(module)
+    step = parcomp.parallelize(module, stop_after="infer-batch", **options).lowered
+    resumed = parcomp.parallelize(step, start_after="infer-batch", recipe="tp=2", **options)
+    assert in_braces.plan.searched.step_seconds == resumed.plan.searched.step_seconds == expected
+    by_name = parcomp.PassManager("follow-recipe{cluster=v100:1x4 recipe=tp=2}").run(step)
+    assert by_name.plan.searched.cluster.name == "v100:1x4" and not by_name.plan.searched.recipe
+
+
+@pytest.mark.parametrize(
+    ("passes", "message"),
+    [("search-strategies", "ignores the recipe"), ("follow-recipe", "sp does nothing")],
+)
+def test_a_knob_without_effect_gets_a_warning(passes, message):
+    module = parcomp.load(MLP.with_name("two_layers.mlir"))
+    with pytest.warns(parcomp.ParcompWarning, match=message):
+        parcomp.PassManager(passes, devices=4, recipe="tp=2,sp=1").run(module)
+
+
+@pytest.mark.filterwarnings("ignore::parcomp.ParcompWarning")
+def test_no_best_recipe_is_named_that_would_be_refused():
+    plan = parcomp.parallelize(parcomp.load(MLP), cluster="h100:16x8").plan
+    assert plan.baselines["best-recipe"] == plan.baselines["data-parallel"]
+    assert plan.best_recipe is None and plan.best_recipe_settings == {}

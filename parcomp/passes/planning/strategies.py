@@ -105,6 +105,8 @@ class StrategyPass(Pass):
                 f"the plan has no stages, so it ignores the schedule {self.options.schedule}; "
                 "give a number of stages to insist on a pipeline"
             )
+        if self.options.recipe and not pricing.outcome.recipe:
+            pricing.graph.warn(f"{self.name} ignores the recipe's layout; use follow-recipe")
         if isinstance(self.model, TimeModel):
             _warn_of_classic_options(pricing.graph, self.options)
             pricing = with_bound(pricing, function if self.searches else None)
@@ -182,10 +184,13 @@ class FollowRecipePass(StrategyPass):
             raise ParcompError(f"{message}; leave out the pins or the recipe", function.place)
         model.lowering().store(function)
         pricer = RecipePricer(function, model, fold_for_recipes(function, self.options))
-        pricer.check(recipe)
+        if refusal := pricer.refusal(recipe):
+            raise ParcompError(f"{refusal}; lower it", function.place)
         _, planner, plan, *_ = pricer.price(recipe)
         planner.place_and_check(plan)
         pricing = pricer.finished(planner, plan)
+        if recipe.sp and recipe.tp > 1 and not pricer.indices.sequence:
+            pricing.graph.warn("the data have no sequence, so the recipe's sp does nothing")
         pricing = pricing._replace(outcome=replace(pricing.outcome, recipe=recipe))
         self.keep(function, Baselines(function, model, pricer.fold).beside(pricing))
 

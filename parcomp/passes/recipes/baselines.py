@@ -95,7 +95,9 @@ class Baselines:
         if len(table) < len(FAMILIES):  # Such as data parallelism with more devices than rows.
             table = on_planned_step() | table
         rivals = [*table.values(), *([self._cost(best)] if best else [])]
-        return table | {BEST_RECIPE: min(rivals, key=lambda cost: cost.sort_key)}
+        winner = min(rivals, key=lambda cost: cost.sort_key)
+        is_refused = bool(self._search.pricer.refusal(winner.recipe))
+        return table | {BEST_RECIPE: winner._replace(leaves_devices_idle=is_refused)}
 
     def beside(self, pricing: Pricing) -> Pricing:
         outcome, searches_forms = pricing.outcome, is_rewritten(pricing.graph.function)

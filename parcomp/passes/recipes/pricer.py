@@ -105,8 +105,8 @@ class RecipePricer:
             raise ParcompError(f"{message}; leave out one of the two")
         return count
 
-    def check(self, recipe: Recipe) -> None:
-        """Refuses a knob that this step has nothing to apply to."""
+    def refusal(self, recipe: Recipe) -> str | None:
+        """Names a knob that this step has nothing to apply to."""
         causes = {
             "dp": recipe.replicas > self.rows and f"the batch has {self.rows} rows",
             "cp": recipe.cp > 1
@@ -121,8 +121,8 @@ class RecipePricer:
         }
         for knob, cause in causes.items():
             if cause:
-                message = f"cannot follow the recipe's {knob}={getattr(recipe, knob)}, as {cause}"
-                raise ParcompError(f"{message}; lower it", self.function.place)
+                return f"cannot follow the recipe's {knob}={getattr(recipe, knob)}, as {cause}"
+        return None
 
     def _rewrite(self, micro_batches: int, recompute: str, has_stages: bool) -> Function:
         """Folded steps of any number of stages share this, as only their blocks are dealt out."""

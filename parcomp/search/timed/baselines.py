@@ -13,6 +13,7 @@ from parcomp.cost.step import StepCostModel
 from parcomp.search.outcome import Baseline, RecipeCost
 from parcomp.search.timed import recipes
 from parcomp.search.timed.descent import CandidatePlan, CoordinateDescent
+from parcomp.search.timed.knobs import Indices
 from parcomp.search.timed.mesh import mesh_of
 
 
@@ -82,11 +83,11 @@ def cost_of(recipe: Recipe, plan: CandidatePlan, seconds: float, fits: bool) -> 
 def best_of_each_recipe(
     descent: CoordinateDescent, experts: Sequence[ExpertPlan]
 ) -> dict[str, RecipeCost]:
-    table = {}
+    table, has_sequence = {}, bool(Indices(descent.model).sequence)
     for name, family in FAMILIES.items():
         plan = min((x.plan for x in experts if x.name == name), key=descent.sort_key)
         tp = plan.mesh[-1].size if family.is_tensor_parallel and plan.mesh else 1
-        recipe = Recipe(tp=tp, zero=family.zero, sp=tp > 1).on(descent.devices)
+        recipe = Recipe(tp=tp, zero=family.zero, sp=tp > 1 and has_sequence).on(descent.devices)
         table[name] = cost_of(recipe, plan, plan.seconds, descent.fits(plan))
     return table
 

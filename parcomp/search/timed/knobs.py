@@ -78,6 +78,8 @@ class Indices:
         matrices = [x for x in self._infos if x.role is Role.WEIGHT and _is_matrix_state(x)]
         counts = Counter(index for node in matrices for index in _indices(node))
         usual = [index for index, n in counts.items() if n >= _MOST_MATRICES * len(matrices)]
+        # A hidden layer runs through the matrix before it and the one after it, and no others.
+        usual = [index for index in usual if index[0] != IndexKind.WEIGHT or counts[index] > 2]
         ranked = sorted(usual, key=lambda x: (counts[x], x[0] == IndexKind.OTHER, x[1]))
         return set(ranked[-1:])
 
