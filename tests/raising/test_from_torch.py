@@ -116,6 +116,20 @@ def test_dropout_on_the_weights_draws_the_mask_that_it_drew(mask):
         np.testing.assert_allclose(new, old, rtol=1e-4, atol=1e-5)
 
 
+def test_the_second_of_two_added_products_is_a_bias():
+    def layer(q, k, v, ids):
+        weights = (q[:, :2] @ k.mT + q[:, 2:] @ v.mT).softmax(-1)
+        return torch.nn.functional.dropout(weights, 0.25) @ v
+
+    floats, ids = operands()
+    model = Loss(layer, floats)
+    written = parcomp.from_torch(model, torch.tensor(ids))
+    steps = step_of(written), step_of(module := raised(written))
+    assert len(attention_ops(module)) == 1
+    for old, new in zip(*(interpret(x, arrays_for(x, model, ids)) for x in steps), strict=True):
+        np.testing.assert_allclose(new, old, rtol=1e-4, atol=1e-4)
+
+
 def test_a_program_in_core_aten_is_raised_too():
     floats, ids = operands()
     model = Loss(lambda q, k, v, ids: sdpa(q, k, v, padded(ids), enable_gqa=True), floats)

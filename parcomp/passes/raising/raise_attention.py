@@ -129,6 +129,9 @@ def raise_attention(function: Function, pins: _Pins) -> None:
     new = NewOps(values, {op.label for op in function.walk()})
     replacements: dict[Value, Value] = {}
     for op, match in matches:
+        if any(output.view.value in replacements for output in match.outputs):
+            refused[op] = "they are a bias on those of another product; join the two into one"
+            continue
         scope = op.label[: op.label.rfind(".") + 1]
         name = op.label if isinstance(op, AttentionOp) else new.name(f"{scope}attention")
         try:
@@ -138,8 +141,8 @@ def raise_attention(function: Function, pins: _Pins) -> None:
     # Only now, as one attention may read what another one gives.
     for old, replacement in replacements.items():
         old.replace_all_uses_with(replacement)
-    for _, match in matches:
-        if match.dropout and match.outputs[0].view.value in replacements:
+    for op, match in matches:
+        if match.dropout and op not in refused:
             _erase_with_users(match.dropout)
     if matches:
         eliminate_dead_code(Function(function.module))
