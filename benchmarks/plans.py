@@ -48,7 +48,9 @@ def measure(job: Job, configs: Path) -> tuple[list[str], float | None]:
     plan = parcomp.parallelize(module, cluster=job.cluster).plan
     best = plan.baselines["best-recipe"]
     gain = best.step_seconds / plan.cost if best.fits else None
-    verdict = "only ours fits" if gain is None else f"{gain:.2f}" + " (a tie)" * (gain < _TIE)
+    verdict = "only ours fits" if gain is None else f"{gain:.2f}"
+    if gain is not None and gain < _TIE:
+        verdict += " (a tie)"
     cells = [job.model, job.cluster, f"{job.batch:,} x {job.seq:,}", f"`{plan.best_recipe}`"]
     cells += [f"{best.step_seconds:.2f}", f"{plan.cost:.2f}", f"{plan.mfu:.1%}", verdict]
     return [*cells, f"{time.process_time() - start:.0f}"], gain

@@ -84,7 +84,7 @@ class FoldedPipeline:
             jobs = best_order(work, stages, record.schedule, record.deferred, chunks)
             self._deal.orders[key] = jobs
         scheduled = makespan(retimed(work, self._deal.orders[key]))
-        return PipelineTime((scheduled + steady) / NANOSECONDS, record)
+        return PipelineTime(float(scheduled + steady) / NANOSECONDS, record)
 
     def _shortened(self, work: list[Work]) -> tuple[list[Work], float]:
         """The tasks with fewer trips, if they have very many, and the time of those left out."""
