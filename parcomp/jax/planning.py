@@ -64,9 +64,10 @@ class Planner:
         function.set("dist.devices", options.devices)
         graph = Graph(function)
         dims = batch_dims(graph, factor_groups(graph))
-        if earlier and not _has_same_weights(function, earlier, dims):
+        # A recipe places everything itself, at any sizes.
+        if earlier and (options.recipe or not _has_same_weights(function, earlier, dims)):
             earlier = None
-        if earlier or not options.plan:
+        if earlier or not (options.plan or options.recipe):
             _pin_batch(function, dims, options.devices)
         program = earlier and self._reused(module, options, earlier)
         if program is None:

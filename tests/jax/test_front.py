@@ -176,6 +176,13 @@ def test_new_sizes_reuse_the_plan():
     assert not step.plan(W, normal(16, 4, 16)).program.plan._options.plan
 
 
+def test_a_recipe_is_followed_at_each_size():
+    step = parallelize(train_step, recipe="dp=2,tp=2", donate_argnums=0)
+    for x in (X, jnp.concatenate([X, X])):
+        assert step.plan(W, x).program.plan.recipe == "dp=2,tp=2"
+        assert_same(step(jnp.array(W), x), train_step(W, x))
+
+
 def test_verify_finds_a_planted_fault(monkeypatch):
     w = jnp.asarray(W)
     assert parallelize(train_step, donate_argnums=0).verify(w, X).ok and not w.is_deleted()

@@ -264,3 +264,10 @@ def test_no_best_recipe_is_named_that_would_be_refused():
     plan = parcomp.parallelize(parcomp.load(MLP), cluster="h100:16x8").plan
     assert plan.baselines["best-recipe"] == plan.baselines["data-parallel"]
     assert plan.best_recipe is None and plan.best_recipe_settings == {}
+
+
+def test_the_gradients_of_a_deep_model_are_reduced_once_a_step():
+    """The casts that micro-batches add to the folded step take names that the whole one has."""
+    deep = Transformer(7, 1024, 8, 4096, 32000, 1024)
+    plan = follow("pp=2,zero=1,micro_batch=1", deep, batch=8, cluster="v100:4x1").plan
+    assert {c.runs for c in plan.collectives if c.kind != "send"} == {1}

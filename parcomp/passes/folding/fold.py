@@ -164,12 +164,16 @@ class Fold:
     def _number(self, *key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
-    def _named(self, label: str) -> tuple[int, str]:
+    def _named(self, label: str, is_whole: bool) -> tuple[int, str]:
         """A rewrite names its copy of an op by adding to the name, as in `fc$replay`."""
         name = label
         while name and name not in self._by_label:
             name = name.rpartition("$")[0]
-        return self._by_label.get(name, _UNKNOWN), label[len(name) :]
+        origin = self._by_label.get(name, _UNKNOWN)
+        # A new op of the folded step may get the name of one in a layer that was left out.
+        if not is_whole and not self._is_kept(origin):
+            origin = _UNKNOWN
+        return origin, label[len(name) :]
 
     def trace(self, graph: Graph) -> Trace:
         """A node that a rewrite has added without a name goes by its operand, or else its user."""
@@ -181,7 +185,7 @@ class Fold:
         for node, look in enumerate(looks):
             suffix, leader, inputs = "", graph.leaders[node], graph.dependencies[node]
             if node >= graph.first_op and leader == node and not graph.is_port(node):
-                origins[node], suffix = self._named(graph.op(node).label)
+                origins[node], suffix = self._named(graph.op(node).label, is_whole)
             if (origin := origins[node]) != _UNKNOWN:
                 parts[node] = self._number(look, self._part_of.get(origin, ~origin), suffix)
             elif known := [x for x in inputs if origins[x] != _UNKNOWN]:
