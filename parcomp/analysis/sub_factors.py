@@ -46,6 +46,12 @@ class SubFactorAnalysis(NamedTuple):
     """The arguments through which the batch runs."""
 
 
+def single_example(graph: Graph) -> list[int]:
+    """In a step without a batch, the arguments that are data, if roles tell them from weights."""
+    roles = [argument.role for argument in graph.arguments]
+    return [node for node, role in enumerate(roles) if role == "data" and "parameter" in roles]
+
+
 def analyze_sub_factors(graph: Graph) -> SubFactorAnalysis:
     groups = factor_groups(graph)
     batch = batch_indices(graph, groups)
@@ -59,9 +65,12 @@ def analyze_sub_factors(graph: Graph) -> SubFactorAnalysis:
     batch_arguments = []
     in_data: set[Index] = set()
     in_weights: set[Index] = set()
+    unbatched = [] if batch else single_example(graph)
     for node, own in enumerate(groups.of_node[: graph.first_op]):
         if batch & indices[own]:
             batch_arguments.append(node)
+            in_data |= indices[own]
+        elif node in unbatched:
             in_data |= indices[own]
         else:
             in_weights |= indices[own]

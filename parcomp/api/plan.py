@@ -156,7 +156,7 @@ class Plan:
         self.step_seconds: float | None = self.cost if self.cluster else None
         self.micro_batches: int = self._graph.function.setting(MICRO_BATCHES, 1)
         default = AUTO if self._model.plans_whole_step else "none"
-        self.recipe: str | None = self._outcome.recipe and str(self._outcome.recipe)
+        self.recipe: str | None = str(self._outcome.recipe) if self._outcome.recipe else None
         self.recompute: str = self._graph.function.setting(RECOMPUTE, default)
         self.expert_imbalance: float | None = assumed_imbalance(self._graph)
 
@@ -264,8 +264,9 @@ class Plan:
     def _recipe_costs(self) -> dict[str, RecipeCost]:
         if self.searched:
             return self.searched._recipe_costs
+        estimated = self._outcome.promised or self._outcome.cost
         return {
-            name: cost._replace(baseline=beside_plan(cost.baseline, self._outcome.cost, self.cost))
+            name: cost._replace(baseline=beside_plan(cost.baseline, estimated, self.cost))
             for name, cost in self._outcome.baselines().items()
         }
 

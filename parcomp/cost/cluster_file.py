@@ -140,9 +140,12 @@ def read(text: str, warn: Callable[[str], None]) -> ClusterFile:
         given = reprlib.repr(version)
         raise ParcompError(f"version must be a number, not {given}; write version = 1")
     if version != FORMAT_VERSION:
-        fix = "add version = 1" if version is None else "upgrade parcomp"
+        if version is None:
+            raise ParcompError("the cluster has no version; add version = 1")
         given = reprlib.repr(version)
-        raise ParcompError(f"this parcomp reads clusters of version 1, not {given}; {fix}")
+        raise ParcompError(
+            f"this parcomp reads clusters of version 1, not {given}; upgrade parcomp"
+        )
     links = document.get("links")
     if not isinstance(links, list) or not 0 < len(links) <= MAX_LINKS:
         raise ParcompError(f"give from 1 to {MAX_LINKS} [[links]] tables, innermost first")

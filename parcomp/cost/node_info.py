@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from parcomp.analysis.graph import Graph, Use
-from parcomp.analysis.sub_factors import IndexKind, SubFactors, analyze_sub_factors
+from parcomp.analysis.sub_factors import IndexKind, SubFactors, analyze_sub_factors, single_example
 from parcomp.ir.function import Argument
 from parcomp.ir.op import Signature
 from parcomp.sharding.layout import Layout
@@ -79,7 +79,7 @@ def node_infos(
 ) -> list[NodeInfo]:
     """One for each node. `needed` says which nodes a result of the program depends on."""
     analysis = analyze_sub_factors(graph)
-    has_batch = graph.descendants(analysis.batch_arguments)
+    has_batch = graph.descendants(analysis.batch_arguments or single_example(graph))
     # A step on a single sequence has no batch, but its activations still wait for its data.
     data = [node for node, argument in enumerate(graph.arguments) if argument.role == "data"]
     has_data = has_batch if analysis.batch_arguments else graph.descendants(data)

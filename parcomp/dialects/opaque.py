@@ -18,7 +18,7 @@ from parcomp.sharding.spec import FLOATS, Spec
 
 def _rule(operands: Sequence[Spec], results: Sequence[Spec], stacked: bool) -> Rule:
     """Only the dim of ranks may be split. A kernel must never see padding."""
-    lead = [Factor(results[0].shape[0], even=True)] if stacked else []
+    lead: list[Factor | int] = [Factor(results[0].shape[0], even=True)] if stacked else []
     first, *more = (([*lead, *x.shape[len(lead) :]], x.dtype) for x in results)
     return Rule([[*lead, *x.shape[len(lead) :]] for x in operands], *first, more_results=more)
 

@@ -44,3 +44,9 @@ class Rewrites(NamedTuple):
             function.setting(RECOMPUTE, "auto"),
             tuple(dict.fromkeys(filter(None, replayed))),
         )
+
+
+def is_rewritten(function: Function) -> bool:
+    rewrites = Rewrites.of(function)
+    has_loops = rewrites.micro_batches > 1 or rewrites.loss_parts > 1
+    return has_loops or bool(rewrites.recomputed) or function.stages > 1

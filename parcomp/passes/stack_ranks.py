@@ -266,7 +266,8 @@ def stack_ranks(function: Function, own: Container[str], ranks: int) -> None:
     is_own = [argument.name in own for argument in function.arguments]
     specs = function.input_specs
     b = Builder(Spec((ranks,) * o + x.shape, x.dtype) for x, o in zip(specs, is_own))
-    stacker, values = _Stacker(b, ranks), dict(zip(function.inputs, b.block.args))
+    stacker = _Stacker(b, ranks)
+    values: dict[Value, Value] = dict(zip(function.inputs, b.block.args))
     for op in function.ops:
         b.location, previous = op.location, b.block.last_op
         try:

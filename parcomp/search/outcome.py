@@ -76,6 +76,8 @@ class Outcome:
     work: Callable[[], list[float]] = list
     """Under the time model, each node's seconds of local work in a step."""
     baselines: Callable[[], dict[str, RecipeCost]] = dict
+    promised: float | None = None
+    """The estimate on the folded step, if the plan was searched there, as its baselines are."""
     recipe: Recipe | None = None
     """The one that the plan was told to follow."""
     faster_on_fewer: Callable[[], tuple[int, float] | None] = lambda: None

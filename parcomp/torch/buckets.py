@@ -10,7 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parcomp.cost.prices import DEFAULT_BUCKET_BYTES
-from parcomp.engines.torch.runtime.collectives import all_gather, all_reduce, reduce_scatter
+from parcomp.engines.torch.runtime.collectives import (
+    Pending,
+    all_gather,
+    all_reduce,
+    reduce_scatter,
+)
 from parcomp.engines.torch.runtime.mesh import (
     Group,
     Mesh,
@@ -110,6 +115,7 @@ class Bucket:
             else:
                 for rank, row in zip(sharers.ranks, rows):
                     torch.div(shard(whole, split, rank), world, out=row)
+        pending: Pending | None
         if sharers:
             pending = reduce_scatter(sharers, sent, 0)
         else:

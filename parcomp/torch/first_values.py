@@ -123,7 +123,7 @@ def _constructor_steps(model: nn.Module) -> Steps:
             for inner_name, inner in _children_first(part, name):
                 if inner not in initialised:
                     initialised.add(inner)
-                    yield inner_name, functools.partial(part._init_weights, inner)  # type: ignore[arg-type]
+                    yield inner_name, functools.partial(part._init_weights, inner)  # type: ignore[arg-type, operator, misc]
 
 
 @functools.cache
@@ -254,7 +254,7 @@ class _Filler:
         # A meta tensor has no values, but it counts how often it was written.
         is_rewritten = original._version > self._writes[name]
         if is_rewritten or (
-            not has_init and any(_may_write_through_data(type(x)) for x in ancestors)
+            not has_init and any(map(_may_write_through_data, map(type, ancestors)))
         ):
             cause = (
                 f"{name} is on the meta device, and its constructor may give it other values than "

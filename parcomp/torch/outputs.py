@@ -20,8 +20,9 @@ def _is_scalar(x: Any) -> bool:
 
 def _part(output: Any, name: str | int) -> Any:
     if isinstance(output, Mapping):
-        by_position = isinstance(name, int) and name not in output and name < len(output)
-        return list(output.values())[name] if by_position else output.get(name)  # type: ignore[call-overload]
+        if isinstance(name, int) and name not in output and name < len(output):
+            return list(output.values())[name]
+        return output.get(name)
     if isinstance(name, int):
         return output[name] if isinstance(output, Sequence) and name < len(output) else None
     return None if isinstance(output, Tensor) else getattr(output, name, None)

@@ -223,6 +223,7 @@ class Runner(Unwatched):
             return self._fall_back(
                 next((x for x in verdicts if isinstance(x, Cause)), differ), arguments
             )
+        assert found is not None
         # If the model's own code raises an error, the call was wrong and is not to be remembered.
         snapshot = Snapshot(self.model)
         output = self.run_eagerly(arguments)

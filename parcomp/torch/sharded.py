@@ -83,7 +83,9 @@ def auto_shard(
         planned_outputs = names
     runner = Runner(tracer, Planner(settled, Batches.OWN), planned_outputs)
     args, kwargs = call_arguments(example_inputs, example_kwargs)
-    call = found = planned = None
+    call: Any = None
+    found: Any = None
+    planned = None
     if args or kwargs:
         with torch.inference_mode(False), torch.enable_grad():
             call, found = on_all(lambda: _traced_example(runner, (args, kwargs), names))
@@ -97,10 +99,10 @@ def auto_shard(
         _shard(model, layouts, device, weights, init)
     _take_over(model, runner)
     if planned and len(set(verdicts)) == 1:
-        runner.adopt(call, found, planned)  # type: ignore[arg-type]
+        runner.adopt(call, found, planned)
     if isinstance(found, Cause):
         runner.warn(found)
-    runner.plan, runner.outputs = planned and planned.plan, names
+    runner.plan, runner.outputs = planned.plan if planned else None, names
     guards.install()
     return model
 
@@ -281,7 +283,8 @@ def _take_over(model: nn.Module, runner: Runner) -> None:
             vars(part)["generate"] = _OnGatheredWeights(runner, part, "generate", what)
     vars(model).pop("forward", None)
     vars(model).update({RUNNER: runner, "_ddp_params_and_buffers_to_ignore": _RefusingDDP()})
-    model.__class__ = _sharded_class(type(model))
+    base: type = type(model)
+    model.__class__ = _sharded_class(base)
     model.register_load_state_dict_pre_hook(cut_wholes)
 
 

@@ -156,7 +156,7 @@ class Snapshot:
     def watch_random_numbers(self) -> None:
         """Those of Python and NumPy. A trace would draw them once, and keep them for good."""
         self._watch("Python's random state", random.getstate, random.setstate)
-        self._watch_numpy("NumPy's random state", np.random.get_bit_generator())
+        self._watch_numpy("NumPy's random state", np.random.get_bit_generator())  # type: ignore[attr-defined]
 
     def watch_contents(self, tensor: Tensor) -> None:
         """A write through `data` or NumPy leaves a tensor's version as it was."""

@@ -25,6 +25,10 @@ _OPTIMIZER_FOLDER = "optimizer"
 class Trainer(transformers.Trainer):
     """It leaves out DDP, saves whole weights, and saves every rank's part of the optimizer."""
 
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+
     def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
         runner_of(model)
         super().__init__(model, *args, **kwargs)

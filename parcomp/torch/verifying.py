@@ -51,15 +51,15 @@ def verify(model: nn.Module, *args: Any, **kwargs: Any) -> Verdict:
     is_mixed = runner.planner.options.precision not in (None, "f32")
     if is_mixed or torch.is_autocast_enabled(runner.device.type):
         widths.append(2)
-    errors = {}
+    errors: dict[str, float] = {}
     for ours, theirs in zip(planned, eager):
         errors |= _errors(ours, theirs)
     error, name = max(from_all(max((error, name) for name, error in errors.items())))
     ok = error <= _TOLERANCE[max(min(widths, default=4), 2)]
     outcome = "agrees with" if ok else "differs from"
-    mode = " in eval mode" if is_random else ""
+    where = " in eval mode" if is_random else ""
     return Verdict(
-        ok, error, f"the plan {outcome} eager PyTorch{mode}; {name} is off by {error:.1e}"
+        ok, error, f"the plan {outcome} eager PyTorch{where}; {name} is off by {error:.1e}"
     )
 
 

@@ -141,7 +141,7 @@ class _Tiled:
             rows = _Span(start, size, fresh if overlaps else None)
             return step(_Block(rows, start + base + stride * shard), state), None
 
-        return lax.scan(one_block, state, table)[0]
+        return lax.scan(one_block, state, jnp.asarray(table))[0]
 
     def over_tiles(
         self, block: _Block, step: Callable[[_Span, State], State], state: State
@@ -204,7 +204,8 @@ class _Tiled:
                 return top, total * fade + weights.sum(-1, keepdims=True), mixed * fade + term
 
             mixed, total = (widened(jnp.zeros_like(_cut(x, block.rows))) for x in results)
-            top, total, mixed = self.over_tiles(block, one_tile, (total - np.inf, total, mixed))
+            start: tuple[Array, ...] = total - np.inf, total, mixed
+            top, total, mixed = self.over_tiles(block, one_tile, start)
             total = jnp.where(top == -np.inf, 1, total)
             parts = mixed / total, top + jnp.log(total)
             return _put(results[0], parts[0], block.rows), _put(results[1], parts[1], block.rows)

@@ -82,8 +82,9 @@ class Cudnn:
         }
 
     def forward(self, operands: Arrays, band: Band) -> tuple[Array, Array]:
+        q, k, v = operands
         return self.library.dot_product_attention(
-            *operands, qkv_layout="BNTH", return_residual=True, **self._options(band)
+            q, k, v, qkv_layout="BNTH", return_residual=True, **self._options(band)
         )
 
     def backward(self, saved: Arrays, operands: Arrays, band: Band) -> Arrays:
@@ -230,9 +231,10 @@ class FusedAttention:
 
         def add(start: Array, band: Band, sums: Arrays) -> list[Array]:
             terms = self.kernel.backward(own, self._square(run, start), band)
+            firsts: list[Array | int] = [run.start, start, start]
             return [
                 lax.dynamic_update_slice_in_dim(x, _rows(x, first, self.side) + term, first, 2)
-                for x, term, first in zip(sums, terms, (run.start, start, start))
+                for x, term, first in zip(sums, terms, firsts)
             ]
 
         position = run.position(self.shard)

@@ -10,6 +10,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from parcomp.analysis.factor_groups import factor_groups
@@ -29,7 +30,7 @@ from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.joint_search import JointSearch
 from parcomp.passes.planning.pricing import Pricing
 from parcomp.passes.planning.shapes import Shape
-from parcomp.passes.planning.stage_search import FURTHER_GAIN, NOTABLE_GAIN, StageSearch
+from parcomp.passes.planning.stage_search import FURTHER_GAIN, NOTABLE_GAIN, Rival, StageSearch
 from parcomp.pipeline.record import INTERLEAVED, PipelineRecord, most_deferred
 from parcomp.search.outcome import OutOfMemory
 from parcomp.search.timed.baselines import expert_plans
@@ -44,6 +45,8 @@ _MOST_SHARING_HOSTS = 2
 """More micro-batches than hosts have examples shrink the bubble, but split ops across hosts."""
 _MOST_SHAPES, _MOST_SHAPES_IF_MISLED = 3, 6
 """The forecast has misled if nothing fits, or if the best shape is notably slower than it said."""
+_SHAPES_TO_GIVE_UP = 2
+"""Once so many lose to the plan without stages, other forecasts are taken to err as theirs did."""
 _FORECAST_ERROR = 0.03
 """How far the forecasts of two shapes may be from the ratio of their times."""
 _NOTABLY_SLOWER = 1.05
@@ -95,7 +98,7 @@ class FoldedStageSearch(StageSearch):
         """That without stages has no shape."""
         self._finished: dict[JointSearch, Pricing | OutOfMemory] = {}
 
-    def run(self) -> Pricing:
+    def run(self, rival: Rival = lambda _: None) -> Pricing:
         asked = self.options.stages
         if isinstance(asked, int) and asked > 1:
             # A pin counts the devices of a stage, and a forecast knows nothing of it.
@@ -106,12 +109,17 @@ class FoldedStageSearch(StageSearch):
             self._explore_without_stages()
         else:
             self._choose_stages()
+        # Unfolding takes long, so the rival is asked first.
+        promises = (search.promise for search in self._searches.values())
+        promised = min((seconds for excess, seconds in promises if not excess), default=math.inf)
+        if promised < math.inf and (faster := rival(promised)):
+            return faster
         self._finish_promising()
         if not self.plans:
             self._finish_last_resorts()
         best = self._best_or_refusal()
         winner = next(search for search, plan in self._finished.items() if plan is best)
-        plans = [best]
+        plans = [best._replace(outcome=replace(best.outcome, promised=winner.finished_seconds))]
         is_mispriced = best.outcome.cost > _MISPRICED * winner.finished_seconds
         if is_mispriced and winner.function.stages > 1 and time.monotonic() < self.deadline:
             with contextlib.suppress(OutOfMemory):
@@ -218,11 +226,15 @@ class FoldedStageSearch(StageSearch):
         says nothing of the others, and each schedule that may win is tried."""
         least_ratio, is_misled = 1.0, True
         schedules: list[str] = []
+        ratios: list[float] = []
         for forecast, shape in self._ranked_shapes:
             best = self._best_seconds
             if best < math.inf and time.monotonic() > self.deadline:
                 return
             if forecast * least_ratio * (1 + FURTHER_GAIN) * (1 - _FORECAST_ERROR) > best:
+                return
+            is_behind = len(ratios) >= _SHAPES_TO_GIVE_UP and self._is_best_without_stages()
+            if is_behind and forecast * min(ratios) > best:
                 return
             most = _MOST_SHAPES_IF_MISLED if is_misled else _MOST_SHAPES
             if len(schedules) >= most and shape.schedule in schedules:
@@ -231,9 +243,13 @@ class FoldedStageSearch(StageSearch):
             with self._skipping_unusable():
                 excess, seconds = self._explore_shape(shape).promise
                 if not excess:
-                    least_ratio = min(least_ratio, seconds / forecast)
+                    ratios.append(seconds / forecast)
+                    least_ratio = min(1.0, *ratios)
                 if self._best_seconds < best:
                     is_misled = seconds > _NOTABLY_SLOWER * forecast
+
+    def _is_best_without_stages(self) -> bool:
+        return min(self._searches.values(), key=self._promise) is self._searches.get(None)
 
     def _skipping_unusable(self) -> contextlib.AbstractContextManager[None]:
         """Stages that nobody asked for are passed over if the step cannot take them."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from parcomp.analysis.factor_groups import factor_groups
@@ -19,7 +19,7 @@ from parcomp.api.options import AUTO, Options
 from parcomp.cost.prices import Prices
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
-from parcomp.ir.memory_record import MICRO_BATCHES
+from parcomp.ir.memory_record import MICRO_BATCHES, is_rewritten
 from parcomp.ir.rewriting import cloned
 from parcomp.passes.folding.fold import Fold
 from parcomp.passes.memory.split_batch import batch_size, micro_batch_counts, suits_micro_batches
@@ -44,6 +44,10 @@ _MOST_SHAPES, _MOST_SHAPES_IF_SMALL, _SMALL_STEP_OPS = 3, 6, 1000
 _HELD_FOR_A_STEP = 0.5
 """A stage's weights and gradients, split over one host, should take at most this share of the
 memory. Then they cross between hosts once a step, which is what stages are for."""
+
+
+Rival = Callable[[float], Pricing | None]
+"""Gives a plan from elsewhere that takes less than so many seconds, if it has one."""
 
 
 def _shape(stages: int, schedule: str, micro_batches: int) -> Shape:
@@ -78,7 +82,12 @@ class StageSearch:
         self._prices = Prices(model.cluster, self.options.fusion_bytes)
         self._tried: dict[Shape, Pricing | None] = {}
 
-    def run(self) -> Pricing:
+    def run(self, rival: Rival = lambda _: None) -> Pricing:
+        pricing = self._run()
+        # A search without rewrites has started from the recipes, so none of them is faster.
+        return (is_rewritten(pricing.graph.function) and rival(pricing.outcome.cost)) or pricing
+
+    def _run(self) -> Pricing:
         asked = self.options.stages
         if asked == 1 or (asked == AUTO and not self._may_choose_stages()):
             return self._joint_search(self.function, self.model).finish()

@@ -27,7 +27,7 @@ from parcomp.passes.planning.cost_models import CostModel, TimeModel, cost_model
 from parcomp.passes.planning.pricing import Pricing, complete, record
 from parcomp.passes.planning.stage_search import has_pins
 from parcomp.passes.planning.stages import cut_into_stages
-from parcomp.passes.recipes.baselines import Baselines, fold_for_recipes, is_rewritten
+from parcomp.passes.recipes.baselines import Baselines, fold_for_recipes
 from parcomp.passes.recipes.pricer import RecipePricer
 from parcomp.passes.settings import module_options
 from parcomp.pipeline.record import ONE_F_ONE_B
@@ -160,10 +160,7 @@ class SearchStrategiesPass(StrategyPass):
         is_free = not has_pins(function) and not self.options.time_limit
         search = search_for(function, self.model)
         baselines = Baselines(function, self.model, search.fold if is_free else None)
-        pricing = search.run()
-        # A search without rewrites has started from the recipes, so none of them is faster.
-        if is_free and is_rewritten(pricing.graph.function):
-            pricing = baselines.faster_than(pricing.outcome.cost) or pricing
+        pricing = search.run(baselines.faster_than) if is_free else search.run()
         self.keep(function, baselines.beside(pricing))
 
 

@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.api.options import Options
 from parcomp.ir.function import Function
-from parcomp.ir.memory_record import Rewrites
+from parcomp.ir.memory_record import is_rewritten
 from parcomp.passes.folding.fold import KEPT, Fold
 from parcomp.passes.folding.stage_search import hides_loops
 from parcomp.passes.planning.cost_models import TimeModel
@@ -30,12 +30,6 @@ def fold_for_recipes(function: Function, options: Options) -> Fold | None:
     """Even few layers are folded, as that is how a recipe's cuts fall between them."""
     fold = Fold.of(function, fewest_layers=len(KEPT))
     return None if fold is None or hides_loops(fold, options) else fold
-
-
-def is_rewritten(function: Function) -> bool:
-    rewrites = Rewrites.of(function)
-    has_loops = rewrites.micro_batches > 1 or rewrites.loss_parts > 1
-    return has_loops or bool(rewrites.recomputed) or function.stages > 1
 
 
 def _unplace(function: Function) -> Function:
@@ -74,7 +68,7 @@ class Baselines:
         improved = adjust(planner.descent, [best.plan], planner.recipe)
         placed = planner.place_within_limit(min(best.plan, improved, key=planner.step_seconds))
         pricing = placed and self._search.pricer.finished(planner, placed)
-        self._search.revise(best, pricing and pricing.outcome.cost)
+        self._search.revise(best, pricing.outcome.cost if pricing else None)
         return pricing if pricing and pricing.outcome.cost < seconds else None
 
     def _cost(self, priced: PricedRecipe) -> RecipeCost:

@@ -31,6 +31,8 @@ _HOSTS_IN_A_GROUP = (1, 4, 16)
 """FSDP is tried over all replicas, and in groups of so many hosts."""
 _MOST_MICRO_BATCH_SIZES = 12
 _MOST_PRICED, _MOST_PRICED_FOR_A_FAMILY = 10, 2
+_GAIN_FOR_A_FAMILY = 0.02
+"""What a second recipe of a family must promise."""
 _FORECAST_ERROR, _MEMORY_ERROR = 0.02, 0.03
 """How far the forecasts of two recipes may be from the ratio of their times, and how far a forecast
 of memory may be too high."""
@@ -103,15 +105,24 @@ class RecipeSearch:
         devices, indices = self.pricer.function.ranks // stages, self.pricer.indices
         for tp, cp in self._degrees(devices):
             sp = tp > 1 and bool(indices.sequence)
-            for ep in divisors(math.gcd(devices, indices.expert_count)):
+            for ep in self._expert_degrees(devices):
                 layout = Recipe(dp=devices // (tp * cp), tp=tp, pp=stages, cp=cp, ep=ep, sp=sp)
                 yield from self._shardings(layout)
+
+    def _expert_degrees(self, devices: int) -> list[int]:
+        """None, half a host, a host, four hosts, and all that the experts allow."""
+        most = math.gcd(devices, self.pricer.indices.expert_count)
+        widths = 1, self._host // 2, self._host, 4 * self._host, most
+        return sorted({math.gcd(most, max(width, 1)) for width in widths})
 
     def _shardings(self, layout: Recipe) -> Iterator[Recipe]:
         copies = layout.replicas * layout.cp
         groups = (hosts * self._host // layout.tp for hosts in _HOSTS_IN_A_GROUP)
         choices: list[tuple[int, int | None]] = [(zero, None) for zero in range(FSDP + 1)]
-        choices += [(FSDP, group) for group in groups if 1 < group < copies]
+        if layout.cp * layout.ep > 1:
+            del choices[0]  # ZeRO-1 holds less and sends no more, and no family needs this one.
+        if layout.stages == 1:
+            choices += [(FSDP, group) for group in groups if 1 < group < copies]
         for zero, group in choices:
             try:
                 yield replace(layout, zero=zero, fsdp_group=group).on(self.pricer.function.ranks)
@@ -133,8 +144,8 @@ class RecipeSearch:
         if count or rows % dp:
             size, rest = divmod(rows, dp * (count or 1))
             return [(None if rest else size, count or 1)]
-        sizes = divisors(rows // dp)
-        sizes = [*sizes[:-1][:_MOST_MICRO_BATCH_SIZES], sizes[-1]]
+        *parts, whole = divisors(rows // dp)
+        sizes = [*parts[:_MOST_MICRO_BATCH_SIZES], whole]
         return [(size, rows // dp // size) for size in sizes]
 
     @cached_property
@@ -188,7 +199,7 @@ class RecipeSearch:
     def best(self, family: Family | None = None, to_beat: float = math.inf) -> PricedRecipe | None:
         """The fastest that fits, or else the leanest. None if none can beat `to_beat` seconds."""
         members = [x for x in self._candidates if family is None or family(x.recipe)]
-        for _ in range(_MOST_PRICED_FOR_A_FAMILY if family else _MOST_PRICED):
+        for _ in range(_MOST_PRICED_FOR_A_FAMILY if family else _MOST_PRICED - len(self._priced)):
             fitting = (x.seconds for x in self._known(family) if x.fits)
             least = min(to_beat, *fitting, math.inf)
             open_ = [(guess, x) for guess, x in self._corrected(members) if x not in self._priced]
@@ -198,7 +209,7 @@ class RecipeSearch:
                     self._price(min(members, key=lambda x: (x.guess.peak_bytes, x.guess.seconds)))
                 break
             guess, candidate = min(may_fit, key=lambda pair: pair[0])
-            if guess.seconds * (1 - (0 if family else _FORECAST_ERROR)) >= least:
+            if guess.seconds * (1 + _GAIN_FOR_A_FAMILY if family else 1 - _FORECAST_ERROR) >= least:
                 break
             self._price(candidate)
         return min(self._known(family), key=sort_key, default=None)
