@@ -15,7 +15,7 @@ from parcomp.api import plan_file
 from parcomp.api.options import AUTO
 from parcomp.api.plan_rows import PlanRows
 from parcomp.api.timing import beside_plan
-from parcomp.api.tool_settings import TOOLS, Settings
+from parcomp.api.tool_settings import Settings, of_both_tools
 from parcomp.cost.cluster import expected_error
 from parcomp.dialects.dist import DistOp, traffic_of
 from parcomp.dialects.expert_parallel import ExpertParallelOp, stray_traffic
@@ -289,8 +289,9 @@ class Plan:
             return {}
         best = self._recipe_costs[BEST_RECIPE]
         recipe = replace(best.recipe, flash=(self.searched or self)._options.fused_attention)
-        parts = recipe, self.rows.examples, best.layers_by_chunk
-        return {tool: settings_of(*parts) for tool, settings_of in TOOLS.items()}
+        batch = self.rows.examples or self._graph.function.setting("parcomp.batch")
+        dtype = self.rows.arithmetic.dtype if self.rows.arithmetic else "f32"
+        return of_both_tools(recipe, batch, best.layers_by_chunk, dtype)
 
     @property
     def expected_error(self) -> float | None:

@@ -137,7 +137,6 @@ def _kept_gradients(kinds: TensorKinds) -> list[tuple[int, Layout]]:
 def _gathering(kinds: TensorKinds) -> str | None:
     """When products get larger pieces of the weights than those that a device stores."""
     graph = kinds.graph
-    has_micro_batches = graph.function.setting(MICRO_BATCHES, 1) > 1
     when: dict[int, str] = {}
     for node in products(graph):
         for operand, needed in zip(graph.operands[node], graph.layouts(node)):
@@ -145,8 +144,7 @@ def _gathering(kinds: TensorKinds) -> str | None:
             if weight is None or count(graph.layout(weight).axes) <= count(needed.axes):
                 continue
             is_ready = count(graph.layout(operand).axes) <= count(needed.axes)
-            once = has_micro_batches and is_ready
-            when.setdefault(weight, "once a step (ZeRO)" if once else "for each use (FSDP)")
+            when.setdefault(weight, "once a step (ZeRO)" if is_ready else "for each use (FSDP)")
     sizes: Counter[str] = Counter()
     for weight, words in when.items():
         sizes[words] += graph.spec(weight).nbytes

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from parcomp.api.recipe import FSDP, Recipe
 from parcomp.pipeline.record import INTERLEAVED, ONE_F_ONE_B, SPLIT_BACKWARD
+from parcomp.sharding.spec import DType
 
 _SHARDING_STRATEGIES = {2: "optim_grads", FSDP: "optim_grads_params"}
+_MEGATRON_DTYPES = {"bf16": "--bf16", "f16": "--fp16"}
 _TORCHTITAN_SCHEDULES = {ONE_F_ONE_B: "1F1B", INTERLEAVED: "Interleaved1F1B"}
 
 
@@ -151,4 +153,15 @@ def torchtitan(recipe: Recipe, batch: int | None, layers: Sequence[int]) -> Sett
     return Settings(" ".join(flags), tuple(differences))
 
 
-TOOLS = {"megatron": megatron, "torchtitan": torchtitan}
+def of_both_tools(
+    recipe: Recipe, batch: int | None, layers: Sequence[int], dtype: DType
+) -> dict[str, Settings]:
+    """`dtype` is that of the products. Left alone, Megatron-LM takes f32 and torchtitan bf16."""
+    first, second = megatron(recipe, batch, layers), torchtitan(recipe, batch, layers)
+    if dtype in _MEGATRON_DTYPES:
+        first = first._replace(flags=f"{first.flags} {_MEGATRON_DTYPES[dtype]}")
+    if dtype == "f32":
+        second = second._replace(flags=f"{second.flags} --training.mixed_precision_param float32")
+    elif dtype != "bf16":
+        second = second._replace(differences=(*second.differences, f"it has bf16 for {dtype}"))
+    return {"megatron": first, "torchtitan": second}

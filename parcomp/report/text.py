@@ -108,7 +108,8 @@ def _baselines(plan: Plan) -> list[str]:
 def _best_recipe(plan: Plan) -> list[str]:
     settings = facts.best_recipe(plan).items()
     lines = [f"  {tool:10} {printable(flags)}" for tool, flags in settings]
-    return [f"This plan is modelled {facts.against_best(plan)}, which is", *lines] if lines else []
+    subject = "Your recipe" if plan.recipe else "This plan"
+    return [f"{subject} is modelled {facts.against_best(plan)}, which is", *lines] if lines else []
 
 
 def _beside_search(plan: Plan) -> list[str]:

@@ -16,7 +16,8 @@ from parcomp.ir.template import decomposition, expand, trace
 from parcomp.sharding.spec import FLOATS, Spec
 from tests.op_examples import EXAMPLES, assert_close
 
-NN = [kind for kind in KINDS.values() if issubclass(kind, TensorOp)]
+# Only XLA can run the ops of its dialect, so tests/jax holds those against jax.jit.
+NN = [x for name, x in KINDS.items() if issubclass(x, TensorOp) and not name.startswith("xla.")]
 # These are only ever made by gradient rules, or are defined to have no slope.
 WITHOUT_GRADIENT = {"attention_gradient", "window_gradient", "stop_gradient"}
 

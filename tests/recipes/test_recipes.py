@@ -87,6 +87,18 @@ def test_tensor_parallelism_sends_what_megatron_does(sp, halves_a_layer):
     assert sent[1] - sent[0] == pytest.approx(halves_a_layer * stream * 7 / 8, rel=0.01)
 
 
+@pytest.mark.parametrize(("recipe", "words"), [("tp=4", "tensor"), ("cp=4,zero=3", "context")])
+def test_one_sequence_is_told_from_the_weights(recipe, words):
+    program = follow(recipe, WIDE, batch=1, cluster=slow(4))
+    assert program.plan.summary.startswith(f"{words} parallel 4 ways;")
+
+
+def test_zero1_without_micro_batches_gathers_once():
+    plan = follow("zero=1", WIDE, precision="bf16-mixed").plan
+    assert "once a step (ZeRO)" in plan.summary and "FSDP" not in plan.summary
+    assert "--bf16" in plan.best_recipe_settings["megatron"].flags
+
+
 def test_fsdp_in_groups_gathers_only_inside_them():
     plan = follow("zero=3,fsdp_group=4", WIDE).plan
     assert {c.group_size for c in plan.collectives if c.kind == "all_gather"} == {4}

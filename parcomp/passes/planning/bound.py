@@ -35,6 +35,8 @@ def with_bound(pricing: Pricing, searched: Function | None) -> Pricing:
     if searched is None:
         work = LeastWork(graph, prices, may_replay=False)
         bound, space = _seconds(work, graph.function.setting(MICRO_BATCHES, 1)), outcome.space
+        if outcome.recipe:
+            space = "all placements with the recipe's stages, micro-batches and recomputation"
     else:
         bound, space = _of_search(searched, graph.function, options, prices)
     optimal = abs(outcome.cost - bound) <= _ROUNDING * bound

@@ -35,13 +35,17 @@ from parcomp.search.random_plan import place_randomly
 from parcomp.sharding.rule import RESULT
 from parcomp.support.units import show_bytes
 
-_NOTABLE_BYTES = 1 << 10
+_NOTABLE_BYTES, _NOTABLE_SHARE = 1 << 10, 0.01
+"""An op that cannot be split is not worth a warning below these, the share being of an argument."""
 
 
 def _warn_of_unsplittable(graph: Graph) -> None:
+    largest_argument = max((graph.spec(node).nbytes for node in range(graph.first_op)), default=0)
+    notable = max(_NOTABLE_BYTES, _NOTABLE_SHARE * largest_argument)
+
     def is_stuck(signature: Any) -> bool:
         largest = max(spec.nbytes for spec in (*signature.operands, signature.spec))
-        return largest >= _NOTABLE_BYTES and math.prod(f.size for f in signature.rule.factors) < 2
+        return largest >= notable and math.prod(f.size for f in signature.rule.factors) < 2
 
     verdicts = {
         signature: is_stuck(signature)
