@@ -60,6 +60,9 @@ class Part(NamedTuple):
     """For a reduction, the latency that those in one bucket pay once."""
     bucket_share: float = 0.0
     """For a reduction, how much of a bucket it would fill."""
+    bulk_transfer: float = 0.0
+    bulk_waits: float = 0.0
+    """For a reduction at full bandwidth, its transfer, and the waits that a bucket pays once."""
 
 
 class Price(NamedTuple):
@@ -108,13 +111,21 @@ def _share_on_link(collective: Traffic, fan_out: float, below: float) -> float:
     return 1
 
 
-def _by_faster_protocol(ring: Traffic, transfer: float, protocols: Protocols) -> float:
-    """At full bandwidth a ring moves in lockstep, so each of its steps waits for the slowest link.
+class _Crossing(NamedTuple):
+    """A collective's way over the links, before it has chosen its protocol."""
 
-    That is what makes wide groups costly. The other protocol spares the wait, and is slower.
-    """
-    waits = _laps(ring) * (ring.group_size - 1) * protocols.bulk_latency
-    return min(transfer + waits, transfer / protocols.low_latency_share)
+    latency: float
+    transfer: float
+    """At full bandwidth."""
+    waits: float
+    """A ring then moves in lockstep, so each step waits for the slowest link. That is what makes
+    wide groups costly."""
+    low_latency_share: float
+
+    @property
+    def time(self) -> CollectiveTime:
+        slow = self.transfer / self.low_latency_share
+        return CollectiveTime(self.latency, min(self.transfer + self.waits, slow))
 
 
 def _algorithm_rate(cluster: Cluster, multiplied: str, *fields: str) -> float:
@@ -161,6 +172,9 @@ class Prices:
         return fan_outs
 
     def collective(self, collective: Traffic, itemsize: int) -> CollectiveTime:
+        return self._crossing(collective, itemsize).time
+
+    def _crossing(self, collective: Traffic, itemsize: int) -> _Crossing:
         """Latencies add up over the levels of links. Of their transfers, the slowest counts."""
         size = collective.elements * itemsize
         latency, transfer, below = self.cluster.launch, 0.0, 1.0
@@ -173,9 +187,11 @@ class Prices:
                 share = _share_on_link(collective, fan_out, below)
                 transfer = max(transfer, share * size / link.bandwidth)
                 below, outermost = below * fan_out, level
+        bulk_latency, low_latency_share = Protocols()
         if collective.kind in _RINGS and outermost < len(self.cluster.protocols):
-            transfer = _by_faster_protocol(collective, transfer, self.cluster.protocols[outermost])
-        return CollectiveTime(latency, transfer)
+            bulk_latency, low_latency_share = self.cluster.protocols[outermost]
+        waits = _laps(collective) * (collective.group_size - 1) * bulk_latency
+        return _Crossing(latency, transfer, waits, low_latency_share)
 
     def send(self, sender: int, receiver: int, size: int) -> float:
         """The seconds of a message between two ranks, over the outermost link between them."""
@@ -185,12 +201,6 @@ class Prices:
                 break
         return self.cluster.launch + link.latency + size / link.bandwidth
 
-    def _transfer_in_bucket(self, reduction: Traffic, itemsize: int) -> float:
-        """Its share of the time of a full bucket, which reaches a higher bandwidth."""
-        elements = max(reduction.elements, self.bucket_bytes // itemsize, 1)
-        bucket = self.collective(reduction._replace(elements=elements), itemsize)
-        return bucket.transfer * reduction.elements / elements
-
     def _reshard(self, spec: Spec, source: Layout, target: Layout, bucketed: bool) -> Price:
         """A `bucketed` reduction shares its latency with the other gradients of its bucket."""
         if source == target:
@@ -198,16 +208,16 @@ class Prices:
         itemsize = ITEMSIZE[held_spec(spec, source).dtype]
         communication, bytes_sent, parts = 0.0, 0.0, []
         for collective in reshard_traffic(spec.shape, source, target):
-            latency, transfer = self.collective(collective, itemsize)
-            if bucketed and collective.kind in _REDUCTIONS:
-                transfer = self._transfer_in_bucket(collective, itemsize)
+            crossing = self._crossing(collective, itemsize)
+            latency, transfer = crossing.time
             group_number = self._groups.setdefault(collective.axes, len(self._groups))
             alone = 0.0, latency + transfer, collective.sent * itemsize, group_number
             if collective.kind in _REDUCTIONS:
                 share = collective.elements * itemsize / self.bucket_bytes
-                parts.append(Part(*alone, latency, share))
+                parts.append(Part(*alone, latency, share, crossing.transfer, crossing.waits))
                 if bucketed:
                     latency *= min(1, max(share, _LEAST_BUCKET_SHARE))
+                    transfer = min(transfer, crossing.transfer + crossing.waits * min(1, share))
             else:
                 parts.append(Part(*alone))
             communication += latency + transfer

@@ -122,7 +122,7 @@ class StepTimer:
                     prices.append((resharding.producer.trips, *part))
         when, node, start, due, value = np.concatenate(spans, axis=1)
         each = np.repeat(np.array(prices), [span.shape[1] for span in spans], axis=0)
-        runs, compute, communication, bytes_sent, group, latency, share = each.T
+        runs, compute, communication, bytes_sent, group, latency, share, *bulk = each.T
         weights, weight = self._weights, self._traffic_weights[value]
         weighted_work = work * weights + np.bincount(node, runs * compute * weights[value], nodes)
         work = work + np.bincount(node, runs * compute, nodes)
@@ -131,7 +131,7 @@ class StepTimer:
             work, weighted_work = work + waits, weighted_work + waits * weights
         seconds = runs * communication
         hops = _Collectives(when, stretches.of_node[node], start, due, seconds, weight, group)
-        hops = _in_buckets(hops, stretches.bodies[hops.stretch], runs, latency, share)
+        hops = _in_buckets(hops, stretches.bodies[hops.stretch], runs, latency, share, bulk)
         # Where no products run, what follows a reduction is the update that waits for it.
         is_awaited = (latency > 0) & ~stretches.has_products[hops.stretch]
         hops.when[is_awaited], hops.due[is_awaited] = _AT_ONCE, start[is_awaited]
@@ -262,11 +262,17 @@ def _sorted(collectives: _Collectives) -> _Collectives:
 
 
 def _in_buckets(
-    hops: _Collectives, body: np.ndarray, runs: np.ndarray, latency: np.ndarray, share: np.ndarray
+    hops: _Collectives,
+    body: np.ndarray,
+    runs: np.ndarray,
+    latency: np.ndarray,
+    share: np.ndarray,
+    bulk: list[np.ndarray],
 ) -> _Collectives:
     """Merges the reductions of gradients. A bucket pays one latency, and starts with its last.
 
-    Those that share a bucket have one group and one kind. The latency tells the kind.
+    Those that share a bucket have one group and one kind. The latency tells the kind. `bulk` has
+    the last two fields of each `Part`.
     """
     is_member = (hops.when == _LATE) & (latency > 0)
     members = np.flatnonzero(is_member)
@@ -286,6 +292,9 @@ def _in_buckets(
     transfers = np.add.reduceat(((hops.seconds - paid) * hops.weight)[members], firsts)
     # In a folded step, a bucket stands for as many as its members would fill.
     buckets = np.add.reduceat((share.clip(max=1) * hops.weight)[members], firsts).clip(1)
+    bulk_transfer, waits = bulk
+    in_bulk = np.add.reduceat((runs * bulk_transfer * hops.weight)[members], firsts)
+    transfers = np.minimum(transfers, in_bulk + buckets * (runs * waits)[lasts])
     seconds, weight = np.where(is_member, 0, hops.seconds), hops.weight.astype(float)
     seconds[lasts], weight[lasts] = transfers / buckets + paid[lasts], buckets
     return hops._replace(seconds=seconds, weight=weight)

@@ -47,9 +47,9 @@ def test_partitioned_gradients_match_finite_differences(seed):
 
     def moved(step):
         shifted = arrays | {name: arrays[name] + step * directions[name] for name in wrt}
-        return sum(
-            (y * c).sum() for y, c in zip(interpret(module, [*shifted.values()]), cotangents)
-        )
+        found = zip(interpret(module, [*shifted.values()]), cotangents)
+        # The log-sum-exp of a query that sees no key is -inf, however the operands move.
+        return sum((y * c)[y != -np.inf].sum() for y, c in found)
 
     slope = sum((gradient * d).sum() for gradient, d in zip(gradients, directions.values()))
     assert slope == pytest.approx((moved(1e-6) - moved(-1e-6)) / 2e-6, rel=1e-5, abs=1e-5)

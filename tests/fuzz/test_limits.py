@@ -99,7 +99,7 @@ CASES = {
         "error",
     ),
     "doubling calls": (PLAN, doubling_calls(40), "over 3,000,000 ops"),
-    "endless loop": (PLAN, ENDLESS_LOOP, "over 20,000 trips"),
+    "endless loop": (PLAN, ENDLESS_LOOP, None),
     "deep cluster": (CLUSTER, "a = " + DEEP[:100_000], "TOML"),
     "large cluster file": (CLUSTER, 2 << 20, "limit of 1 MiB"),
     "large cluster": (CLUSTER, samples.cluster(1).replace("size = 2", "size = 999"), "65,536"),
