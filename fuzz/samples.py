@@ -88,7 +88,7 @@ def stablehlo(number):
 def cluster(number):
     text = Cluster.named(f"{list(PRESETS)[number % len(PRESETS)]}:2x{number % 4 + 1}").to_toml()
     in_words = 'memory = "80 GiB"\nmemory_bandwidth = "2 TB/s"\n'
-    return text if number % 2 else in_words + re.sub("memory.*\n", "", text)
+    return text if number % 2 else in_words + re.sub("(?m)^memory.*\n", "", text)
 
 
 def instance(number):

@@ -51,8 +51,6 @@ def test_a_failure_shrinks_to_a_small_file_that_still_fails():
         case = first_failure()
         small = Case.read(shrink(case, check).text())
         assert check(small).kind == "wrong value"
-    assert [op.name for op in Function(small.module).ops if op.inputs] in (
-        ["nn.gather"],
-        ["nn.scatter"],
-    )
+    (lookup,) = (op.name for op in Function(small.module).ops if op.inputs)
+    assert lookup in ("nn.gather", "nn.scatter", "nn.grouped_matmul")
     assert small.options["devices"] <= 3

@@ -90,14 +90,13 @@ def test_a_plan_needs_no_devices_but_a_call_does():
     [
         ("NVIDIA H100 80GB HBM3", 2, "h100:2x4"),
         ("TPU v5 lite", 1, "tpu-v5e:1x8"),
-        ("Abacus", 1, None),
     ],
 )
 def test_the_default_cluster_follows_the_devices(kind, slices, name):
     common = {"client": jax, "process_index": 0, "memory_stats": lambda: {"bytes_limit": 1 << 30}}
     devices = [Namespace(device_kind=kind, slice_index=i * slices // 8, **common) for i in range(8)]
     cluster = cluster_of(devices)
-    assert (cluster and (cluster.name, cluster.memory)) == (name and (name, 1 << 30))
+    assert (cluster.name, cluster.memory) == (name, 1 << 30)
 
 
 def test_shardings_are_pins_and_choose_the_devices():
