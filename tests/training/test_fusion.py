@@ -4,6 +4,7 @@ import pytest
 
 import parcomp
 from parcomp import nn
+from parcomp.analysis.liveness import memory_profile
 from parcomp.ir.function import Function
 from tests.training.support import ops_named
 
@@ -85,3 +86,17 @@ def test_a_bucket_has_an_all_reduce_for_each_set_of_devices():
 def test_buckets_under_random_plans(seed):
     options, _ = list(GROUPS.values())[seed % len(GROUPS)]
     assert chain(random_plan=seed, devices=(8, 6, 4)[seed % 3], **options).verify().ok
+
+
+@pytest.mark.parametrize("cost_model", ["classic", "time"])
+def test_groups_are_cut_to_keep_the_memory_limit(cost_model):
+    options = {"cost_model": cost_model, "mode": "data-parallel", "optimizer": "sgd"}
+    groups = {"fusion_algorithm": 1, "fusion_times": 2, "fusion_tail_percent": 0}
+
+    def peak(program):
+        return memory_profile(Function(program.lowered)).max()
+
+    limit = int(peak(chain(**groups, **options, stop_after="fuse-collectives"))) - 1
+    with pytest.warns(parcomp.ParcompWarning, match="fusion groups do not fit"):
+        program = chain(memory_limit=limit, **groups, **options)
+    assert peak(program) <= limit and program.plan.fits and program.verify().ok

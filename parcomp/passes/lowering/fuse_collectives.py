@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,7 @@ from parcomp.analysis.liveness import memory_profile
 from parcomp.dialects.dist import AllReduceOp, ReduceScatterOp, is_async
 from parcomp.dialects.nn.base import inverse
 from parcomp.dialects.nn.slicing import sliced
+from parcomp.errors import ParcompWarning
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
 from parcomp.ir.op import Body, Op, literal_attribute
@@ -19,8 +21,11 @@ from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.lowering.base import LoweringPass
 from parcomp.passes.settings import Lowering
 from parcomp.sharding.layout import count
+from parcomp.support.units import show_bytes
 
 _SHARED = -1
+_SHRINKING = 4
+"""Buckets that take too much memory are made this many times smaller."""
 
 
 def gradient_reductions(function: Function) -> dict[Op, int]:
@@ -58,7 +63,7 @@ def gradient_reductions(function: Function) -> dict[Op, int]:
 
 
 def _buckets(function: Function, reductions: dict[Op, int], limit: int | None) -> list[list[Op]]:
-    """By the parameters' groups if they have any, or else by size."""
+    """By the parameters' groups if they have any, and in runs of at most `limit` bytes."""
     grouped = any(argument.bucket for argument in function.arguments)
     buckets: list[list[Op]] = []
     filling: dict[Hashable, tuple[list[Op], int]] = {}
@@ -69,7 +74,7 @@ def _buckets(function: Function, reductions: dict[Op, int], limit: int | None) -
             continue
         key = op.parent, group, op.name, attrs["over"], attrs["reduce"], spec.dtype
         members, size = filling.get(key, ([], 0))
-        if not members or (not grouped and size + spec.nbytes > (limit or 0)):
+        if not members or (limit is not None and size + spec.nbytes > limit):
             members, size = [], 0
             buckets.append(members)
         members.append(op)
@@ -137,12 +142,21 @@ def _fused(body: Body, buckets: list[list[Op]]) -> Rewriter:
     return rewriter
 
 
+def _warn_of_cut_groups(function: Function, limit: int) -> None:
+    message = (
+        f"the fusion groups do not fit in {show_bytes(limit)} a device, so they travel in smaller "
+        "buckets; raise the memory limit to keep them whole"
+    )
+    place = f"{function.place}: " if function.place else ""
+    warnings.warn(place + message, ParcompWarning, stacklevel=2)
+
+
 @dataclass(frozen=True)
 class FuseCollectivesPass(LoweringPass):
     """Gives the gradients of a bucket one collective, right after the last of them.
 
     Buckets are the groups that `assign-buckets` gave, or else runs of `fusion_bytes`. Gradients
-    that differ in devices or dtype travel apart. Buckets by size shrink to fit the memory limit.
+    that differ in devices or dtype travel apart. Buckets shrink to fit the memory limit.
     Both sizes default to those in the module's `dist.lowering`. A program with stages is left
     alone, as each of its tasks is fused and scheduled by itself when an engine takes it.
     """
@@ -166,6 +180,10 @@ class FuseCollectivesPass(LoweringPass):
             raise op.error("is already scheduled; run fuse-collectives before schedule")
         position = {op: i for i, op in enumerate(reductions)}
         grouped = any(argument.bucket for argument in function.arguments)
+        if grouped:
+            size = None
+            # Groups that the user chose are cut only if that saves memory.
+            limit = limit and max(limit, int(memory_profile(function).max()))
         while buckets := _buckets(function, reductions, size):
             arguments = list(function.arguments)
             buckets.sort(key=lambda members: -position[members[-1]])
@@ -177,10 +195,12 @@ class FuseCollectivesPass(LoweringPass):
                 return
             rewriter = _fused(function, buckets)
             module = Function.build(rewriter.b, arguments, rewriter.outputs, function.results)
-            if grouped or not limit or memory_profile(Function(module)).max() <= limit:
+            if not limit or memory_profile(Function(module)).max() <= limit:
                 function.take_body(Function(module))
                 return
             sizes = [
                 sum(op.signature.operands[0].nbytes for op in ops) for ops in buckets if ops[1:]
             ]
-            size = max(sizes) // 4 or None
+            if grouped and size is None:
+                _warn_of_cut_groups(function, limit)
+            size = max(sizes) // _SHRINKING
