@@ -153,6 +153,7 @@ class Plan:
         self.optimal: bool = self._outcome.optimal and self.cost <= self._outcome.cost * _ROUNDING
         self.lower_bound: float = self.cost if self.optimal else self._outcome.lower_bound
         self.space: str = self._outcome.space
+        self.cut_short: str | None = self._outcome.cut_short
         self.step_seconds: float | None = self.cost if self.cluster else None
         self.micro_batches: int = self._graph.function.setting(MICRO_BATCHES, 1)
         default = AUTO if self._model.plans_whole_step else "none"
@@ -343,6 +344,7 @@ class Plan:
             "stages": self.stages,
             "schedule": self.schedule,
             "argument_stages": self.argument_stages if self.stages > 1 else {},
+            "cut_short": self.cut_short,
             "fits": self.fits,
             "summary": self.summary,
             "mfu": self.mfu,

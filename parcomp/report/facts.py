@@ -198,7 +198,7 @@ def _could_use_stages(plan: Plan) -> bool:
 
 
 def _hints(plan: Plan) -> dict[str, str]:
-    if not plan.fits or plan.recipe:
+    if not plan.fits or plan.recipe or plan.cut_short:
         return {}
     if fewer := plan.rows.faster_on_fewer:
         devices, seconds = counted(fewer[0], "device"), show_seconds(fewer[1])
@@ -220,6 +220,7 @@ def figures(plan: Plan) -> dict[str, str]:
         **({"recipe": plan.recipe} if plan.recipe else {}),
         **({"model": plan.rows.workload} if plan.rows.workload else {}),
         wording.label: f"{wording.show(plan.cost)}, {_standing(plan)}",
+        **({"search": plan.cut_short} if plan.cut_short else {}),
         **_speed(plan),
         **_accuracy(plan),
         "memory": memory,

@@ -17,6 +17,7 @@ from parcomp.report.facts import WORDING, counted, kind_text, repeated, shape_te
 from parcomp.report.folding import runs
 from parcomp.report.pictures import layout_picture, memory_chart
 from parcomp.report.timeline_chart import KINDS, drawn_stages, timeline_chart
+from parcomp.search.outcome import BEST_RECIPE
 from parcomp.sharding.layout import count
 from parcomp.sharding.routes import Traffic
 from parcomp.support.units import show_bytes, show_seconds
@@ -56,9 +57,10 @@ def _headline(plan: Plan) -> str:
     if plan.rows.cost_unit is Unit.SCORE:
         cost = f"The plan costs {plan.cost:,.0f}"
         return f"{cost}, which is optimal" if plan.optimal else cost
-    return (
-        f"It fits and takes a modelled {show_seconds(plan.cost)} a step, {facts.against_best(plan)}"
-    )
+    verdict = f"It fits and takes a modelled {show_seconds(plan.cost)} a step"
+    if BEST_RECIPE not in plan.baselines:
+        return f"{verdict}, but the search was cut short"
+    return f"{verdict}, {facts.against_best(plan)}"
 
 
 def _items(lines: Iterable[str]) -> str:

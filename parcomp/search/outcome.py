@@ -80,6 +80,8 @@ class Outcome:
     """The estimate on the folded step, if the plan was searched there, as its baselines are."""
     recipe: Recipe | None = None
     """The one that the plan was told to follow."""
+    cut_short: str | None = None
+    """What ended the search early, if anything did."""
     faster_on_fewer: Callable[[], tuple[int, float] | None] = lambda: None
     """A smaller number of devices that would be faster, and the seconds on those."""
 

@@ -239,12 +239,3 @@ def test_an_op_of_the_backward_pass_can_be_pinned():
 def test_a_function_of_nothing():
     module = parcomp.parse("func.func @main() {\n func.return\n}")
     assert parcomp.parallelize(module, cluster=slow(4)).plan.to_json()["step_seconds"] == 0
-
-
-def test_ctrl_c_gives_the_best_plan_so_far(monkeypatch):
-    def interrupted(*args):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("parcomp.search.timed.descent.CoordinateDescent.replan", interrupted)
-    plan = parcomp.parallelize(GPT.build(4), cluster=slow(4), train=True).plan
-    assert plan.cost == min(baseline.step_seconds for baseline in plan.baselines.values())

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -32,6 +31,7 @@ from parcomp.passes.planning.pricing import Pricing
 from parcomp.passes.planning.shapes import Shape
 from parcomp.passes.planning.stage_search import FURTHER_GAIN, NOTABLE_GAIN, Rival, StageSearch
 from parcomp.pipeline.record import INTERLEAVED, PipelineRecord, most_deferred
+from parcomp.search import deadline
 from parcomp.search.outcome import OutOfMemory
 from parcomp.search.timed.baselines import expert_plans
 from parcomp.support import progress
@@ -121,15 +121,13 @@ class FoldedStageSearch(StageSearch):
         winner = next(search for search, plan in self._finished.items() if plan is best)
         plans = [best._replace(outcome=replace(best.outcome, promised=winner.finished_seconds))]
         is_mispriced = best.outcome.cost > _MISPRICED * winner.finished_seconds
-        if is_mispriced and winner.function.stages > 1 and time.monotonic() < self.deadline:
+        if is_mispriced and winner.function.stages > 1 and not deadline.has_passed():
             with contextlib.suppress(OutOfMemory):
                 plans.append(self._search_whole())
         return min(plans, key=self._seconds)
 
     def _search_whole(self) -> Pricing:
-        search = StageSearch(self._whole, self.model)
-        search.deadline = self.deadline
-        return search.run()
+        return StageSearch(self._whole, self.model).run()
 
     @staticmethod
     def _promise(search: JointSearch) -> tuple[float, float]:
@@ -141,10 +139,13 @@ class FoldedStageSearch(StageSearch):
         promises = map(self._promise, self._searches.values())
         return min((seconds for excess, seconds in promises if not excess), default=math.inf)
 
+    @property
+    def _is_out_of_time(self) -> bool:
+        return self._best_seconds < math.inf and deadline.has_passed()
+
     def _explore_without_stages(self) -> JointSearch:
         function = Function(cloned(self.function.module))
-        model = self._in_time_left(self.options)
-        search = JointSearch(function, model, self._prices, FoldedStep(self.fold))
+        search = JointSearch(function, self.model, self._prices, FoldedStep(self.fold))
         search.explore()
         self._searches[None] = search
         return search
@@ -154,7 +155,7 @@ class FoldedStageSearch(StageSearch):
         recipe = self._fastest_recipe() if self._ranked_shapes else 0
         if recipe and recipe > _HOPELESS * self._ranked_shapes[0][0]:
             self._explore_shapes()
-            if recipe <= _HOPELESS * self._best_seconds:
+            if recipe <= _HOPELESS * self._best_seconds and not self._is_out_of_time:
                 self._explore_without_stages()
             return
         search = self._explore_without_stages()
@@ -229,8 +230,6 @@ class FoldedStageSearch(StageSearch):
         ratios: list[float] = []
         for forecast, shape in self._ranked_shapes:
             best = self._best_seconds
-            if best < math.inf and time.monotonic() > self.deadline:
-                return
             if forecast * least_ratio * (1 + FURTHER_GAIN) * (1 - _FORECAST_ERROR) > best:
                 return
             is_behind = len(ratios) >= _SHAPES_TO_GIVE_UP and self._is_best_without_stages()
@@ -239,6 +238,8 @@ class FoldedStageSearch(StageSearch):
             most = _MOST_SHAPES_IF_MISLED if is_misled else _MOST_SHAPES
             if len(schedules) >= most and shape.schedule in schedules:
                 continue
+            if self._is_out_of_time:
+                return
             schedules.append(shape.schedule)
             with self._skipping_unusable():
                 excess, seconds = self._explore_shape(shape).promise

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import time
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
@@ -32,6 +31,7 @@ from parcomp.passes.memory.split_batch import batch_size, micro_batch_counts, su
 from parcomp.passes.memory.split_loss import find_head
 from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.pricing import Pricing, lowered_peak, simulated_seconds
+from parcomp.search import deadline
 from parcomp.search.recompute import RecomputeSearch, Replays
 from parcomp.search.timed.descent import CandidatePlan
 from parcomp.search.timed.search import Planner
@@ -120,7 +120,6 @@ class JointSearch:
         self._folded = folded
         self._graph = folded.graph if folded else Graph
         self.limit = self.options.memory_limit or model.cluster.capacity
-        self.deadline = time.monotonic() + (self.options.time_limit or math.inf)
         self.trials: list[_Trial] = []
         self._plain: _Trial | None = None
         self._has_walked = False
@@ -145,7 +144,8 @@ class JointSearch:
         """Makes the trials. `reserved` is a guess at what plans hold beyond an even split."""
         self._first_reserved = reserved
         self._plain = plain = self._plain_trial()
-        if not plain or (self._has_choices and (not plain.fits or plain.is_held_back)):
+        may_gain = not plain or (self._has_choices and (not plain.fits or plain.is_held_back))
+        if may_gain and not self._is_done:
             self._walk()
 
     def finish(self) -> Pricing:
@@ -186,8 +186,6 @@ class JointSearch:
     def _planner(self, function: Function) -> Planner:
         graph, options = self._graph(function), self.options
         infer_phases(graph)
-        if options.time_limit:
-            options = options.replace(time_limit=max(self.deadline - time.monotonic(), 1e-3))
         if self._folded:
             return FoldedPlanner(self._folded, graph, options, self._prices)
         simulate = partial(simulated_seconds, graph, self._prices)
@@ -195,9 +193,9 @@ class JointSearch:
 
     def _try(self, form: _Form, planner: Planner, replays: Replays | None = None) -> _Trial:
         progress.doing(f"trial {len(self.trials) + 1}, micro-batches: {form.micro_batches}")
+        planner.descent.is_optional = self._best is not None
         self.trials.append(_Trial(form, planner, planner.fastest_plan(), replays))
-        if planner.descent.out_of_time:
-            self.deadline = -math.inf
+        planner.descent.is_optional = False
         return self.trials[-1]
 
     @property
@@ -208,8 +206,9 @@ class JointSearch:
 
     @property
     def _is_done(self) -> bool:
-        is_spent = len(self.trials) >= _MOST_TRIALS or time.monotonic() > self.deadline
-        return is_spent and self._best is not None
+        if self._best is None:
+            return False
+        return len(self.trials) >= _MOST_TRIALS or deadline.has_passed()
 
     @cached_property
     def _base(self) -> tuple[Graph, FactorGroups]:
@@ -280,7 +279,7 @@ class JointSearch:
             return
         self._explore(start)
         for count in self._counts[first + 1 :]:
-            if not self._more_memory_helps():
+            if self._is_done or not self._more_memory_helps():
                 break
             if not self._explore(self._forms(count)[0]) and self._best:
                 break
@@ -289,6 +288,8 @@ class JointSearch:
                 break
             if not self._explore(self._forms(count)[0]) and self._best:
                 break
+        if self._is_done:
+            return
         for count in self._near_best_counts() or self._counts[::-1]:
             for form in self._forms(count):
                 if form.loss_parts == 1 or self._more_memory_helps():

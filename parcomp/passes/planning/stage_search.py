@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from parcomp.analysis.factor_groups import factor_groups
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.strategies import divisors
-from parcomp.api.options import AUTO, Options
+from parcomp.api.options import AUTO
 from parcomp.cost.prices import Prices
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
@@ -31,6 +30,7 @@ from parcomp.passes.planning.stages import cut_into_stages
 from parcomp.pipeline import cuts
 from parcomp.pipeline.chunks import marked_chunks
 from parcomp.pipeline.record import INTERLEAVED, ONE_F_ONE_B, ZERO_BUBBLE, chunks_a_stage
+from parcomp.search import deadline
 from parcomp.search.outcome import OutOfMemory
 from parcomp.support import progress
 
@@ -74,7 +74,6 @@ class StageSearch:
     def __init__(self, function: Function, model: TimeModel) -> None:
         self.function, self.model, self.options = function, model, model.options
         self.limit = self.options.memory_limit or model.cluster.capacity
-        self.deadline = time.monotonic() + (self.options.time_limit or math.inf)
         self.plans: list[Pricing] = []
         self.refusals: list[OutOfMemory] = []
         self.least_seconds = 0.0
@@ -94,7 +93,7 @@ class StageSearch:
         if isinstance(asked, int):
             self._explore(asked)
         else:
-            self._search(Function(cloned(self.function.module)), self._in_time_left(self.options))
+            self._search(Function(cloned(self.function.module)), self.model)
             self._choose_stages()
         return self._best_or_refusal()
 
@@ -218,20 +217,16 @@ class StageSearch:
     def _explore(self, stages: int) -> None:
         most = _MOST_SHAPES_IF_SMALL if len(self.function.ops) < _SMALL_STEP_OPS else _MOST_SHAPES
         for shape in self._shapes(stages):
-            is_spent = len(self._tried) >= most or time.monotonic() > self.deadline
+            is_spent = len(self._tried) >= most
             if is_spent and (self.plans or self.options.stages == AUTO):
+                return
+            if self.plans and deadline.has_passed():
                 return
             if shape not in self._tried and self._could_gain(shape.bubble, FURTHER_GAIN):
                 self._tried[shape] = self._try(shape)
 
-    def _in_time_left(self, options: Options) -> TimeModel:
-        """All searches share one deadline."""
-        if options.time_limit:
-            options = options.replace(time_limit=max(self.deadline - time.monotonic(), 1e-3))
-        return TimeModel(options)
-
     def _model_for(self, shape: Shape) -> TimeModel:
-        return self._in_time_left(self.options.replace(micro_batches=shape.micro_batches))
+        return TimeModel(self.options.replace(micro_batches=shape.micro_batches))
 
     def _try(self, shape: Shape) -> Pricing | None:
         progress.doing(f"{shape.stages} stages, {shape.schedule}")

@@ -31,6 +31,7 @@ from parcomp.passes.recipes.baselines import Baselines, fold_for_recipes
 from parcomp.passes.recipes.pricer import RecipePricer
 from parcomp.passes.settings import module_options
 from parcomp.pipeline.record import ONE_F_ONE_B
+from parcomp.search.deadline import searching
 from parcomp.search.random_plan import place_randomly
 from parcomp.sharding.rule import RESULT
 from parcomp.support.units import show_bytes
@@ -102,6 +103,8 @@ class StrategyPass(Pass):
         """Makes a plan the module's. The plan of a clone brings the clone's body along."""
         planned = pricing.graph.function
         _warn_of_unsplittable(pricing.graph)
+        if pricing.outcome.cut_short:
+            pricing.graph.warn(pricing.outcome.cut_short)
         if planned.stages == 1 and any("chunk" in op.attributes for op in planned.ops):
             pricing.graph.warn("its ops have chunks, but the plan has no stages; give stages")
         if planned.stages == 1 and self.options.schedule != AUTO:
@@ -161,11 +164,13 @@ class SearchStrategiesPass(StrategyPass):
             super().transform(function)
             return
         self.model.lowering().store(function)
-        is_free = not has_pins(function) and not self.options.time_limit
-        search = search_for(function, self.model)
-        baselines = Baselines(function, self.model, search.fold if is_free else None)
-        pricing = search.run(baselines.faster_than) if is_free else search.run()
-        self.keep(function, baselines.beside(pricing))
+        is_free = not has_pins(function)
+        with searching(self.options.time_limit) as deadline:
+            search = search_for(function, self.model)
+            baselines = Baselines(function, self.model, search.fold if is_free else None)
+            pricing = search.run(baselines.faster_than) if is_free else search.run()
+        outcome = replace(pricing.outcome, cut_short=deadline.cut_short)
+        self.keep(function, baselines.beside(pricing._replace(outcome=outcome)))
 
 
 @dataclass(frozen=True)

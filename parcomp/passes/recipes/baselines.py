@@ -18,6 +18,7 @@ from parcomp.passes.planning.cost_models import TimeModel
 from parcomp.passes.planning.pricing import Pricing
 from parcomp.passes.recipes.best import RecipeSearch
 from parcomp.passes.recipes.pricer import PricedRecipe, RecipePricer
+from parcomp.search import deadline
 from parcomp.search.outcome import BEST_RECIPE, RecipeCost
 from parcomp.search.timed.baselines import FAMILIES, cost_of
 from parcomp.search.timed.improve import adjust
@@ -61,7 +62,7 @@ class Baselines:
 
     def faster_than(self, seconds: float) -> Pricing | None:
         """The best recipe as a plan, with what a short search gains on it, if it beats this."""
-        best = self._search.best(to_beat=seconds)
+        best = None if deadline.has_passed() else self._search.best(to_beat=seconds)
         if best is None or not best.fits or best.seconds > seconds * (1 - _NOTABLE_GAIN):
             return None
         planner = best.planner
@@ -95,6 +96,8 @@ class Baselines:
 
     def beside(self, pricing: Pricing) -> Pricing:
         outcome, searches_forms = pricing.outcome, is_rewritten(pricing.graph.function)
+        if outcome.cut_short:
+            return pricing  # The best recipe takes a search too, and half of one would flatter us.
         own = outcome.baselines
         outcome = replace(outcome, baselines=lambda: self.table(own, searches_forms))
         return pricing._replace(outcome=outcome)

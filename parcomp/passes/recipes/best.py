@@ -18,6 +18,7 @@ from parcomp.passes.memory.split_batch import suits_micro_batches
 from parcomp.passes.recipes.forecast import Guess, RecipeForecast
 from parcomp.passes.recipes.pricer import PricedRecipe, RecipePricer
 from parcomp.pipeline.record import INTERLEAVED, ONE_F_ONE_B, ZERO_BUBBLE, chunks_a_stage
+from parcomp.search import deadline
 from parcomp.support import progress
 
 _SCHEDULES = (ONE_F_ONE_B, INTERLEAVED, ZERO_BUBBLE)
@@ -210,6 +211,8 @@ class RecipeSearch:
                 break
             guess, candidate = min(may_fit, key=lambda pair: pair[0])
             if guess.seconds * (1 + _GAIN_FOR_A_FAMILY if family else 1 - _FORECAST_ERROR) >= least:
+                break
+            if deadline.has_passed():
                 break
             self._price(candidate)
         return min(self._known(family), key=sort_key, default=None)

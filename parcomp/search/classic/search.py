@@ -11,6 +11,7 @@ from parcomp.search.classic.alternatives import alternatives
 from parcomp.search.classic.costs import UNIT
 from parcomp.search.classic.formulation import Formulation
 from parcomp.search.classic.memory import Lifetimes, live_lifetimes, peak_bytes, resident_lifetimes
+from parcomp.search.deadline import Deadline
 from parcomp.search.outcome import Outcome, out_of_memory
 from parcomp.solver import Infeasible, Interrupted, Problem, Solution, solve
 
@@ -40,11 +41,12 @@ def search(graph: Graph, options: Options, searched: bool) -> Outcome:
     else:
         capacity = options.device_memory_capacity if searched else None
         budget = _MemoryBudget(resident_lifetimes(graph), capacity)
-    formulation, problem, solution = _solve(graph, options, budget, constrained=True)
+    deadline = Deadline(options.time_limit)
+    formulation, problem, solution = _solve(graph, options, budget, deadline, constrained=True)
     if formulation.breaks_constraints(solution):
         cause = "no plan keeps each shared input in one layout and honours elementwise_follow"
         graph.warn(f"{cause}, so those uses reshard")
-        formulation, problem, solution = _solve(graph, options, budget, constrained=False)
+        formulation, problem, solution = _solve(graph, options, budget, deadline, constrained=False)
     if formulation.unfiltered:
         _warn_of_unfiltered(graph, formulation.unfiltered)
     formulation.place(solution)
@@ -58,17 +60,21 @@ def search(graph: Graph, options: Options, searched: bool) -> Outcome:
         peak_memory=peak_bytes(graph, live),
         op_cost=lambda node: formulation.cost_of(node, solution) / UNIT,
         alternatives=lambda node: alternatives(graph, options, node, solution.cost),
+        cut_short=deadline.cut_short if not solution.optimal and deadline.has_passed() else None,
     )
 
 
-def _solve(graph: Graph, options: Options, budget: _MemoryBudget, constrained: bool) -> _Solved:
+def _solve(
+    graph: Graph, options: Options, budget: _MemoryBudget, deadline: Deadline, constrained: bool
+) -> _Solved:
     """After Ctrl-C, the solution is the best one so far."""
     formulation = Formulation(graph, options, constrained)
     problem = formulation.problem(budget.counted, budget.limit)
     try:
-        solution = solve(problem, time_limit=options.time_limit, gap=options.gap)
+        solution = solve(problem, time_limit=deadline.seconds_left, gap=options.gap)
     except Interrupted as interruption:
         solution = interruption.solution
+        deadline.interrupt()
     except Infeasible as error:
         raise _refusal(graph, options, formulation, budget, error) from None
     return _Solved(formulation, problem, solution)

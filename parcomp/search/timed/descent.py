@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -13,6 +12,7 @@ import numpy as np
 
 from parcomp.cost.step import Estimate
 from parcomp.cost.step_time import exposed_fraction
+from parcomp.search import deadline
 from parcomp.search.timed.axis_candidates import AxisCandidates
 from parcomp.search.timed.choices import AxisChoices, all_replicated, on_finer_mesh
 from parcomp.search.timed.cost_graph import CostGraph, Weights
@@ -72,19 +72,16 @@ class CoordinateDescent:
     """The coordinates are the mesh axes: the solver replans one while the others are held."""
 
     def __init__(
-        self,
-        cost_graph: CostGraph,
-        memory_limit: int,
-        deadline: float = math.inf,
-        devices: int | None = None,
+        self, cost_graph: CostGraph, memory_limit: int, devices: int | None = None
     ) -> None:
-        """`deadline` is a time on the clock of `time.monotonic`. Meshes cover `devices`, which
-        are all of them unless told."""
+        """Meshes cover `devices`, which are all of them unless told."""
         self.cost_graph, self.model = cost_graph, cost_graph.model
         self.devices = devices or self.model.graph.devices
         self.least_seconds = self.model.least_seconds() * self.model.graph.devices / self.devices
         """The work of the step, split evenly over those devices."""
-        self.memory_limit, self.deadline = memory_limit, deadline
+        self.memory_limit = memory_limit
+        self.is_optional = False
+        """Whether another search has a plan that fits, so that this one may end without one."""
         self._overlap = self.model.prices.cluster.overlap
         self._live_at_peaks: dict[int, np.ndarray] = {}
         """For each time at which some plan has peaked, the live counts then."""
@@ -93,7 +90,8 @@ class CoordinateDescent:
 
     @property
     def out_of_time(self) -> bool:
-        return time.monotonic() > self.deadline
+        may_end = self.is_optional or any(map(self.fits, self.front))
+        return may_end and deadline.has_passed()
 
     def excess_bytes(self, plan: CandidatePlan) -> int:
         return max(plan.peak_bytes - self.memory_limit, 0)
@@ -121,6 +119,8 @@ class CoordinateDescent:
         estimate = self.model.estimate(placements[: len(self.model.infos)])
         progress.count_plan()
         plan = CandidatePlan(mesh, choices, placements, estimate)
+        if self.fits(plan):
+            deadline.note_plan()
         if not any(other.dominates(plan) for other in self.front):
             self.front = [*(other for other in self.front if not plan.dominates(other)), plan]
         return plan
@@ -180,11 +180,7 @@ class CoordinateDescent:
         for axis in axes * sweeps:
             if exhausted >= len(axes) or self.out_of_time:
                 break
-            try:
-                replanned = self.replan(plan, [axis], recipe)
-            except KeyboardInterrupt:
-                self.deadline = -math.inf
-                break
+            replanned = self.replan(plan, [axis], recipe)
             if replanned is plan:
                 exhausted += 1
             elif self.fits(replanned):
@@ -212,6 +208,8 @@ class CoordinateDescent:
             miss = self.saturation(proposal) - saturation
             if not miss and (proposal is latest or self.fits(proposal)):
                 # What the solver assumed of memory and of overlap came true.
+                break
+            if self.out_of_time:
                 break
             if miss:
                 step /= 2

@@ -56,6 +56,4 @@ def _smaller(descent: CoordinateDescent, ratio: int) -> Iterator[CoordinateDesce
     for devices in reversed(divisors(descent.devices)[:-1]):
         if devices * ratio <= last and not descent.out_of_time:
             last = devices
-            yield CoordinateDescent(
-                descent.cost_graph, descent.memory_limit, descent.deadline, devices
-            )
+            yield CoordinateDescent(descent.cost_graph, descent.memory_limit, devices)

@@ -180,17 +180,19 @@ class _BestFirst:
     def run(self) -> CandidatePlan:
         """A deadline or Ctrl-C ends it too, with the best plan so far."""
         descent = self.descent
-        while not descent.out_of_time and (move := self._take_move()):
+        while move := self._take_move():
+            if descent.out_of_time:
+                return min(self.best, *descent.front, key=descent.sort_key)
             before = self._score(self.best)
-            try:
-                move.make()
-            except KeyboardInterrupt:
-                descent.deadline = -math.inf
+            move.make()
             has_gained = self._score(self.best) < before * (1 - _NOTABLE_GAIN)
             self._failures[move.kind] = 0 if has_gained else self._failures[move.kind] + 1
         if descent.fits(self.best):
             return self.best
-        return descent.descend(self.best, self.recipe, sweeps=_SWEEPS_TO_FIT)
+        leaner = descent.descend(self.best, self.recipe, sweeps=_SWEEPS_TO_FIT)
+        if not descent.fits(leaner) and descent.out_of_time:
+            return min(descent.front, key=descent.sort_key)
+        return leaner
 
     def _take_move(self) -> _Move | None:
         """The most promising that there is effort left for, if it promises enough."""

@@ -6,7 +6,6 @@ docs/time-search.md walks through it.
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -108,12 +107,11 @@ class Planner:
     ) -> None:
         """Several planners for one cluster may share their `prices`."""
         assert options.cluster is not None
-        deadline = time.monotonic() + (options.time_limit or math.inf)
         self.graph, self.options, self.measure = graph, options, measure
         self.simulate = simulate
         self.memory_limit = options.memory_limit or options.cluster.capacity
         self.prices = prices or Prices(options.cluster, options.fusion_bytes)
-        self.descent = self._new_descent(graph.placements, deadline)
+        self.descent = self._new_descent(graph.placements)
         self.model = self.descent.model
         self.recipe = recipes.split_contractions if options.fully_use_devices else recipes.anything
         """What any axis may do once the search leaves the expert recipes."""
@@ -136,23 +134,23 @@ class Planner:
         """The graph into which a plan is written."""
         return self.graph
 
-    def _new_descent(self, fixed: Sequence[Placement | None], deadline: float) -> CoordinateDescent:
+    def _new_descent(self, fixed: Sequence[Placement | None]) -> CoordinateDescent:
         model = StepCostModel(self.graph, self.prices, fixed)
         cost_graph = CostGraph(model, self.options.plain_boundaries)
-        return CoordinateDescent(cost_graph, self.memory_limit, deadline)
+        return CoordinateDescent(cost_graph, self.memory_limit)
 
     def _mesh_of_pins(self) -> Mesh:
         return mesh_with_borders(self.graph.devices, pinned_borders(self.model))
 
     def _starting_plans(self) -> list[CandidatePlan]:
-        """The expert plans that there is time for, and at least one."""
+        """The expert plans that there is time for, and those up to the first that fits."""
         experts = []
         for expert in expert_plans(self.descent):
             experts.append(expert)
             if self.descent.out_of_time:
                 break
-        if not self.has_pins and not self.descent.out_of_time:
-            self.baseline_plans = experts
+        else:
+            self.baseline_plans = [] if self.has_pins else experts
         return [expert.plan for expert in experts]
 
     def fastest_plan(self) -> CandidatePlan:
@@ -262,7 +260,6 @@ class Planner:
                 break
             # The estimate was too low, so the search aims lower by as much, however long it takes.
             descent.memory_limit = plan.peak_bytes - (peak - limit) - limit // _MARGIN_DIVISOR
-            descent.deadline = math.inf
             leaner = min(descent.front, key=descent.sort_key)
             plan = adjust(descent, [plan, leaner], self.recipe)
         return None
@@ -368,7 +365,7 @@ class Planner:
 
     def baselines(self) -> dict[str, RecipeCost]:
         """The expert recipes on the step as it is, which ignore pins."""
-        descent = self._new_descent(self.unpinned, math.inf) if self.has_pins else self.descent
+        descent = self._new_descent(self.unpinned) if self.has_pins else self.descent
         descent.memory_limit = self.memory_limit
         experts = self.baseline_plans or list(expert_plans(descent))
         return best_of_each_recipe(descent, experts)
