@@ -24,7 +24,7 @@ INTERNAL = re.compile(
 )
 """Members that parcomp's own modules call on each other."""
 
-LATER_FLAGS = {"--batch", "--load-pass-plugin", "--seq"}
+LATER_FLAGS = {"--batch", "--help-all", "--load-pass-plugin", "--seq"}
 """Flags that came after release 1. Each gets its own line, so that the command's line stays."""
 LATER_PARAMETERS = {
     parcomp.Argument: ["batch_dim"],
@@ -91,7 +91,7 @@ def surface():
     lines += [f"option {name} = {field.metadata['default']}" for name, field in FIELDS.items()]
     of_options = {f"--{no}{name.replace('_', '-')}" for name in FIELDS for no in ("", "no-")}
     for command in ["parcomp-opt", *(f"parcomp {name}" for name in COMMANDS)]:
-        usage = call(f"{command} --help").out.partition("\n\n")[0]
+        usage = call(f"{command} --help-all").out.partition("\n\n")[0]
         flags = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", usage))
         shared = of_options if "--beta" in flags else set()
         later = flags & LATER_FLAGS

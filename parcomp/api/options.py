@@ -128,6 +128,10 @@ def _option(default: Any, check: Check, about: str, **extra: Any) -> Any:
     return field(default_factory=lambda: default, hash=hashed, metadata=metadata)
 
 
+def _hardware(check: Check, about: str) -> Any:
+    return _option(None, check, about, group="hardware")
+
+
 def _classic(default: Any, check: Check, about: str) -> Any:
     return _option(default, check, about, group="classic cost model")
 
@@ -147,17 +151,22 @@ _PRICE, _ANY = number(0, 1e9), number(-math.inf)
 class Options:
     """How to parallelise. docs/reference.md describes each field."""
 
-    devices: int | None = _option(
-        None, number(1, MAX_DEVICES, int), "how many; else the cluster's, the module's, or 8"
+    devices: int | None = _hardware(
+        number(1, MAX_DEVICES, int),
+        "the device count; by default the cluster's, the module's, or 8",
     )
-    cluster: Cluster | None = _option(None, _cluster, "a preset such as h100:8x8, or a TOML file")
+    cluster: Cluster | None = _hardware(_cluster, "a preset such as h100:8x8, or a TOML file")
+    memory_limit: int | None = _hardware(_size, "the most memory on a device, such as 16GiB")
+
     cost_model: str | None = _option(
-        None, word("classic", "time"), "classic or time; time for a cluster or an imported model"
+        None,
+        word("classic", "time"),
+        "classic or time; by default time for a cluster or an imported model",
     )
     tf32: bool | None = _option(
-        None, switch, "price f32 products as TF32; else yes, but no for a model from PyTorch"
+        None, switch, "price f32 products as TF32; on by default, except for a model from PyTorch"
     )
-    mode: str = _option("auto", word(*MODES), ", ".join(MODES))
+    mode: str = _option("auto", word(*MODES), f"how ops are split: {', '.join(MODES)}")
     pins: Mapping[str, Any] = _option(
         MappingProxyType({}), _pins, "split counts by name of an argument or op", flag=False
     )
@@ -171,7 +180,6 @@ class Options:
     recipe: Recipe | None = _option(
         None, _recipe, "plan this layout, such as dp=16,tp=4,pp=2,zero=1, and search beside it"
     )
-    memory_limit: int | None = _option(None, _size, "the most memory on a device, such as 16GiB")
     micro_batches: int | str = _option(
         AUTO, _count_or_auto, "run the batch in this many parts; auto does if memory is short"
     )
@@ -193,9 +201,13 @@ class Options:
         False, switch, "sum the parts of a bf16 product over devices in f32, at twice the traffic"
     )
     expert_imbalance: float | None = _option(
-        None, number(1, 1e6), "the load of the busiest device's experts over the mean; else 1.1"
+        None,
+        number(1, 1e6),
+        "the load of the busiest device's experts over the mean; by default 1.1",
     )
-    time_limit: float | None = _option(None, number(1e-3, 1e7), "the most seconds to search for")
+    time_limit: float | None = _option(
+        None, number(1e-3, 1e7), "end the search after this many seconds"
+    )
     gap: float = _option(0.0, number(0, 1), "stop a search this close to its lower bound")
     fully_use_devices: bool = _option(True, switch, "never repeat a product on several devices")
     plain_boundaries: bool = _option(
@@ -212,15 +224,17 @@ class Options:
         False, switch, "turn a module that returns a loss into its step; on for a config"
     )
     optimizer: Optimizer | None = _training(
-        None, _optimizer, f"{', '.join(OPTIMIZERS)}; implies train; else sgd, or adamw for a config"
+        None,
+        _optimizer,
+        f"{', '.join(OPTIMIZERS)}; implies train; by default sgd, or adamw for a config",
     )
     precision: str | None = _training(
         None,
         _precision,
-        f"{', '.join(PRECISIONS)}; else the model's, or bf16-mixed for a config",
+        f"{', '.join(PRECISIONS)}; by default the model's, or bf16-mixed for a config",
     )
     learning_rate: float | None = _training(None, number(0), "replaces the optimizer's own")
-    clip_norm: float | None = _training(None, number(0), "the most for the gradients' joint norm")
+    clip_norm: float | None = _training(None, number(0), "clip the gradients to this global norm")
     objectives: tuple[Objective, ...] = _training(
         (), _objectives, "several losses, or gradients instead of updates", flag=False
     )

@@ -16,6 +16,7 @@ from parcomp.api.verify import verify
 from parcomp.engines import simulator
 from parcomp.engines.comparison import Verdict
 from parcomp.engines.inputs import Inputs, complete, initial, seeded, shards_of
+from parcomp.engines.limits import check_devices
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir import weights
 from parcomp.ir.function import Function
@@ -64,7 +65,7 @@ class Program:
 
         An argument left out takes the model's own weights, or its initialiser under `seed`.
         """
-        function = self._function(running=True)
+        function = self._function(engine)
         given = self._complete(arrays, partial(initial, seed=seed))
         shards = engine_module(engine).run(self.lowered, shards_of(function, given))
         layouts: list[Any] = [result.layout for result in function.results]
@@ -73,16 +74,18 @@ class Program:
 
     def verify(self, inputs: Inputs | None = None, engine: str = "numpy", seed: int = 0) -> Verdict:
         """Compares each device's results with the single-device ones; inputs default to random."""
-        self._function(running=True)
+        self._function(engine)
         simulator.check_size(Function(self.reference))
         given = self._complete(inputs or {}, seeded(self.reference, seed))
         return verify(self.lowered, self.reference, self._sharded, given, engine_module(engine).run)
 
-    def _function(self, running: bool = False) -> Function:
+    def _function(self, engine: str | None = None) -> Function:
+        """With the engine that is to run it, it checks that engine's limits too."""
         function = Function(self.lowered)
         if not function.is_local:
             raise ParcompError("the program is not lowered; add shard and insert-collectives")
-        if running:
+        if engine:
+            check_devices(engine.lower(), self.devices)
             if function.setting("dist.rank") is not None:
                 raise ParcompError("this is one rank's program; leave out the rank to run it")
             simulator.check_size(function)

@@ -6,12 +6,13 @@ import argparse
 import json
 
 from parcomp.cli import flags
+from parcomp.cli.shell import ArgumentParser
 from parcomp.report.text import alternatives_text
 
 _SHOWN = 12
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
     flags.add_model(parser)
     parser.add_argument("op", help="its name, as parcomp plan prints it")
     parser.add_argument("--all", action="store_true", help=f"list more than the best {_SHOWN}")

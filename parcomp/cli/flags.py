@@ -12,6 +12,8 @@ from parcomp.api.options import FIELDS, Options
 from parcomp.api.program import ENGINES, Program
 from parcomp.cli.job import Job
 from parcomp.cli.refusal import Refusal
+from parcomp.cli.shell import ArgumentParser
+from parcomp.engines.limits import check_devices
 from parcomp.errors import ParcompError
 from parcomp.search.outcome import OutOfMemory
 from parcomp.support import progress
@@ -21,8 +23,16 @@ MODEL_HELP = (
     "model folder or hub name"
 )
 
+_COMMON_OPTIONS = {
+    *("cluster", "devices", "memory_limit"),
+    *("mode", "pins", "plan", "recipe", "time_limit"),
+    *("micro_batches", "recompute", "stages", "schedule"),
+    *("train", "optimizer", "precision"),
+}
+"""What `--help` shows. The others are under `--help-all`."""
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+
+def add_options(parser: ArgumentParser) -> None:
     groups: dict[str, Any] = {}
     for name, option in FIELDS.items():
         about, default, title = (option.metadata[key] for key in ("about", "default", "group"))
@@ -32,13 +42,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
             groups[title] = parser.add_argument_group(title)
         flag = "--" + name.replace("_", "-")
         shown = about if default is None else f"{about} (default: {default})"
+        add = groups[title].add_argument
         if name == "pins":
             about = "arg0=4,2 fixes how an argument arrives, and 'fc1=[[8,1],[1,1]]' fixes an op"
-            groups[title].add_argument("--pin", action="append", metavar="NAME=COUNTS", help=about)
+            action = add("--pin", action="append", metavar="NAME=COUNTS", help=about)
         elif isinstance(default, bool):
-            groups[title].add_argument(flag, action=argparse.BooleanOptionalAction, help=shown)
+            action = add(flag, action=argparse.BooleanOptionalAction, help=shown)
         elif option.metadata.get("flag", True):
-            groups[title].add_argument(flag, help=shown, metavar=name.rpartition("_")[2].upper())
+            action = add(flag, help=shown, metavar=name.rpartition("_")[2].upper())
+        else:
+            continue
+        if name not in _COMMON_OPTIONS:
+            parser.mark_rare(action)
 
 
 def _pin(text: str) -> tuple[str, Any]:
@@ -64,7 +79,7 @@ def add_sizes(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seq", type=natural, help="the tokens of a sequence")
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", help=MODEL_HELP)
     add_sizes(parser)
     parser.add_argument("--json", action="store_true", help="print the answer as JSON")
@@ -92,6 +107,9 @@ def has_sizes(args: argparse.Namespace) -> bool:
 def compiled(args: argparse.Namespace, keep_source: bool = False) -> Program:
     """Raises a `Refusal` if nothing fits."""
     options, start = options_of(args), time.perf_counter()
+    devices = options.devices or (options.cluster and options.cluster.devices)
+    if "engine" in args and devices:
+        check_devices(args.engine, devices)
     with progress.shown(sys.stderr):
         job = Job(args.model, options, args.batch, args.seq)
         try:

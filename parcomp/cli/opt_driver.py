@@ -39,6 +39,7 @@ _SWITCHES = {
     "--print-op-generic": "print MLIR's generic form",
     "--print-debuginfo": "print source locations",
 }
+_COMMON_SWITCHES = ("--auto-parallel", "--print-between-passes", "--time-passes")
 
 
 def _parser() -> ArgumentParser:
@@ -62,7 +63,9 @@ def _parser() -> ArgumentParser:
     parser.add_argument("--emit", type=str.lower, choices=["mlir", *EMITTERS], default="mlir")
     parser.add_argument("-v", "--version", action="version", version=f"parcomp {__version__}")
     for switch, about in _SWITCHES.items():
-        parser.add_argument(switch, action="store_true", help=about)
+        action = parser.add_argument(switch, action="store_true", help=about)
+        if switch not in _COMMON_SWITCHES:
+            parser.mark_rare(action)
     flags.add_sizes(parser)
     flags.add_options(parser)
     return parser

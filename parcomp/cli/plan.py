@@ -12,18 +12,19 @@ from parcomp.api.plan import Plan
 from parcomp.api.plan_rows import HeldRow
 from parcomp.cli import flags
 from parcomp.cli.refusal import Refusal
-from parcomp.cli.shell import check_outputs, write_output
+from parcomp.cli.shell import ArgumentParser, check_outputs, write_output
 from parcomp.report.text import plan_text, refusal_text
 from parcomp.support.files import write_text
 
 _TENSORS_IN_JSON = 20
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="PLAN.json", help="write a plan file")
     parser.add_argument("--report", metavar="PLAN.html", help="write a self-contained page")
     parser.add_argument("--trace", metavar="FILE", help="write the step's timeline for Perfetto")
-    parser.add_argument("--export-problem", metavar="FILE", help="write the solver's problem")
+    about = "write the solver's problem"
+    parser.mark_rare(parser.add_argument("--export-problem", metavar="FILE", help=about))
     parser.add_argument("--all", action="store_true", help="list every op, collective and tensor")
     flags.add_model(parser)
 

@@ -7,12 +7,12 @@ import json
 
 from parcomp.api.plan import collective_json
 from parcomp.cli import flags
-from parcomp.cli.shell import check_outputs
+from parcomp.cli.shell import ArgumentParser, check_outputs
 from parcomp.engines.inputs import read_arrays, write_arrays
 from parcomp.errors import ParcompError
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--inputs", metavar="IN.npz", help="arrays by name, or as arg0, arg1, ...")
     parser.add_argument("--outputs", metavar="OUT.npz", help="gets the results as out0, out1, ...")
     flags.add_engine(parser)

@@ -7,11 +7,11 @@ import json
 import sys
 
 from parcomp.cli import flags
-from parcomp.cli.shell import complain
+from parcomp.cli.shell import ArgumentParser, complain
 from parcomp.engines.inputs import read_arrays
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--inputs", metavar="IN.npz", help="what is left out is drawn at random")
     flags.add_engine(parser)
     flags.add_model(parser)

@@ -13,6 +13,7 @@ from parcomp.dialects.control import IndexOp, ScanOp
 from parcomp.dialects.dist import DistOp, MarkerOp, OffsetOp, ReshardOp, WaitOp, is_async
 from parcomp.dialects.expert_parallel import ExpertParallelOp
 from parcomp.engines.interpreter import Evaluator, evaluate, with_last_uses
+from parcomp.engines.limits import check_devices
 from parcomp.engines.stages import run_stages
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import Value, spec_of
@@ -25,7 +26,6 @@ from parcomp.support.units import show_bytes
 Shards = list[np.ndarray]
 
 MAX_BYTES = 16 << 30
-MAX_DEVICES = 4096
 
 
 def bytes_needed(function: Function) -> int:
@@ -36,11 +36,12 @@ def bytes_needed(function: Function) -> int:
 def check_size(function: Function) -> None:
     """Refuses what would exhaust this machine, before anything is allocated."""
     devices = function.devices if function.is_local else 1
+    check_devices("numpy", devices)
     needed = bytes_needed(function)
-    if needed > MAX_BYTES or devices > MAX_DEVICES:
+    if needed > MAX_BYTES:
         raise ParcompError(
             f"running this on one machine takes {show_bytes(needed)} on {devices} devices, and the "
-            f"limit is {show_bytes(MAX_BYTES)} on {MAX_DEVICES}; run the model at a smaller size",
+            f"limit is {show_bytes(MAX_BYTES)}; run the model at a smaller size",
             function.place,
         )
 

@@ -48,11 +48,20 @@ def doubling_calls(depth):
     return imported(call("f0"), rest="".join(helper(f"f{i}", b) for i, b in enumerate(bodies)))
 
 
-ENDLESS_LOOP = imported("""\
+def relu(dims):
+    type_ = f"tensor<{'2x' * dims}f32>"
+    return function(type_, f"%y = nn.relu %x : ({type_}) -> {type_}")
+
+
+def counted_loop(trips):
+    return imported(LOOP.replace("TRIPS", str(trips)))
+
+
+LOOP = """\
 %zero = stablehlo.constant dense<0> : tensor<i64>
 %r:2 = stablehlo.while(%i = %zero, %h = %x) : tensor<i64>, tensor<4xf32>
 cond {
-  %end = stablehlo.constant dense<1000000000000> : tensor<i64>
+  %end = stablehlo.constant dense<TRIPS> : tensor<i64>
   %go = stablehlo.compare LT, %i, %end, SIGNED : (tensor<i64>, tensor<i64>) -> tensor<i1>
   stablehlo.return %go : tensor<i1>
 } do {
@@ -61,9 +70,10 @@ cond {
   %sine = stablehlo.sine %h : tensor<4xf32>
   stablehlo.return %next, %sine : tensor<i64>, tensor<4xf32>
 }
-%y = stablehlo.sine %r#1 : tensor<4xf32>""")
+%y = stablehlo.sine %r#1 : tensor<4xf32>"""
 
 HUGE = "tensor<1000000x1000000xf32>"
+LARGE = "tensor<16384x32768xf32>"
 SMALL = "tensor<4xf32>"
 PLAN, VERIFY, SOLVE = "plan FILE", "verify FILE", "solve FILE"
 CLUSTER, STORED_PLAN = "plan NETWORK --cluster FILE", "plan NETWORK --plan FILE"
@@ -87,6 +97,10 @@ CASES = {
     "the most devices": (f"{PLAN} --devices 65536", function(HUGE), None),
     "large simulation": (f"{VERIFY} --random-plan 0", function(HUGE), "the limit is 16 GiB"),
     "many simulated devices": (f"{VERIFY} --devices 8192", function(SMALL), "on 4096"),
+    "many torch ranks": (f"{VERIFY} --devices 65 --engine torch", function(LARGE), "limit of 64"),
+    "many XLA devices": (f"{VERIFY} --devices 513 --engine xla", function(LARGE), "at most 512"),
+    "the most dims": (f"{PLAN} --cluster h100:8x8", relu(32), None),
+    "long scan": (f"{PLAN} --cost-model classic", counted_loop(20_001), "20,000"),
     "deep StableHLO": (PLAN, imported(f"%y = stablehlo.constant dense<{DEEP}> : {SMALL}"), "error"),
     "large splat": (
         "import FILE -o OUT",
@@ -99,7 +113,7 @@ CASES = {
         "error",
     ),
     "doubling calls": (PLAN, doubling_calls(40), "over 3,000,000 ops"),
-    "endless loop": (PLAN, ENDLESS_LOOP, None),
+    "endless loop": (PLAN, counted_loop(10**12), None),
     "deep cluster": (CLUSTER, "a = " + DEEP[:100_000], "TOML"),
     "large cluster file": (CLUSTER, 2 << 20, "limit of 1 MiB"),
     "large cluster": (CLUSTER, samples.cluster(1).replace("size = 2", "size = 999"), "65,536"),

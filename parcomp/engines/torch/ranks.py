@@ -22,10 +22,10 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn, Self
 
+from parcomp.engines.limits import check_devices
 from parcomp.errors import ParcompError
 from parcomp.support.extras import require
 
-MOST_RANKS = 64
 _GRACE_SECONDS = 0.3
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -37,11 +37,7 @@ class LocalRanks:
     """
 
     def __init__(self, count: int, preload: Sequence[str] = ()) -> None:
-        if count > MOST_RANKS:
-            raise ParcompError(
-                f"the torch engine starts a process for each device, and {count} are over its "
-                f"limit of {MOST_RANKS}; use fewer devices, or --emit torch and torchrun"
-            )
+        check_devices("torch", count)
         self.count = count
         self._folder = tempfile.mkdtemp(prefix="parcomp-ranks-")
         ours, theirs = zip(*(Pipe() for _ in range(count + 1)))

@@ -15,15 +15,13 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxlib import xla_client
 from xdsl.dialects.builtin import ModuleOp
 
+from parcomp.engines.limits import check_devices
 from parcomp.engines.xla.cpu import true_to_plan
 from parcomp.engines.xla.tracing import device_function
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
 from parcomp.sharding.spec import numpy_dtype
-
-MOST_VIRTUAL_DEVICES = 512
-"""Each takes several threads."""
 
 _AXIS = "devices"
 _EXACT_AND_PATIENT: dict[str, Any] = {
@@ -119,11 +117,7 @@ def local_devices(count: int) -> list[Any]:
     """JAX's own devices if it has enough, or else virtual CPU devices of a private client."""
     if len(jax.local_devices()) >= count:
         return jax.local_devices()[:count]
-    if count > MOST_VIRTUAL_DEVICES:
-        raise ParcompError(
-            f"XLA runs at most {MOST_VIRTUAL_DEVICES} virtual devices here, not {count}; "
-            "use fewer devices or the numpy engine"
-        )
+    check_devices("xla", count)
     client: Any = xla_client.make_cpu_client(num_devices=count)
     return client.devices()
 
