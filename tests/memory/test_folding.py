@@ -14,6 +14,7 @@ from parcomp.passes.folding.fold import MIDDLE, Fold
 from parcomp.passes.folding.forecast import Forecast
 from parcomp.passes.folding.planner import FoldedPlanner
 from parcomp.passes.planning import pricing
+from parcomp.passes.recipes.baselines import Baselines
 from tests.search.test_timed import slow
 
 ROWS = 16
@@ -214,6 +215,7 @@ def test_an_unusable_shape_is_passed_over_unless_stages_were_asked_for(placed, m
         raise parcomp.ParcompError("this shape is unusable")
 
     monkeypatch.setattr(stage_search.FoldedStageSearch, "_explore_shape", refuse)
+    monkeypatch.setattr(Baselines, "faster_than", lambda *_: None)  # A recipe may have stages too.
     options = {"cluster": slow(1, 2, bandwidth=1e6), "optimizer": "sgd"}
     assert parcomp.parallelize(chain(8), **options, stages="auto").plan.stages == 1
     with pytest.raises(parcomp.ParcompError, match="unusable"):

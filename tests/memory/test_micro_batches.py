@@ -169,7 +169,7 @@ def test_a_refusal_tells_a_batch_from_the_factor_that_can_be_split():
         ("--micro-batches 9", "as its batch has 8 rows; use fewer"),
         ("--micro-batches 0", "micro_batches must be auto or a whole number"),
         ("--micro-batches 2 --cost-model classic", "the classic cost model plans neither"),
-        ("--recompute some", "use one of auto, none, full"),
+        ("--recompute some", "use one of auto, none, selective, full"),
     ],
 )
 def test_what_cannot_be_done_is_refused(tmp_path, flags, message):

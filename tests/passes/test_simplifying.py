@@ -105,6 +105,8 @@ def test_random_programs_keep_every_bit(start):
 def test_gradients_do_not_change():
     for seed in range(60):
         module, objectives = random_module(seed), [Objective(loss=None)]
+        if "nn.window_gradient" in kinds(module):
+            continue  # It has no gradient of its own.
         before, after = (
             run(p, module, objectives=objectives) for p in ("autodiff", f"{ALL},autodiff")
         )
