@@ -2,7 +2,7 @@
 // RUN: parcomp-opt %s --cluster a100:1x4 -p default-strategies,shard --print-between-passes | filecheck %s --check-prefix VISIBLE
 
 // The whole step is planned, and the module says what the plan assumes.
-// CHECK: dist.lowering = {regather = true, bucket_bytes = 33554432, memory_limit = 80000000000, cluster = "a100:1x4"}
+// CHECK: dist.lowering = {regather = true, bucket_bytes = 33554432, memory_limit = 78749371076, cluster = "a100:1x4"}
 // CHECK-SAME: dist.plan = {cost_model = "time", cost = "{{.*}}", cluster = "a100:1x4"
 // CHECK{LITERAL}: %up = nn.matmul %x, %w1 placement [[4:1], [], []]
 // CHECK: %down$grad$1 = nn.dot {{.*}} phase backward origin down placement

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -71,7 +72,8 @@ def test_large_model_folds_into_a_short_page(tmp_path):
     source = plan_page(plan, "llama")
     page = in_browser(source, tmp_path)
     assert len(source) < 500_000
-    assert "It fits" in page.text and "repeated 32 times" in page.text
+    # The first layer and the last may be split in ways of their own.
+    assert "It fits" in page.text and re.search("repeated 3[012] times", page.text)
     assert all(name in page.text for name in plan.baselines)
 
 

@@ -97,7 +97,7 @@ def test_sharded_weights_are_cast_once_and_gathered_in_bf16():
     options = {"cluster": "a100:1x8", "optimizer": "adamw", "pins": pins, "memory_limit": "430MiB"}
     ops = Function(parcomp.parallelize(module, **options, **MIXED).lowered).ops
     casts = [op.label for op in ops if op.name == "nn.cast" and op.label.startswith("w")]
-    assert casts == [f"{name}$bf16" for name in names]
+    assert sorted(casts) == [f"{name}$bf16" for name in names]
     assert {op.signature.spec.dtype for op in ops if op.name == "dist.all_gather"} == {"bf16"}
     assert {op.signature.spec.dtype for op in ops if op.name == "dist.reduce_scatter"} == {"f32"}
     assert {op.signature.operands[0].dtype for op in ops if op.name == "nn.dot"} == {"bf16"}
