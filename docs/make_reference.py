@@ -78,7 +78,8 @@ def ops():
 
     yield OPS
     for title, kinds in itertools.groupby(sorted(KINDS.values(), key=family), family):
-        yield from (f"### {title.capitalize()}", "", "| Op | Takes | Meaning |", "|---|---|---|")
+        heading = "XLA" if title == "xla" else title.replace("_", " ").capitalize()
+        yield from (f"### {heading}", "", "| Op | Takes | Meaning |", "|---|---|---|")
         for kind in kinds:
             notes = ((Composite, " Composite."), (Fused, " Fused."))
             note = "".join(text for base, text in notes if issubclass(kind, base))

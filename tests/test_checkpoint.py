@@ -115,10 +115,10 @@ def test_a_killed_save_leaves_the_last_checkpoint_whole(tmp_path, renames):
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 2', "upgrade parcomp"),
-        ('"tensors"', '"tensor"', "no checkpoint index"),
-        ("[4, 1]", "[0, 1]", "no checkpoint index"),
+        ('"tensors"', '"tensor"', "not a checkpoint index"),
+        ("[4, 1]", "[0, 1]", "not a checkpoint index"),
         ("[5, 6]", "[5, 7]", "does not match"),
-        ("{", "[", "no checkpoint index"),
+        ("{", "[", "not a checkpoint index"),
     ],
 )
 def test_a_damaged_manifest_is_refused(tmp_path, old, new, message):
@@ -142,7 +142,7 @@ def test_wrong_requests_are_refused_by_cause(tmp_path):
             "w", Spec((5, 6), "i32")
         ),
         "no such file": lambda: Checkpoint(tmp_path / "missing"),
-        "no whole safetensors file": lambda: Checkpoint(tmp_path),
+        "not a complete safetensors file": lambda: Checkpoint(tmp_path),
         "plain JSON": lambda: checkpoint.save(tmp_path, tensors, {"step": np.int32(1)}),
         "cannot write it": lambda: checkpoint.save(tmp_path / "cut.safetensors", tensors),
     }.items():

@@ -81,7 +81,10 @@ def placement_of(signature: Signature, strategy: Strategy, devices: int) -> Plac
             require(shares is not None, f"cannot split {where} (size {size}) {n} ways; use 1")
             for factor, share in (shares or {}).items():
                 first, there = counts.setdefault(factor, (share, where))
-                require(first == share, f"{there} and {where} move together; give them one count")
+                require(
+                    first == share,
+                    f"{there} and {where} must be split alike; give them the same count",
+                )
     by_factor = [counts.get(factor, (1,))[0] for factor in range(len(rule.factors))]
     check_counts(by_factor, devices)
     placement = Placement(grid(by_factor))

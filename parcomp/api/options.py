@@ -171,14 +171,14 @@ class Options:
         MappingProxyType({}), _pins, "split counts by name of an argument or op", flag=False
     )
     random_plan: int | None = _option(
-        None, number(0, kind=int), "a seed for a random legal plan, to test with"
+        None, number(0, kind=int), "a seed for a random legal plan, for testing"
     )
     rank: int | None = _option(
         None, number(0, kind=int), "specialise the program to this device", flag=False
     )
     plan: str | None = _option(None, _path, "a plan file to use instead of a search")
     recipe: Recipe | None = _option(
-        None, _recipe, "plan this layout, such as dp=16,tp=4,pp=2,zero=1, and search beside it"
+        None, _recipe, "plan this layout, such as dp=16,tp=4,pp=2,zero=1, and compare with a search"
     )
     micro_batches: int | str = _option(
         AUTO, _count_or_auto, "run the batch in this many parts; auto does if memory is short"
@@ -209,7 +209,9 @@ class Options:
         None, number(1e-3, 1e7), "end the search after this many seconds"
     )
     gap: float = _option(0.0, number(0, 1), "stop a search this close to its lower bound")
-    fully_use_devices: bool = _option(True, switch, "never repeat a product on several devices")
+    fully_use_devices: bool = _option(
+        True, switch, "never repeat a matrix product on several devices"
+    )
     plain_boundaries: bool = _option(
         False, switch, "keep the pieces of arguments and results even and contiguous"
     )
@@ -217,7 +219,7 @@ class Options:
     stop_after: str | None = _pipeline(_pass_name, "end after this pass; NAME:2 is its second run")
     start_after: str | None = _pipeline(_pass_name, "skip the passes up to and including this one")
     verify_each: bool | None = _pipeline(
-        switch, "verify the IR after every pass; by default only after passes from outside"
+        switch, "verify the IR after every pass; by default only after passes of your own"
     )
 
     train: bool = _training(
@@ -233,7 +235,9 @@ class Options:
         _precision,
         f"{', '.join(PRECISIONS)}; by default the model's, or bf16-mixed for a config",
     )
-    learning_rate: float | None = _training(None, number(0), "replaces the optimizer's own")
+    learning_rate: float | None = _training(
+        None, number(0), "the learning rate, in place of the optimizer's default"
+    )
     clip_norm: float | None = _training(None, number(0), "clip the gradients to this global norm")
     objectives: tuple[Objective, ...] = _training(
         (), _objectives, "several losses, or gradients instead of updates", flag=False
@@ -252,7 +256,9 @@ class Options:
     fusion_bandwidth: float = _training(0.1, _ANY, "algorithm 2: the time to reduce one element")
     fusion_computation_time: float = _training(0.1, _ANY, "algorithm 2: the time of a unit of work")
     fusion_distance: str = _training(
-        "longest_path", word("longest_path", "wave_sum"), "or wave_sum, for compatibility only"
+        "longest_path",
+        word("longest_path", "wave_sum"),
+        "how a gradient's position is measured: longest_path, or wave_sum for compatibility",
     )
 
     alpha: float = _classic(1.0, _PRICE, "the price of a byte of work")
@@ -261,9 +267,13 @@ class Options:
     comm_threshold: float = _classic(2048.0, _PRICE, "messages up to this size cost comm_const")
     comm_const: float = _classic(3072.0, _PRICE, "the bytes that a small message counts as")
     comm_bias: float = _classic(1024.0, _PRICE, "the bytes added to a larger message")
-    device_memory_capacity: int = _classic(16 << 30, _size, "the limit on parameters and results")
+    device_memory_capacity: int = _classic(
+        16 << 30, _size, "the memory limit for parameters and results"
+    )
     tensor_slice_align: bool = _classic(False, switch, "keep a matmul's pieces aligned")
-    tensor_slice_align_size: int = _classic(16, number(1, kind=int), "to multiples of this")
+    tensor_slice_align_size: int = _classic(
+        16, number(1, kind=int), "the multiple that tensor_slice_align aligns to"
+    )
     elementwise_follow: bool = _classic(False, switch, "split a unary op as its uses need it")
     multi_subgraphs: bool = _classic(False, switch, "no effect: one plan covers all losses")
     simplify: bool = _classic(True, switch, "no effect: pruning never changes the optimum")

@@ -275,8 +275,8 @@ def _check_training(graph: Graph, plan: StoredPlan, options: Options) -> None:
     stored = _stored_optimizer(plan)
     if stored and stored != _optimizer(options):
         raise ParcompError(
-            f"this plan was made with {_flags(stored)}, and the options of training given now "
-            "make other ops; leave those out, or plan again"
+            f"this plan was made with {_flags(stored)}, and the training options given now "
+            "change its ops; leave those out, or plan again"
         )
     if not stored:
         raise ParcompError(
@@ -288,7 +288,9 @@ def _check_training(graph: Graph, plan: StoredPlan, options: Options) -> None:
 def _check_model(graph: Graph, plan: StoredPlan, options: Options) -> None:
     if options.cost_model == "time" and plan.training != _training(options):
         if not plan.training:
-            raise ParcompError("this plan is for no training; give --no-train, or plan again")
+            raise ParcompError(
+                "this plan was made without training; give --no-train, or plan again"
+            )
         was = f"training with {plan.training}"
         raise ParcompError(f"this plan is for {was}; give the same --train and --optimizer")
     arguments = [graph.name(node) for node in range(graph.first_op)]

@@ -111,7 +111,7 @@ def _parsed_json(path: str) -> Any:
 
 def _checked_plan(document: Any) -> StoredPlan:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ParcompError("this is no plan file; write one with parcomp plan -o")
+        raise ParcompError("this is not a plan file; write one with parcomp plan -o")
     if document.get("version") not in (1, VERSION):
         version = reprlib.repr(document.get("version"))
         message = f"this parcomp reads plans of version 1 or 2, not {version}; upgrade it"

@@ -95,10 +95,10 @@ def reading(path: Path) -> Iterator[None]:
         cause = "no such file" if isinstance(error, FileNotFoundError) else error
         raise ParcompError(f"cannot read it: {cause}; check the path", str(path)) from None
     except safetensors().SafetensorError as error:
-        message = f"this is no whole safetensors file ({error}); {fix}"
+        message = f"this is not a complete safetensors file ({error}); {fix}"
         raise ParcompError(message, str(path)) from None
     except (ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
-        raise ParcompError(f"this is no checkpoint index ({error}); {fix}", str(path)) from None
+        raise ParcompError(f"this is not a checkpoint index ({error}); {fix}", str(path)) from None
 
 
 def read_manifest(folder: Path, record: type[_Record]) -> _Record:

@@ -71,7 +71,7 @@ def expectations(text: str, name: str, first_line: int) -> list[Expectation]:
             pattern = _pattern(match["text"], bool(match["regex"]))
         except re.error as error:
             raise ParcompError(
-                f"this is no regular expression ({error.msg}); fix it", place
+                f"this is not a regular expression ({error.msg}); fix it", place
             ) from None
         target = _target(match["where"], number, designators)
         expected.append(Expectation(match["severity"], target, pattern, match["text"], number))

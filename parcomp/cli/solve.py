@@ -124,4 +124,4 @@ def _from_zero(text: str) -> float:
             return value
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} will not do; use a number from 0")
+    raise argparse.ArgumentTypeError(f"{text!r} is not valid; use a number that is 0 or more")

@@ -273,7 +273,9 @@ def from_toml(text: str, path: str, is_typed: bool = False) -> Cluster:
         **{key: getattr(file, key) for key in _OPTIONAL},
     )
     if cluster.devices > MAX_DEVICES:
-        raise ParcompError(f"the links join over {MAX_DEVICES:,} devices; make them smaller", path)
+        raise ParcompError(
+            f"the links connect more than {MAX_DEVICES:,} devices; lower their sizes", path
+        )
     for doubt in doubts if is_typed else ():
         warnings.warn(f"{path}: {doubt}", ParcompWarning, stacklevel=1)
     return cluster

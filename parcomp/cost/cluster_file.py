@@ -163,7 +163,7 @@ def read(text: str, warn: Callable[[str], None]) -> ClusterFile:
     if file.reserved_memory != 0:
         file.reserved_memory = parse_bytes(file.reserved_memory, "reserved_memory")
     if file.reserved_memory >= file.memory:
-        raise ParcompError("reserved_memory leaves nothing of memory; make it smaller")
+        raise ParcompError("reserved_memory takes all of the device's memory; make it smaller")
     file.flops = figures.rates(file.flops)
     for i, link in enumerate(file.links):
         where = f"links[{i}]"

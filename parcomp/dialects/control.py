@@ -38,7 +38,7 @@ class ScanOp(Op):
     stacked along a new dim 0. With `reverse`, the index counts down.
 
     A `conditional` loop is a `while`: it runs for as long as its first carry is true, and has no
-    slices, stacks or index. Its `trips` are only what it is priced at.
+    slices, stacks or index. Its `trips` are only the count that the cost model assumes.
     """
 
     name = "control.scan"
@@ -64,7 +64,10 @@ class ScanOp(Op):
             require(spec.shape[:1] == (trips,), f"dim 0 of {spec} must be its {trips} trips")
         if conditional:
             require(results[0] == Spec((), BOOL), "its first carry must be one boolean")
-            require(not slices and len(results) == carries, "is conditional, so it can only carry")
+            require(
+                not slices and len(results) == carries,
+                "is conditional, so it can have no slices or stacked results",
+            )
         return results
 
     @property
@@ -235,7 +238,7 @@ class IndexOp(Op):
     def verify_(self) -> None:
         super().verify_()
         if not isinstance(loop := self.parent_op(), ScanOp) or loop.conditional:
-            raise self.error("stands outside a loop; move it into the body of a control.scan")
+            raise self.error("is outside a loop; move it into the body of a control.scan")
 
 
 def trip_index(b: Builder) -> Value:

@@ -180,7 +180,7 @@ def register_op(
         rule = formula.rule([Spec(x.shape, dtype_of(x)) for x in arrays])
         for result, (wanted, _) in zip(results, rule.specs):
             cause = f"evaluate gives the shape {list(result.shape)}, and the rule {list(wanted)}"
-            require(result.shape == wanted, f"{full}: {cause}; fix one")
+            require(result.shape == wanted, f"{full}: {cause}; make them agree")
         return results if len(results) > 1 else results[0]
 
     def vjp(b: Builder, grad: Value, result: Value, *operands: Value, **attrs: Any) -> Gradients:

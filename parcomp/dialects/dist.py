@@ -37,7 +37,7 @@ class DistOp(Op):
 
 
 def _scaled(x: Spec, over: Axes, gather: int | None = None, split: int | None = None) -> Spec:
-    require(over and all(axis.stride for axis in over), "over must list axes such as [8:1]")
+    require(over and all(axis.stride for axis in over), "'over' must list axes such as [8:1]")
     shape = list(x.shape)
     for dim in (gather, split):
         require(dim is None or 0 <= dim < x.ndim, f"{x} has no dim {dim}")
@@ -144,7 +144,7 @@ class PermuteOp(DistOp):
 
     @staticmethod
     def infer(x: Spec, *, over: Axes, to: Axes, shift: int = 0, mirror: bool = False) -> Spec:
-        require(count(over) == count(to), "over and to must list the same digits")
+        require(count(over) == count(to), "'over' and 'to' must list the same axes")
         return _scaled(x, over)
 
     @staticmethod
@@ -174,7 +174,10 @@ class ExchangeOp(DistOp):
     def infer(x: Spec, *, whole: Dims, source: DimAxes, target: DimAxes) -> Spec:
         _check_layout(source, whole)
         _check_layout(target, whole)
-        require(Layout(source).local_shape(whole) == x.shape, f"{x} is no piece of the source")
+        require(
+            Layout(source).local_shape(whole) == x.shape,
+            f"{x} is not the shape of a shard of the source layout",
+        )
         return Spec(Layout(target).local_shape(whole), x.dtype)
 
     @staticmethod
@@ -248,7 +251,7 @@ class MarkerOp(DistOp):
 class WaitOp(MarkerOp):
     """The result of a collective that is marked `async`, once it has arrived.
 
-    Such a collective only starts where it stands. Nothing but its one wait may read its result,
+    That collective's op only starts the transfer. Nothing but its one wait may read its result,
     and its operand stays in memory until then.
     """
 

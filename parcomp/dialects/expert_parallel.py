@@ -30,7 +30,7 @@ MOST_EVEN_LOADS = 2
 
 def _check_rounds(ids: Spec, over: Axes, capacity: int, rounds: int) -> None:
     require(ids.ndim, "takes rows with at least one dim; reshape them")
-    require(over and all(axis.stride for axis in over), "over must list axes such as [8:1]")
+    require(over and all(axis.stride for axis in over), "'over' must list axes such as [8:1]")
     require(capacity > 0 and rounds > 0, "capacity and rounds must be 1 or more")
 
 

@@ -75,7 +75,7 @@ class OpaqueRule(Rule):
 
 @register
 class OpaqueOp(TensorOp):
-    """An op without a rule of parcomp's, called `what`. Only XLA runs it.
+    """An op for which parcomp has no rule; `what` names it. Only XLA runs it.
 
     It is the function `@main` of the StableHLO `code`, or the Python function with the number
     `callback`. `dims` gives equal numbers to the dims that may be split together; a result is a

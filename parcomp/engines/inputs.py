@@ -53,7 +53,7 @@ def read_arrays(path: StrPath) -> dict[str, np.ndarray]:
     except ParcompError:
         raise
     except Exception as error:  # NumPy, zipfile and zlib each refuse in several ways.
-        cause = f"this is no .npz file of plain arrays ({str(error)[:100]})"
+        cause = f"this is not an .npz file of plain arrays ({str(error)[:100]})"
         raise ParcompError(f"{cause}; write it with numpy.savez", str(path)) from None
 
 

@@ -152,7 +152,7 @@ class Simulator:
         if isinstance(op, OffsetOp):
             return [[op.on(rank, **signature.attrs) for rank in ranks]]
         if isinstance(op, ReshardOp):
-            raise op.error("has not been carried out; run insert-collectives")
+            raise op.error("has not been lowered to collectives; run insert-collectives")
         if isinstance(op, ExpertParallelOp):
             return [op.meet(self.evaluate, operands)]
         if isinstance(op, DistOp):

@@ -56,7 +56,7 @@ def spec_of_type(type_: Attribute) -> Spec:
     if spec := _SPECS.get(id(type_)):
         return spec
     if not isinstance(type_, builtin.TensorType):
-        raise ParcompError(f"{type_} is no tensor; write a scalar as in tensor<f32>")
+        raise ParcompError(f"{type_} is not a tensor; write a scalar as in tensor<f32>")
     if any(size < 0 for size in type_.get_shape()):
         raise ParcompError(f"{type_} has a dynamic shape; give every dim a size")
     dtype = _printed(type_.element_type)

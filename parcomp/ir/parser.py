@@ -133,7 +133,7 @@ class _Parser(Parser):
 
     def parse_dense_int_or_fp_elements_attr(self, type: Any) -> Any:
         # xDSL would write out a splat in full, however large its type.
-        self.raise_error("dense attributes are not read; write nn.constant value [1, 2]")
+        self.raise_error("dense attributes are not supported; write nn.constant value [1, 2]")
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         if kind := self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack):

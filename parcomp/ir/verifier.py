@@ -48,7 +48,7 @@ def _check_body(body: Body, terminator: type[Operation], place: str | None) -> N
     defined = set(body.inputs)
     for op in body.ops:
         if not isinstance(op, Op):
-            raise ParcompError(f"{op.name} cannot stand here; remove it", place_of(op.location))
+            raise ParcompError(f"{op.name} is not allowed here; remove it", place_of(op.location))
         if not defined.issuperset(op.inputs):
             if any(isinstance(value, ErasedSSAValue) for value in op.inputs):
                 raise op.error("uses a value that was erased; replace its uses before erasing it")
@@ -79,7 +79,7 @@ def _check_calls(function: Function) -> None:
             taken, given = callees[callee].inputs, callees[callee].outputs
             declared = tuple(map(spec_of, taken)), tuple(map(spec_of, given))
             if declared != (call.signature.operands, call.signature.specs):
-                raise call.error(f"its type differs from that of {callee!r}; fix one")
+                raise call.error(f"its type differs from that of {callee!r}; make them agree")
             called[name].append(callee)
     try:
         order = list(TopologicalSorter(called).static_order())
@@ -100,7 +100,9 @@ def _check_signature(function: Function) -> None:
         (func.function_type.outputs, function.outputs, func.res_attrs, "results"),
     ):
         same = list(declared) == [value.type for value in values]
-        require(same, f"the types of the {what} differ from the function's signature; fix one")
+        require(
+            same, f"the types of the {what} differ from the function's signature; make them agree"
+        )
         require(not entries or len(entries) == len(values), f"give attributes for all {what}")
     arguments, specs = function.arguments, function.input_specs
     for name, uses in Counter(argument.name for argument in arguments).items():

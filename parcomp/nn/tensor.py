@@ -87,7 +87,9 @@ def layout_for(counts: Any, spec: Spec) -> Layout:
     with blaming_user():
         counts = convert("the split of an input or parameter", "Dims", counts)
         valid = len(counts) == spec.ndim and min(counts, default=1) >= 1
-        require(valid, f"cannot split {spec} as {list(counts)}; give a count from 1 up a dim")
+        require(
+            valid, f"cannot split {spec} as {list(counts)}; give a count of 1 or more for each dim"
+        )
     return Layout(grid(counts))
 
 

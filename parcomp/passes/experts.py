@@ -224,7 +224,7 @@ class DispatchExpertsPass(Pass):
     """Lets plans split experts by an all-to-all. The function computes what it did.
 
     The rows of grouped products with the same ids are permuted into the shape `[groups, homes,
-    rows at a home]`, in which nearly every row stands at the home of its expert. They stay so
+    rows at a home]`, in which nearly every row is at the home of its expert. They stay so
     through the row-wise ops between the products. A product `up` becomes `up$routed`, and gets
     `expert_imbalance`. Rows that `nn.group_ids` describes are sorted already, and only reshaped.
     A layer with a pinned product stays as it is.

@@ -34,7 +34,7 @@ PassType = TypeVar("PassType", bound=type[ModulePass])
 def register_pass(kind: PassType) -> PassType:
     """Makes an xDSL `ModulePass` dataclass known to pipelines by its `name`. A class decorator."""
     if not (inspect.isclass(kind) and issubclass(kind, ModulePass)):
-        raise ParcompError(f"{kind!r} is no pass; give a subclass of xdsl.passes.ModulePass")
+        raise ParcompError(f"{kind!r} is not a pass; give a subclass of xdsl.passes.ModulePass")
     name = getattr(kind, "name", None)
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ParcompError(f'the pass {kind.__name__} needs a name such as "my-pass"; set its name')

@@ -144,7 +144,7 @@ def parse_pipeline(
             calls.append(PassCall(external.ExternalPass(item), options))
         else:
             fix = "give its name, or an instance of an xdsl.passes.ModulePass"
-            raise ParcompError(f"{item!r} is no pass; {fix}")
+            raise ParcompError(f"{item!r} is not a pass; {fix}")
     return calls
 
 
@@ -288,6 +288,6 @@ def check_skipped(calls: Sequence[PassCall], function: Function) -> None:
         if not done:
             raise ParcompError(
                 f"start_after skips {step.name}, which has not run on this module; "
-                "give the module that stop_after left, or start earlier",
+                "give the output of stop_after, or start at an earlier pass",
                 function.place,
             )

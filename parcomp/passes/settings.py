@@ -72,7 +72,7 @@ def _warn_of_unused_training(options: Options) -> None:
     for name in ("optimizer",) if updates else IMPLY_TRAINING:
         if getattr(options, name) is not None:
             fix = "leave it out, or give an Objective its own optimizer"
-            message = f"{name} has no effect beside these objectives; {fix}"
+            message = f"{name} has no effect with these objectives; {fix}"
             warnings.warn(message, ParcompWarning, stacklevel=1)
 
 

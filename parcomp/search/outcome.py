@@ -170,7 +170,7 @@ def out_of_memory(
     verdict = "no plan fits" if least > limit else "found no plan that fits"
     needs = f"any plan needs at least {show_bytes(least)} ({least} bytes)"
     if leanest:
-        needs += f", and the leanest one found needs {show_bytes(leanest)} ({leanest} bytes)"
+        needs += f", and the smallest one found needs {show_bytes(leanest)} ({leanest} bytes)"
     tensors, fix = tensors_text(_families(graph, held)), _fix(options)
     refusal = OutOfMemory(
         f"{verdict} in {show_bytes(limit)} a device: {needs}. The largest tensors at the peak are "

@@ -50,7 +50,7 @@ def solve(
     """
     for name, value in (("time_limit", time_limit), ("gap", gap), ("work", work)):
         if value is not None and not value >= 0:
-            raise ParcompError(f"{name} is {value}; use a number from 0")
+            raise ParcompError(f"{name} is {value}; use a number that is 0 or more")
     if not isinstance(seed, Integral):
         raise ParcompError(f"seed is {seed!r}; use a whole number")
     search = _Search(problem, Budget(time_limit, work), gap, int(seed) % 2**64, progress)

@@ -76,7 +76,7 @@ def test_a_bad_file_gives_its_line_the_cause_and_the_fix(command, fault):
         ("net.mlir --pin x=0,1", "at least 1"),
         ("net.mlir --pin x=3,1", "3 pieces, and there are 8 devices"),
         ("net.mlir --pin fc=[[16,1],[1,1]]", 'net.mlir:2:3: error: nn.matmul "fc": the pin makes'),
-        ("net.mlir --pin fc=[[1,2],[4,1]]", "move together"),
+        ("net.mlir --pin fc=[[1,2],[4,1]]", "must be split alike"),
         ("net.mlir --pin fc=[[1.5,1],[1,1]]", 'nn.matmul "fc"'),
     ],
 )
@@ -96,7 +96,7 @@ def test_a_bad_flag_is_refused(command, flags, message):
         ("parcomp-opt net.mlir -o nowhere/out.mlir", "cannot write it"),
         ("parcomp explain net.mlir acts", "there is no op 'acts'; did you mean 'act'"),
         ("parcomp run net.mlir", "the inputs lack 'x' or 'arg0'"),
-        ("parcomp run net.mlir --inputs net.mlir", "no .npz file"),
+        ("parcomp run net.mlir --inputs net.mlir", "not an .npz file"),
     ],
 )
 def test_a_bad_command_is_refused(line, message):

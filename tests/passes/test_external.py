@@ -156,7 +156,7 @@ def test_registering_checks_the_class():
     for name in ("shard", "clamp-at", "auto-parallel"):
         with pytest.raises(ParcompError, match="already a pass"):
             parcomp.register_pass(type("Other", (ClampAt,), {"name": name}))
-    with pytest.raises(ParcompError, match="is no pass"):
+    with pytest.raises(ParcompError, match="is not a pass"):
         parcomp.register_pass(ClampAt())
     with pytest.raises(ParcompError, match="an instance"):
         PassManager([ClampAt])

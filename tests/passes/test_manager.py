@@ -63,7 +63,7 @@ def test_a_lowered_program_is_not_planned_again():
 def test_the_verifier_follows_any_pipeline_that_lowers(monkeypatch):
     monkeypatch.setattr(InsertCollectivesPass, "transform", lambda *_: None)
     manager = parcomp.PassManager("default-strategies,shard,insert-collectives")
-    with pytest.raises(parcomp.ParcompError, match=f"{ReshardOp.name}: has not been carried out"):
+    with pytest.raises(parcomp.ParcompError, match=f"{ReshardOp.name}: has not been lowered"):
         manager.run(parcomp.parse(SMALL))
 
 

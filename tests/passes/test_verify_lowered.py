@@ -49,7 +49,7 @@ FAULTS = {
         summed("c"),
     ),
     "cannot be pending on": (reduced("a", pending="pending [8:1]"), summed("a")),
-    "has not been carried out": (
+    "has not been lowered": (
         reduced("a"),
         "%y = dist.reshard %a whole [8] source #dist.layout<[[]] partial sum [4:1]> "
         f"target #dist.layout<[[]]> {UNARY}",
@@ -71,5 +71,5 @@ def test_a_fault_is_caught_and_located(message):
 def test_a_rank_must_list_the_group_that_the_others_meet_in():
     first = reduced("a", pending="pending [2:2]")
     verify(first, summed("a", "[2:2] group [1, 3]"), attributes=", dist.rank = 1")
-    with pytest.raises(parcomp.ParcompError, match="the other ranks will not meet"):
+    with pytest.raises(parcomp.ParcompError, match="differs from the other ranks"):
         verify(first, summed("a", "[2:2] group [0, 1]"), attributes=", dist.rank = 1")

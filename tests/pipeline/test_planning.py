@@ -185,7 +185,7 @@ def test_the_json_of_both_commands_names_stages_schedule_and_sends():
         ({"stages": 2, "cost_model": "classic"}, "nor stages"),
         ({"stages": 2, "pins": {"w": (4, 1)}}, "2 devices; .* the devices of one stage"),
         ({"stages": 2, "pins": {"fc": ((4, 1), (1, 1))}}, "the devices of one stage"),
-        ({"stages": 2, "rank": 1}, "no view of one rank"),
+        ({"stages": 2, "rank": 1}, "cannot be specialised to one rank"),
     ],
 )
 def test_what_cannot_be_done_is_refused(options, message):

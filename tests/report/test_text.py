@@ -34,7 +34,7 @@ def test_a_long_table_is_folded():
     assert "fc299" in plan_text(plan, fold=False)
 
 
-def test_folding_keeps_the_dearest_rows():
+def test_folding_keeps_the_most_expensive_rows():
     b = parcomp.Builder()
     sizes = range(8, 8 * 251, 8)
     outputs = [b.relu(b.input(parcomp.Spec((n,), "f32")), name=f"op{n}") for n in sizes]

@@ -81,7 +81,7 @@ def test_a_plan_for_other_devices_is_refused(path):
     ("changes", "cause"),
     [
         ({"version": 3}, "version 1 or 2, not 3"),
-        ({"format": "other"}, "no plan file"),
+        ({"format": "other"}, "not a plan file"),
         ({"strategys": 1}, "did you mean 'strategies'"),
         ({"devices": "many"}, "devices must be a whole number"),
         ({"strategies": {"extra": [[1]]}}, "an op 'extra' that the model lacks"),

@@ -59,7 +59,7 @@ def test_forbidden_plan_comes_with_a_warning(tmp_path):
 def test_bad_time_limit(value):
     result = run(SAMPLE, "--time-limit", value)
     assert result.returncode != 0
-    assert "use a number from 0" in result.stderr
+    assert "use a number that is 0 or more" in result.stderr
 
 
 def test_terminal_shows_progress_and_ctrl_c_gives_the_best_plan(tmp_path):

@@ -32,7 +32,7 @@ func.func @main(%x: tensor<4xf32>) -> tensor<2xf32> {
 }
 
 // -----
-// CHECK: control.index "i": stands outside a loop
+// CHECK: control.index "i": is outside a loop
 func.func @main() -> tensor<i32> {
   %i = control.index : () -> tensor<i32>
   func.return %i : tensor<i32>

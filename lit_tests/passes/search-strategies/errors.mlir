@@ -9,7 +9,7 @@ func.func @main(%x: tensor<6x6xf32>) -> tensor<6x6xf32> {
 // -----
 
 func.func @main(%x: tensor<8x8xf32>) -> tensor<8x8xf32> {
-  // CHECK: error: nn.matmul "fc": dim 1 of operand 0 and dim 0 of operand 1 move together; give them one count
+  // CHECK: error: nn.matmul "fc": dim 1 of operand 0 and dim 0 of operand 1 must be split alike; give them the same count
   %fc = nn.matmul %x, %x strategy [[1, 2], [4, 1]] : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf32>
   func.return %fc : tensor<8x8xf32>
 }

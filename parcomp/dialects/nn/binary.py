@@ -176,7 +176,7 @@ class MinimumOp(Binary):
 
 @register
 class Atan2Op(Binary):
-    """The angle of the point whose height is `x` and whose abscissa is `y`."""
+    """The arctangent of `x / y` in the right quadrant, as `numpy.arctan2(x, y)`."""
 
     name = "nn.atan2"
     evaluate = staticmethod(np.arctan2)

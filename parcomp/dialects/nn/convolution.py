@@ -77,7 +77,7 @@ class ConvOp(TensorOp):
     ) -> Rule:
         check_precision(precision)
         require(
-            x.ndim == w.ndim >= 2, f"{x} and {w} need batch or out, channel and equal space dims"
+            x.ndim == w.ndim >= 2, f"{x} and {w} must have the same number of dims, and at least 2"
         )
         require(groups > 0 and w.shape[0] % groups == 0, f"groups must divide {w.shape[0]} outputs")
         wanted = w.shape[1] * groups

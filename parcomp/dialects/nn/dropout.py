@@ -98,7 +98,7 @@ class DropoutSeedsOp(Composite):
     def rule(key: Spec, *, shape: Dims, salt: int = 0) -> Rule:
         _check_key(key)
         is_column = len(shape) > 1 and shape[-1] == 1 and min(shape) >= 0
-        require(is_column, f"the shape {list(shape)} must have rows, and end in 1")
+        require(is_column, f"the shape {list(shape)} must have 2 or more dims, and end in 1")
         return Rule([[]], [Factor(size) for size in shape], "ui32")
 
     @classmethod

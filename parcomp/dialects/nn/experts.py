@@ -254,7 +254,7 @@ class GroupIdsOp(TensorOp):
 
 @register
 class DispatchOrderOp(TensorOp):
-    """Deals each group of rows out to `homes` equal parts, one for each block of the `experts`.
+    """Divides each group of rows into `homes` equal parts, one for each block of the `experts`.
 
     `ids` is `[groups, rows]`, and the i32 result `[groups, homes, rows / homes]` lists every row of
     a group once. A home gets the first of its own rows that it has room for. The remaining rows,

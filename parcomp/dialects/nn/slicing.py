@@ -67,7 +67,9 @@ class SliceOp(TensorOp):
         pairs: list[Any] = []
         for size, first, end, by in zip(x.shape, start, stop, step):
             inside = 0 <= first <= end <= size and by > 0
-            require(inside, f"{first}:{end}:{by} is no rising range inside a dim of size {size}")
+            require(
+                inside, f"{first}:{end}:{by} is not an increasing range within a dim of size {size}"
+            )
             if by > 1:
                 pairs.append((size, len(range(first, end, by))))
             elif end - first == size:

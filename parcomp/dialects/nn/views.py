@@ -135,7 +135,10 @@ class BroadcastOp(TensorOp):
     def rule(x: Spec, *, dims: Dims, shape: Dims) -> Rule:
         check_lengths(x.ndim, dims=dims)
         check_dims("dims", dims, len(shape))
-        require(list(dims) == sorted(dims), "dims must rise; transpose the operand first")
+        require(
+            list(dims) == sorted(dims),
+            "dims must be in increasing order; transpose the operand first",
+        )
         require(min(shape, default=0) >= 0, f"the shape {list(shape)} has a negative size")
         stretches = all(size in (1, shape[d]) for size, d in zip(x.shape, dims))
         require(stretches, f"{x} does not broadcast to {list(shape)} along dims {list(dims)}")

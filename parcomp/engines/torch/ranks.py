@@ -101,7 +101,7 @@ class LocalRanks:
         try:
             raise ParcompError(self._lifeline.recv())
         except (EOFError, OSError):
-            raise ParcompError("the process that keeps the ranks has died") from None
+            raise ParcompError("the process that supervises the ranks has died") from None
 
     def close(self) -> None:
         if self._lifeline.closed:

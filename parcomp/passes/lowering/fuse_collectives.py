@@ -156,7 +156,7 @@ class FuseCollectivesPass(LoweringPass):
     """Gives the gradients of a bucket one collective, right after the last of them.
 
     Buckets are the groups that `assign-buckets` gave, or else runs of `fusion_bytes`. Gradients
-    that differ in devices or dtype travel apart. Buckets shrink to fit the memory limit.
+    that differ in devices or dtype are sent separately. Buckets shrink to fit the memory limit.
     Both sizes default to those in the module's `dist.lowering`. A program with stages is left
     alone, as each of its tasks is fused and scheduled by itself when an engine takes it.
     """

@@ -75,7 +75,7 @@ class InsertCollectivesPass(LoweringPass):
     """Replaces each `dist.reshard` by collectives, and serves all uses of a value together.
 
     A pending reduction is done once, right after its op, and as a reduce-scatter where it is
-    wanted split. Any other copy is made at its first use, from the cheapest one that exists.
+    needed split. Any other copy is made at its first use, from the cheapest one that exists.
     A gathered copy that is made for a reshard with a `scope` serves only that scope, so a weight
     can be freed after the forward pass and gathered again for the backward pass.
     """

@@ -24,10 +24,10 @@ from parcomp.passes.settings import Lowering
 
 @dataclass(frozen=True)
 class SchedulePass(LoweringPass):
-    """Lets collectives overlap the work after them, and guards what is repeated to save memory.
+    """Overlaps collectives with computation, and puts barriers before recomputed ops.
 
     Ops that compute keep their order, and a list scheduler fills the time beside them. The gather
-    of a weight moves up, and the reduction of a gradient may move down, to where the link is free.
+    of a weight starts earlier, and a gradient's reduction may start later, when the link is free.
     A collective with work beside it becomes `async`, and gets a `dist.wait` before its first real
     use; the ops that unpack a bucket move there too. The wait comes sooner if another group's
     collective starts, or if memory is short. The peak may rise by a few buffers, but never over the
@@ -50,7 +50,7 @@ class SchedulePass(LoweringPass):
             raise ParcompError("this is a single-device program; run shard first", function.place)
         for op in function.walk():
             if isinstance(op, ReshardOp):
-                raise op.error("has not been carried out; run insert-collectives")
+                raise op.error("has not been lowered to collectives; run insert-collectives")
         if function.stages == 1:
             _schedule(function, self.memory_limit or Lowering.of(function).memory_limit)
 

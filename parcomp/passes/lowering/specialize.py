@@ -32,7 +32,9 @@ class SpecializePass(Pass):
         if not function.is_local:
             raise ParcompError("this is a single-device program; run shard first", function.place)
         if function.stages > 1:
-            raise ParcompError("a program with stages has no view of one rank; leave out the rank")
+            raise ParcompError(
+                "a program with stages cannot be specialised to one rank; leave out the rank"
+            )
         if rank >= devices:
             raise ParcompError(
                 f"there is no rank {rank} on {devices} devices; use 0 to {devices - 1}"

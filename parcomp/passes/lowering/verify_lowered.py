@@ -61,9 +61,9 @@ def _after_reduction(op: Op, pending: Pending) -> Pending:
     (devices, reduce), attrs = pending, op.signature.attrs
     summed = _partners(attrs["over"])
     if not summed <= devices:
-        raise op.error("reduces over devices that hold copies, not parts; remove it or fix over")
+        raise op.error("reduces over devices that hold copies, not parts; remove it or fix 'over'")
     if attrs["reduce"] != reduce:
-        raise op.error(f"takes the {attrs['reduce']} of a pending {reduce}; fix reduce")
+        raise op.error(f"takes the {attrs['reduce']} of a pending {reduce}; fix 'reduce'")
     rest = _first_partners(devices, attrs["over"])
     return (rest, reduce) if len(rest) > 1 else _SETTLED
 
@@ -99,12 +99,12 @@ def _with_added(op: Op, state: Pending, axes: Axes, devices: int) -> Pending:
 
 def _check_groups(op: Op, devices: int, rank: int | None) -> None:
     if isinstance(op, ReshardOp):
-        raise op.error("has not been carried out; run insert-collectives")
+        raise op.error("has not been lowered to collectives; run insert-collectives")
     if fault := _group_fault(op.signature, devices):
         raise op.error(f"{fault}; fix its axes")
     listed, over = op.attribute("group"), op.signature.attrs.get("over", ())
     if listed and (type(rank) is not int or listed != group(rank, over)):
-        raise op.error("lists a group that the other ranks will not meet in; remove it")
+        raise op.error("lists a group that differs from the other ranks' group; remove it")
 
 
 def _check_body(body: Body, inputs: list[Pending], devices: int, rank: int | None) -> list[Pending]:
@@ -115,7 +115,9 @@ def _check_body(body: Body, inputs: list[Pending], devices: int, rank: int | Non
         if isinstance(op, ScanOp):
             yielded = _check_body(op.body, operands, devices, rank)
             if yielded[: op.carries] != operands[: op.carries]:
-                raise op.error("a trip changes what is pending in a carried value; all-reduce it")
+                raise op.error(
+                    "an iteration changes the pending reduction of a carried value; all-reduce it"
+                )
             pending.update(zip(map(id, op.results), yielded))
             continue
         if isinstance(op, BarrierOp):

@@ -98,7 +98,9 @@ def apply_batch_split(split: TimeSplit) -> None:
 def split_batch(function: Function, count: int) -> None:
     done = function.setting(MICRO_BATCHES, 1)
     if done not in (1, count):
-        message = f"this step already runs in {done} micro-batches, not {count}; start earlier"
+        message = (
+            f"this step already runs in {done} micro-batches, not {count}; give the original model"
+        )
         raise ParcompError(message, function.place)
     if done != count:
         apply_batch_split(batch_split(function, count))

@@ -24,8 +24,8 @@ class _InferencePass(Pass):
 class InferPhasesPass(_InferencePass):
     """Writes `phase` on the backward and update ops of a training step that came as one program.
 
-    The forward pass ends at the loss, and the update is the tail in which all has the shape of some
-    state. It leaves a function alone if any op has a phase, or if no result updates state.
+    The forward pass ends at the loss. The update is the final run of ops in which every tensor has
+    the shape of some state. Nothing changes if any op has a phase, or if no result updates state.
     """
 
     name = "infer-phases"

@@ -54,7 +54,7 @@ def _arrival(counts: Any, spec: Spec, devices: int) -> Layout:
 class ApplyPinsPass(Pass):
     """Turns each of `pins` into an op's `strategy` or an argument's `dist.pin`.
 
-    Argument `i` also answers to `arg<i>`. Mode `data-parallel` drops the ops' pins instead.
+    Argument `i` can also be named `arg<i>`. Mode `data-parallel` drops the ops' pins instead.
     """
 
     name = "apply-pins"

@@ -106,7 +106,9 @@ class StrategyPass(Pass):
         if pricing.outcome.cut_short:
             pricing.graph.warn(pricing.outcome.cut_short)
         if planned.stages == 1 and any("chunk" in op.attributes for op in planned.ops):
-            pricing.graph.warn("its ops have chunks, but the plan has no stages; give stages")
+            pricing.graph.warn(
+                "its ops have chunks, but the plan has no stages; set the option stages"
+            )
         if planned.stages == 1 and self.options.schedule != AUTO:
             pricing.graph.warn(
                 f"the plan has no stages, so it ignores the schedule {self.options.schedule}; "
@@ -227,7 +229,7 @@ class DefaultStrategiesPass(StrategyPass):
 class PropagateStrategiesPass(StrategyPass):
     """Spreads the pins' splits along shared factors, nearest pin first (mode `propagate`).
 
-    A batch's own split spreads afterwards, where it still can. What nothing reaches runs whole.
+    The split of the batch spreads afterwards. An op that no split reaches is replicated.
     """
 
     name = "propagate-strategies"

@@ -152,7 +152,7 @@ def raise_attention(function: Function, pins: _Pins) -> None:
     if dense := [op for op, match in matches if _has_long_square_mask(match)]:
         _warn(
             dense,
-            "has a mask of all queries by all keys, and is priced as if it hid none; "
+            "has a mask of all queries by all keys, so the plan assumes that no score is masked; "
             "where you can, build the mask inside the model by comparing positions",
         )
 

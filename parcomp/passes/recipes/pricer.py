@@ -117,7 +117,7 @@ class RecipePricer:
             and "the model has no layer with that many routed experts",
             "tp": recipe.tp > 1
             and not self.indices.inner
-            and "the weights have no dim of their own to split",
+            and "the weights have no dim that tensor parallelism can split",
         }
         for knob, cause in causes.items():
             if cause:

@@ -42,7 +42,7 @@ def _is_repeated_on_purpose(op: Op, is_local: bool) -> bool:
 class CommonSubexpressionPass(SimplifyingPass):
     """Merges ops that agree in kind, operands and attributes, and keeps the first one's name.
 
-    What is repeated on purpose stays apart: ops with different pins, phases or scopes,
+    Deliberate repeats are not merged: ops with different pins, phases or scopes,
     collectives, and ops from StableHLO, where the importer leaves only recomputation.
     """
 

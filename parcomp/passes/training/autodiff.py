@@ -44,7 +44,7 @@ def targets(function: Function, objective: Objective) -> list[int]:
             )
         if not floats[numbers[name]]:
             raise ParcompError(
-                f"{name!r} is no float, so it has no gradient; leave it out", function.place
+                f"{name!r} is not a float, so it has no gradient; leave it out", function.place
             )
     return [numbers[name] for name in objective.wrt]
 

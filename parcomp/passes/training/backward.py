@@ -179,7 +179,9 @@ class Backward:
             return
         graph, op, builder = self.graph, loop.op, LoopBuilder()
         if op.conditional:
-            raise op.error("has no gradient, as its trips depend on the data; give it a bound")
+            raise op.error(
+                "has no gradient, as its trip count depends on the data; give it a bound"
+            )
         builder.b.location, builder.b.attributes = op.location, _BACKWARD
         recall = _recall_in_loop(loop, builder, self.recall)
         inner = Backward(graph, builder.b, self.active, self.suffix, recall)

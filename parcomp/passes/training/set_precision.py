@@ -249,7 +249,7 @@ class SetPrecisionPass(Pass):
     `autodiff` then gives each cast weight an f32 gradient. `bf16` stores the weights in bf16 too.
     `f16-mixed` is `bf16-mixed` with f16, and also keeps in f32 what may leave the range of f16.
 
-    Other arguments, results that are no scalars, and a user's own ops keep their dtypes. Loops
+    Other arguments, results other than scalars, and a user's own ops keep their dtypes. Loops
     are unrolled.
     """
 

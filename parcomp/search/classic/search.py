@@ -103,4 +103,4 @@ def _warn_of_unfiltered(graph: Graph, nodes: list[int]) -> None:
     names = ", ".join(map(graph.name, nodes[:_OPS_NAMED]))
     if len(nodes) > _OPS_NAMED:
         names += ", ..."
-    graph.warn(f"no split passes the filters for {names}, so any split may be taken there")
+    graph.warn(f"no split passes the filters for {names}, so the filters are ignored there")

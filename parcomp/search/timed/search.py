@@ -240,7 +240,9 @@ class Planner:
         peak, limit = self._place(plan), self.memory_limit
         if peak <= limit:
             return
-        cause = f"this plan needs {show_bytes(peak)} a device, over {show_bytes(limit)}"
+        cause = (
+            f"this plan needs {show_bytes(peak)} a device, over the limit of {show_bytes(limit)}"
+        )
         if self.options.memory_limit:
             fix = "raise the memory limit, or let the mode auto search for a plan"
             refusal = OutOfMemory(f"{cause}; {fix}", self.graph.function.place)

@@ -276,7 +276,9 @@ class AttentionBiasGradientOp(_FromLogSum):
     ) -> Rule:
         scores, extras = _scores(query, key, value, bias, *more, **attrs), (bias, *more)
         is_bias = 0 <= of < len(extras) and scores.form.role_names(len(extras))[of] == "bias"
-        require(is_bias, f"of is {of}, which is not the number of a bias after the value")
+        require(
+            is_bias, f"the attribute 'of' is {of}, but that operand after the value is not a bias"
+        )
         operands = [*scores.saved(g, y, log_sum, query, value), *scores.operands]
         result = scores.operands[len(_OPERANDS) + of]
         # Its result may have the queries and yet be a pending sum, which is not exchanged.
@@ -303,7 +305,7 @@ class AttentionBiasGradientOp(_FromLogSum):
 
 @register
 class AttentionGradientOp(Attention):
-    """The gradient `of` the `query`, `key` or `value` of an `attention` whose result's is `g`.
+    """The gradient `of` the `query`, `key` or `value` of an `attention`, from the gradient `g`.
 
     Training steps of release 1 hold this op. `attention_backward` gives all three at once.
     """
@@ -323,7 +325,7 @@ class AttentionGradientOp(Attention):
         of: str,
         **attrs: Any,
     ) -> Rule:
-        require(of in _OPERANDS, f"of must be query, key or value, not {of}")
+        require(of in _OPERANDS, f"the attribute 'of' must be query, key or value, not {of}")
         scores = _scores(query, key, value, bias, *more, **attrs)
         check_same_shape("g", g.shape, (*query.shape[:-1], value.shape[-1]))
         operands, wanted = [scores.result, *scores.operands], scores.operands[_OPERANDS.index(of)]

@@ -42,9 +42,15 @@ def _check_form(form: Form, extras: Sequence[Spec]) -> None:
     require(abs(form.offset) < UNBOUNDED, f"offset must be below {UNBOUNDED}")
     require(0 <= form.soft_cap < math.inf, "soft_cap must be positive and finite, or 0 for none")
     require(0 <= form.dropout < 1, f"dropout must be at least 0 and below 1, not {form.dropout}")
-    require(names.count("seeds") == (form.dropout > 0), "dropout and one seeds operand go together")
+    require(
+        names.count("seeds") == (form.dropout > 0),
+        "give one seeds operand if dropout is above 0, and none otherwise",
+    )
     require(form.shards > 0, "shards must be at least 1")
-    require(names.count("shard") == (form.shards > 1), "shards and one shard operand go together")
+    require(
+        names.count("shard") == (form.shards > 1),
+        "give one shard operand if shards is above 1, and none otherwise",
+    )
     require(form.shards > 1 or not form.zigzag, "zigzag needs several shards")
 
 
