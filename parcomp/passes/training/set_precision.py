@@ -242,15 +242,9 @@ def _check_is_model(function: Function, precision: str) -> None:
 class SetPrecisionPass(Pass):
     """Sets the dtypes of a model's weights and ops, whatever they were.
 
-    `f32` makes all of them f32. Under `bf16-mixed` the weights are f32 and each is cast once, as
-    `%w$bf16`. Products and embeddings run in bf16, and so does each op that takes a bf16 value.
-    Sums, updates of buffers, all that follows the last product, and all that the data do not
-    reach stay in f32.
-    `autodiff` then gives each cast weight an f32 gradient. `bf16` stores the weights in bf16 too.
-    `f16-mixed` is `bf16-mixed` with f16, and also keeps in f32 what may leave the range of f16.
-
-    Other arguments, results other than scalars, and a user's own ops keep their dtypes. Loops
-    are unrolled.
+    Under mixed precision the weights are f32 and each is cast once, as `%w$bf16`. `autodiff` then
+    gives each cast weight an f32 gradient. [Training](training.md#precision) says which ops run in
+    which dtype. Loops are unrolled.
     """
 
     name = "set-precision"
