@@ -26,12 +26,9 @@ from parcomp.passes.settings import Lowering
 class SchedulePass(LoweringPass):
     """Overlaps collectives with computation, and puts barriers before recomputed ops.
 
-    Ops that compute keep their order, and a list scheduler fills the time beside them. The gather
-    of a weight starts earlier, and a gradient's reduction may start later, when the link is free.
-    A collective with work beside it becomes `async`, and gets a `dist.wait` before its first real
-    use; the ops that unpack a bucket move there too. The wait comes sooner if another group's
-    collective starts, or if memory is short. The peak may rise by a few buffers, but never over the
-    limit in `dist.lowering`, and not at all without one. A program that has waits keeps them.
+    Compute ops keep their order. A collective that overlaps with them becomes `async`, and gets a
+    `dist.wait`, as [Overlap](overlap.md#the-schedule) describes. Peak memory stays within the limit
+    in `dist.lowering`. A program that has waits keeps them.
 
     An op that repeats an earlier one whose result was freed, such as a weight's second gather or a
     recomputed activation, reads its operands through a `dist.optimization_barrier`, together with
