@@ -142,6 +142,8 @@ def to_text(graph: Graph, options: Options) -> str:
             head["memory_limit"] = options.memory_limit
         if imbalance := assumed_imbalance(graph):
             head["expert_imbalance"] = imbalance
+        if options.f32_sums:
+            head["f32_sums"] = True
     if graph.function.setting(OPENED) and not is_version_1(options):
         head["opened"] = True
     if unraised := graph.function.setting(UNRAISED):
@@ -197,6 +199,10 @@ def settings(options: Options) -> dict[str, Any]:
             message = f"this plan was made {was} fused attention"
             raise ParcompError(f"{message}; plan again, or leave the option out")
         stored["fused_attention"] = plan.fused_attention
+        if plan.f32_sums:
+            message = "this plan was made with f32_sums; plan again, or leave the option out"
+            require(given(options).get("f32_sums", True), message)
+            stored["f32_sums"] = True
         if plan.cluster:
             stored["cluster"] = from_toml(str(plan.cluster), path)
             same = stored["cluster"].devices == stored["devices"]

@@ -75,6 +75,7 @@ class StoredPlan(msgspec.Struct, forbid_unknown_fields=True):
     expert_imbalance: Any = None
     precision: Any = None
     fused_attention: Annotated[bool, Meta(description="true or false")] = True
+    f32_sums: Annotated[bool, Meta(description="true or false")] = False
     batch: _Size | None = None
     seq: _Size | None = None
     """With `batch`, the sizes at which a Hugging Face config was imported."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,11 +35,18 @@ class Call(NamedTuple):
     autocast: torch.dtype | None
 
     @staticmethod
-    def of(arguments: Arguments, device: torch.device) -> tuple[Call, list[Tensor]]:
-        """It gives the tensors too, and raises a `ParcompError` if no program could take them."""
+    def of(
+        arguments: Arguments, device: torch.device, declared: Container[str] = ()
+    ) -> tuple[Call, list[Tensor]]:
+        """It gives the tensors too, and raises a `ParcompError` if no program could take them.
+
+        The order of keywords counts, since `**kwargs` shows it, but for those that are `declared`.
+        """
         args, kwargs = arguments
+        names = sorted(kwargs, key=lambda name: (0, name) if name in declared else (1, ""))
         try:
-            skeleton, tensors = taken_apart((args, dict(sorted(kwargs.items()))), by_value=True)
+            ordered = args, {name: kwargs[name] for name in names}
+            skeleton, tensors = taken_apart(ordered, by_value=True)
         except Exception as error:
             raise ParcompError(f"an input cannot be copied ({error})") from None
         for x in tensors:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from parcomp.engines.torch.runtime.mesh import Split, piece_shape, unshard
 from parcomp.torch.buckets import Bucket, in_buckets, whole_bytes
+from parcomp.torch.buffers import SharedBuffers, saved_buffers
 from parcomp.torch.calls import Arguments
 from parcomp.torch.fallback import EagerRun, map_tensors, needs_gathering, tensors_in
 from parcomp.torch.gathering import Gathering, OnDemand, Resident
@@ -21,7 +22,6 @@ from parcomp.torch.planning import Batches, Planner, memory_limit_of
 
 _RESIDENT_SHARE = 0.5
 """The whole model stays gathered if that leaves this much of the memory to activations."""
-_BROADCAST_BYTES = 1 << 28
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "f16-mixed": torch.float16}
 
 
@@ -30,9 +30,12 @@ class EagerCalls:
         self._options, self._batches, self._device = planner.options, planner.batches, device
         self._running: list[EagerRun] = []
         self._buckets: dict[Hashable, list[Bucket]] = {}
+        self.buffers = SharedBuffers()
 
     @property
     def is_running(self) -> bool:
+        if self._running and self._running[0].is_in_forward:
+            return True  # Each submodule asks.
         for run in [run for run in self._running if not run.is_active]:
             run.stop()
         return bool(self._running)
@@ -48,8 +51,13 @@ class EagerCalls:
         run = EagerRun(module, tensors, self._gathering(tensors), self._running)
         with self._precision():
             output = run(lambda: function(*args, **kwargs))
-        if module.training:
-            _share_buffers(module)
+        buffers = saved_buffers(module) if module.training else []
+        if buffers and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            # The backward pass may need this rank's own values.
+            self.buffers.forget(buffers)
+            run.after_backward = lambda: self.buffers.share(saved_buffers(module))
+        else:
+            self.buffers.share(buffers)
         return map_tensors(_own_rows, output) if self._batches is Batches.JOINED else output
 
     def _precision(self) -> Any:
@@ -80,18 +88,6 @@ def _arrived(arguments: Arguments, device: torch.device) -> Arguments:
     if all(x.device == device for x in tensors_in(arguments)):
         return arguments
     return map_tensors(lambda x: x.to(device), arguments)
-
-
-def _share_buffers(module: nn.Module) -> None:
-    """All ranks go on with rank 0's, as under DDP. One outside the state dict is only a cache."""
-    buffers = [
-        x.data
-        for part in module.modules()
-        for name, x in part._buffers.items()
-        if x is not None and name not in part._non_persistent_buffers_set and not needs_gathering(x)
-    ]
-    if buffers and dist.get_world_size() > 1:
-        dist._broadcast_coalesced(dist.group.WORLD, buffers, _BROADCAST_BYTES, 0)  # type: ignore[arg-type]
 
 
 def _own_rows(x: Tensor) -> Tensor:

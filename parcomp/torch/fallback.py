@@ -38,6 +38,7 @@ class _WholeTable(MutableMapping[str, Any]):
     def __init__(self, table: dict[str, Any], run: EagerRun) -> None:
         self.table, self._run = table, run
 
+    @torch.compiler.disable
     def __getitem__(self, key: str) -> Any:
         return self._run.read(self.table[key])
 
@@ -92,6 +93,7 @@ class EagerRun:
         self._read_without_grad: set[int] = set()
         """As in a reentrant checkpoint, whose gradients come from further backward passes."""
         self.is_in_forward = self._is_in_backward = False
+        self.after_backward: Callable[[], None] = lambda: None
 
     def __call__(self, function: Callable[[], Any]) -> Any:
         may_go_back = torch.is_grad_enabled()
@@ -118,8 +120,8 @@ class EagerRun:
         for part in self._parts:
             for name in ("_parameters", "_buffers"):
                 table = vars(part)[name]
-                if not isinstance(table, dict):
-                    continue  # Another run gives these, and has the same weights.
+                if not table or not isinstance(table, dict):
+                    continue  # If it is no dict, another run gives the same weights.
                 if any(id(x) in self._numbers for x in table.values()):
                     vars(part)[name] = _WholeTable(table, self)
 
@@ -247,6 +249,7 @@ class EagerRun:
         self.start_backward()
         pieces = self._gathering.gradients()
         self.stop()
+        self.after_backward()
         if not keeps_graph():
             self._gathering.free()
         trained = ((self._tensors[number], pieces.get(number)) for number in self._trained)

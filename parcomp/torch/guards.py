@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.checkpoint import DefaultSavePlanner
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -25,7 +25,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from parcomp.engines.torch.runtime.mesh import Split, cutting_axes, piece_count
 from parcomp.errors import ParcompError
-from parcomp.torch.pieces import SPLIT_MARK, held_by, local_of
+from parcomp.torch import dtensors
+from parcomp.torch.pieces import SPLIT_MARK, held_by, local_of, split_of
 from parcomp.torch.placements import is_own_mesh
 
 _NOT_ELEMENTWISE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
@@ -46,6 +47,7 @@ def watch(parallel: nn.Module, original: nn.Module) -> None:
 
 @functools.cache
 def install() -> None:
+    dtensors.install()
     register_optimizer_step_pre_hook(_check_optimizer)
     _wrap(torch.amp.GradScaler, "_unscale_grads_", _unscaling_together)
     _wrap(clip_grad, "_get_total_norm", _total_norm)
@@ -102,6 +104,21 @@ def norm_of_shards(
     return total if any(piece.dtype == torch.float64 for piece, _ in pieces) else total.float()
 
 
+def _norm_of_dtensors(tensors: Sequence[Tensor], order: float) -> Tensor:
+    """Those that are cut alike count as one piece, so that a GPU needs only a few kernels."""
+    alike: dict[str, tuple[list[Tensor], Split]] = {}
+    for x in tensors:
+        split = split_of(x)
+        alike.setdefault(cutting_axes(split), ([], split))[0].append(local_of(x))
+    dtype = functools.reduce(torch.promote_types, {x.dtype for x in tensors})
+    wide, device = torch.promote_types(dtype, torch.float32), tensors[0].device
+    pieces = []
+    for parts, split in alike.values():
+        filled = [x for x in parts if x.numel()] or [torch.zeros(1, dtype=wide, device=device)]
+        pieces.append((torch.stack(torch._foreach_norm(filled, order, dtype=wide)), split))
+    return norm_of_shards(pieces, order, device).to(dtype)
+
+
 def _splits_by_address() -> dict[int, Split]:
     """Of the plain shards that exist now, and of their gradients."""
     held = (x for module in _parallel_modules for x in held_by(module).values())
@@ -132,14 +149,14 @@ def _total_norm(
     pieces = [(x, _split_among(splits, x)) for x in tensors] if splits else []
     if any(split for _, split in pieces):
         tensors = [norm_of_shards(pieces, float(norm_type), tensors[0].device)]
-    elif any(map(_is_sharded, tensors)):
-        # DTensor would leave the last reduction pending, so `item()` would give this rank's part.
-        dtensors = [x for x in tensors if isinstance(x, DTensor)]
-        total = total_norm(dtensors, norm_type, False, foreach)
-        total = total.redistribute(placements=[Replicate()] * total.device_mesh.ndim)
-        if len(dtensors) == len(tensors) and not error_if_nonfinite:
-            return total
-        tensors = [total.to_local(), *(x for x in tensors if not isinstance(x, DTensor))]
+    elif any(map(dtensors.is_ours, tensors)):
+        # The norm is a plain tensor, as under DDP, so that a script can print it or reduce it.
+        sharded = [x for x in tensors if isinstance(x, DTensor)]
+        if float(norm_type) > 0:
+            total = _norm_of_dtensors(sharded, float(norm_type))
+        else:
+            total = total_norm(sharded, norm_type, False, foreach).full_tensor()
+        tensors = [total, *(x for x in tensors if not isinstance(x, DTensor))]
     return total_norm(tensors, norm_type, error_if_nonfinite, foreach)
 
 

@@ -39,6 +39,7 @@ class KnownTraces:
         self._traces: OrderedDict[Key, deque[tuple[Snapshot, Trace]]] = OrderedDict()
         self._failures: dict[Hashable, deque[tuple[Snapshot, Key, Cause]]] = {}
         self._misses: Counter[Hashable] = Counter()
+        self._overflow = 0
 
     def look_up(self, key: Key) -> Trace | Cause | None:
         """None if the call is to be traced."""
@@ -46,7 +47,7 @@ class KnownTraces:
         for snapshot, trace in self._traces.get(key, ()):
             if snapshot.holds():
                 self._traces.move_to_end(key)
-                del self._misses[family]
+                self._misses.pop(family, None)
                 return trace
         failures = self._failures.get(family, ())
         for snapshot, failed, cause in failures:
@@ -56,7 +57,7 @@ class KnownTraces:
             k for k in self._traces if (k.family, k.call.tensors) == (family, key.call.tensors)
         ]
         if not failures and not earlier:
-            return None
+            return self._too_many() if len(self._traces) >= MOST_KEPT else None
         self._misses[family] += 1
         misses = self._misses[family]
         if (
@@ -70,6 +71,13 @@ class KnownTraces:
         return Cause(
             f"{change.what if change else 'an input that is no tensor'} changes on every call"
         )
+
+    def _too_many(self) -> Cause | None:
+        """Only the 1st, 2nd, 4th and so on of the further kinds of call displace an old one."""
+        self._overflow += 1
+        if self._overflow.bit_count() == 1:
+            return None
+        return Cause(f"its inputs have had over {MOST_KEPT} shapes (pad them to a few lengths)")
 
     def add(self, key: Key, trace: Trace) -> None:
         states = self._traces.setdefault(key, deque(maxlen=_MOST_STATES))

@@ -71,7 +71,7 @@ class ParallelModule(nn.Module):
         planner = Planner(options, Batches.JOINED if local_batch else Batches.WHOLE)
         vars(self)[RUNNER] = runner = Runner(Tracer(inner, inner, device, None), planner)
         with torch.inference_mode(False):
-            call, _ = on_all(lambda: Call.of(example, device))
+            call, _ = on_all(lambda: Call.of(example, device, runner.tracer.declared))
             trace = on_all(lambda: runner.trace(call))
         require_same((trace.digest, local_batch), "the model, its mode or the shapes of its inputs")
         self._first, layouts = on_first(lambda: planner.first_program(trace, ()))

@@ -45,9 +45,9 @@ def _routes(source: Holders, target: Holders, rank: int) -> tuple[dict[int, Any]
 
 def moved(piece: Any, source: Holders, target: Holders, device: torch.device) -> Any:
     """This rank's new piece, or None if it is no holder. All ranks must call it."""
-    rank, world = dist.get_rank(), range(dist.get_world_size())
     if source == target:
         return piece
+    rank, world = dist.get_rank(), range(dist.get_world_size())
     if source.ranks == world and not any(source.split.axes):
         return shard(piece, target.split, rank) if rank in target.ranks else None
     if source.ranks == target.ranks == world and not any(target.split.axes):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from parcomp.engines.torch.runtime.mesh import (
     Split,
     digits,
     piece_boxes,
+    piece_count,
     piece_shape,
     shard,
     unshard,
@@ -87,15 +89,17 @@ def is_stored(held: Tensor) -> bool:
 
 def split_of(held: Tensor) -> Split:
     if isinstance(held, DTensor):
-        return _on_mesh(held.device_mesh.shape, held.placements, held.shape, held.dtype)
+        return _on_mesh(held._spec, held.dtype)
     marked = held.__dict__.get(SPLIT_MARK)
     return marked or Split(tuple(held.shape), held.dtype, ("",) * held.ndim)
 
 
-@functools.cache
-def _on_mesh(mesh: Any, placements: Any, shape: torch.Size, dtype: torch.dtype) -> Split:
+@functools.lru_cache(maxsize=1 << 12)
+def _on_mesh(spec: Any, dtype: torch.dtype) -> Split:
+    """A spec keeps its hash, so each step can ask for every parameter."""
+    shape = spec.shape
     dims: list[list[Axis]] = [[] for _ in shape]
-    for axes, placement in zip(grid(mesh), placements):
+    for axes, placement in zip(grid(spec.mesh.shape), spec.placements):
         if placement.is_shard():
             dims[placement.dim] += axes
         elif not placement.is_replicate():
@@ -129,8 +133,14 @@ def whole_of(held: Tensor) -> Tensor:
     return unshard(piece_of(held, split), split)
 
 
+@functools.cache
+def _is_padded(split: Split) -> bool:
+    counts = map(piece_count, split.axes)
+    return tuple(map(operator.mul, piece_shape(split), counts)) != split.shape
+
+
 def trimmed(piece: Tensor, split: Split) -> Tensor:
-    return piece[_filled_part(split)] if any(split.axes) else piece
+    return piece[_filled_part(split)] if _is_padded(split) else piece
 
 
 def store_piece(held: Tensor, piece: Tensor, split: Split) -> None:

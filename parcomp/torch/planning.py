@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.api.options import AUTO, Objective, Options
 from parcomp.api.program import Program
+from parcomp.api.recipe import Recipe
 from parcomp.dialects.nn.views import ReshapeOp
 from parcomp.errors import ParcompError
 from parcomp.importers.torch.program import RANDOM_KEY
@@ -240,6 +241,8 @@ class Planner:
                 "recipe": None,
             }
             return options.replace(objectives=Objective(None, ()), **plain)
+        if options.recipe:
+            options = _with_rows_as_micro_batches(options, options.recipe)
         if seeded != (trace.loss,) and options.micro_batches == AUTO and options.stages == 1:
             # The caller computes the loss, so micro-batches would repeat the forward pass.
             options = options.replace(micro_batches=None if options.plan or options.recipe else 1)
@@ -305,6 +308,14 @@ class Planner:
             else:
                 steps.append(call.step.name)
         return written(PassManager(steps, options).run(module), len(trace.names), search.text)
+
+
+def _with_rows_as_micro_batches(options: Options, recipe: Recipe) -> Options:
+    """A pipeline takes one example at once unless told. Here the least is a row of each rank."""
+    stages = recipe.pp or options.stages
+    if stages in (1, AUTO) or recipe.micro_batch or options.micro_batches != AUTO:
+        return options
+    return options.replace(recipe=replace(recipe, micro_batch=int(stages) * recipe.tp * recipe.cp))
 
 
 def memory_limit_of(options: Options) -> int | None:

@@ -37,6 +37,7 @@ class RankProgram:
         self.planned, self.output_splits, self.device = planned, output_splits, device
         self.code = code = loaded(planned.source)
         self.mesh = Mesh(code.DEVICES, code.GROUPS, device)
+        self._world = range(code.DEVICES)
         self._arguments = list(map(everywhere, code.ARGUMENTS.values()))
         self._results = list(map(everywhere, code.RESULTS))
         if planned.form is Form.STAGED:
@@ -89,7 +90,7 @@ class RankProgram:
 
     def _taken(self, arguments: Sequence[Held]) -> list[Any]:
         return [
-            moved(piece, everywhere(split), wanted, self.device)
+            moved(piece, Holders(self._world, split), wanted, self.device)
             for (piece, split), wanted in zip(arguments, self._arguments)
         ]
 
@@ -113,6 +114,6 @@ class RankProgram:
         self, results: Mapping[int, int], made: Iterable[Any], arguments: Sequence[Held]
     ) -> dict[int, Tensor]:
         return {
-            n: moved(piece, self._results[k], everywhere(arguments[n].split), self.device)
+            n: moved(piece, self._results[k], Holders(self._world, arguments[n].split), self.device)
             for (n, k), piece in zip(results.items(), made)
         }

@@ -47,6 +47,7 @@ _UNEQUAL_INPUTS = (
     "the ranks' inputs differ in their shapes or in values that are no tensors (pad all batches to "
     "one length to have them planned)"
 )
+_UNEQUAL_MODELS = "the ranks' models differ in their attributes, or another rank cannot be planned"
 INSIDE_DDP = (
     "a model that parcomp has sharded cannot be wrapped in DistributedDataParallel; leave the "
     "wrapper out, and see docs/trainers.md for Trainer, Accelerate and Lightning"
@@ -144,19 +145,28 @@ class Runner(Unwatched):
         variant = self._variant(trace, key, held)
         variant.add(variant.expected, planned)
 
+    def call_of(self, arguments: Arguments) -> tuple[Call, list[Tensor]]:
+        """It raises a `ParcompError` if no program could take them."""
+        call, tensors = Call.of(arguments, self.device, self.tracer.declared)
+        is_empty = tensors and all(x.shape[:1] == (0,) for x in tensors)
+        if is_empty and self.planner.batches is Batches.OWN:
+            raise ParcompError("its batch is empty")  # A program would give no gradient, not zeros.
+        return call, tensors
+
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.is_inside:
             return self.tracer.forward(*args, **kwargs)
         held = held_by(self.model)
         added = self._added_parameters(held)
         try:
-            call, tensors = Call.of((args, kwargs), self.device)
+            call, tensors = self.call_of((args, kwargs))
         except ParcompError as error:
-            self._vote(0, _FALLS_BACK, (), added)
+            self._vote(0, _FALLS_BACK, (), added, held)
             return self._fall_back(Cause(error.message, current_place()), (args, kwargs))
         key = Key(call, _kinds_of(held), self.outputs)
         found = self._known.look_up(key)
-        shapes, status = self._vote(number_for(call.shared_part), _status(found), tensors, added)
+        own = number_for(call.shared_part), _status(found)
+        shapes, status = self._vote(*own, tensors, added, held)
         self._unequal.append(not shapes.is_shared)
         is_missing = status.least == _TO_BE_TRACED
         if not shapes.is_shared or (is_missing and sum(self._unequal) > _MOST_UNEQUAL):
@@ -164,22 +174,33 @@ class Runner(Unwatched):
         elif is_missing:
             return self._call_new(key, found, tensors, held, (args, kwargs))
         elif isinstance(found, Trace) and not status.is_shared:
-            found = Cause("the ranks' models differ, or another rank cannot be planned")
+            found = Cause(_UNEQUAL_MODELS)
         if isinstance(found, Trace):
             return self._run(found, key, tensors, held)
         return self._fall_back(found or Cause("another rank cannot be planned"), (args, kwargs))
 
     def _vote(
-        self, shapes: int, status: int, tensors: Sequence[Tensor], added: Sequence[Tensor]
+        self,
+        shapes: int,
+        status: int,
+        tensors: Sequence[Tensor],
+        added: Sequence[Tensor],
+        held: Mapping[str, Tensor],
     ) -> Any:
-        batches = self.planner.batches
+        """It also gives all ranks rank 0's new parameters and changed buffers."""
+        batches, buffers = self.planner.batches, self._eager.buffers
         shared = [
             x
             for x in tensors
             if batches is Batches.WHOLE or (batches is Batches.JOINED and not x.ndim)
         ]
         occasion = f"a call of the model{f' with {len(added)} new parameters' * bool(added)}"
-        *spans, direction, size = vote(occasion, (shapes, status, *checksums(shared)))
+        may_differ = batches is Batches.OWN and buffers.may_differ(held)
+        *spans, changed, direction, size = vote(
+            occasion, (shapes, status, may_differ, *checksums(shared))
+        )
+        if changed.most:
+            buffers.share_all(held)
         if batches is not Batches.OWN and not (
             spans[0].is_shared and direction.is_near and size.is_near
         ):
@@ -219,7 +240,7 @@ class Runner(Unwatched):
         if isinstance(found, Trace):
             if len(set(verdicts)) == 1:
                 return self._run(found, key, tensors, held)
-            differ = Cause("the ranks' models differ in their attributes", self.tracer.place)
+            differ = Cause(_UNEQUAL_MODELS)
             return self._fall_back(
                 next((x for x in verdicts if isinstance(x, Cause)), differ), arguments
             )
@@ -244,6 +265,7 @@ class Runner(Unwatched):
     def _run(
         self, trace: Trace, key: Key, tensors: Sequence[Tensor], held: Mapping[str, Tensor]
     ) -> Any:
+        self._check_indices(trace, tensors, held)
         named = {**held, **trace.constants}
         if RANDOM_KEY in trace.names:
             named[RANDOM_KEY] = self._random_key()
@@ -260,6 +282,17 @@ class Runner(Unwatched):
         step = Step(self._variant(trace, key, held), trace, arguments, eagerly, self.loss_scale)
         self.plan = step.program.planned.plan
         return trace.output_from(step.run())
+
+    def _check_indices(
+        self, trace: Trace, tensors: Sequence[Tensor], held: Mapping[str, Tensor]
+    ) -> None:
+        checks = trace.index_checks
+        sources = [tensors[x] if isinstance(x, int) else held[x] for x in checks.sources]
+        is_cut = self.planner.batches is Batches.JOINED or any(
+            any(split_of(x).axes) for x in sources
+        )
+        if not is_cut:
+            checks.check([x.to(self.device) for x in sources])
 
     def _random_key(self) -> Tensor:
         """It comes from the host's generator, so that drawing it does not wait for a GPU."""
@@ -292,7 +325,7 @@ class Runner(Unwatched):
         what = what.format(name=name)
         vote(f"a call where {what}")
         if added:
-            self._vote(0, 0, (), added)
+            self._vote(0, 0, (), added, {})
         self.warn(Cause(what, current_place()))
         return self._eager.of_model(part, function, arguments)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
+import math
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -17,10 +19,10 @@ from parcomp.api.options import AUTO, Options
 from parcomp.engines.torch.runtime.mesh import Split, join_job, piece_shape
 from parcomp.errors import ParcompError
 from parcomp.importers.torch.exporting import call_arguments
-from parcomp.sharding.layout import Axis, Layout
+from parcomp.sharding.layout import Axis, Layout, grid
 from parcomp.support.files import StrPath
 from parcomp.torch import guards
-from parcomp.torch.calls import Call
+from parcomp.torch.calls import Arguments
 from parcomp.torch.first_values import Initializer, fill
 from parcomp.torch.job import settled_options
 from parcomp.torch.outputs import LOSS, Names, loss_in
@@ -34,7 +36,7 @@ from parcomp.torch.pieces import (
 )
 from parcomp.torch.placements import placements_of, storable
 from parcomp.torch.planning import Batches, Planner
-from parcomp.torch.programs import PlanSummary
+from parcomp.torch.programs import PlannedModule, PlanSummary
 from parcomp.torch.runner import INSIDE_DDP, RUNNER, Runner, runner_of
 from parcomp.torch.snapshot import Unwatched
 from parcomp.torch.state_dicts import cut_wholes, saving_whole
@@ -66,6 +68,11 @@ def auto_shard(
     tensors on the meta device. Other keywords are fields of `parcomp.Options`, where `optimizer`
     says whose state the plan has room for: by default AdamW's.
     """
+    given: Any
+    if isinstance(inner := getattr(model, "_orig_mod", None), nn.Module):  # It is compiled.
+        given = {"outputs": outputs, "weights": weights, "init": init, "options": options}
+        auto_shard(inner, example_inputs, example_kwargs, **given, **overrides)
+        return model
     device = join_job()
     given = on_all(lambda: _checked(model, (options or Options()).replace(**overrides), outputs))
     settled = settled_options(given, device, allowed=("optimizer",))
@@ -76,29 +83,22 @@ def auto_shard(
 
     own_forward = vars(model).get("forward") or types.MethodType(type(model).forward, model)
     tracer = Tracer(model, own_forward, device, stacked_ranks=dist.get_world_size())
-    names = _names(outputs)
-    if names is None and (settled.stages != 1 or settled.micro_batches not in (AUTO, 1)):
-        planned_outputs: Names | None = (LOSS,)  # Such a plan is for `forward_backward`.
-    else:
-        planned_outputs = names
-    runner = Runner(tracer, Planner(settled, Batches.OWN), planned_outputs)
-    args, kwargs = call_arguments(example_inputs, example_kwargs)
-    call: Any = None
-    found: Any = None
-    planned = None
-    if args or kwargs:
-        with torch.inference_mode(False), torch.enable_grad():
-            call, found = on_all(lambda: _traced_example(runner, (args, kwargs), names))
-    verdicts = from_all(found.digest if isinstance(found, Trace) else None)
-    if verdicts[0] is not None:
-        planned, layouts = on_first(lambda: runner.planner.first_program(found, parameters))
-    else:
-        layouts = _by_rows(parameters)
+    runner, names = Runner(tracer, Planner(settled, Batches.OWN)), _names(outputs)
+    arguments = call_arguments(example_inputs, example_kwargs)
+    runner.outputs = names or ((LOSS,) if _interleaves_passes(settled) else None)
+    try:
+        call, found, planned, layouts = _planned_example(runner, arguments, names, parameters)
+    except ParcompError:
+        if runner.outputs or not settled.plan:
+            raise
+        runner.outputs = (LOSS,)  # The plan file may be one that was made for `forward_backward`.
+        call, found, planned, layouts = _planned_example(runner, arguments, names, parameters)
+    is_shared = len(set(from_all(found.digest if isinstance(found, Trace) else None))) == 1
 
     with torch.inference_mode(False):
         _shard(model, layouts, device, weights, init)
     _take_over(model, runner)
-    if planned and len(set(verdicts)) == 1:
+    if planned and is_shared:
         runner.adopt(call, found, planned)
     if isinstance(found, Cause):
         runner.warn(found)
@@ -138,10 +138,6 @@ def forward_backward(model: nn.Module, *args: Any, loss_scale: Any = 1.0, **kwar
 def _checked(model: nn.Module, options: Options, outputs: Any) -> Options:
     if not isinstance(model, nn.Module):
         raise ParcompError(f"the model is a {type(model).__name__}; pass a torch.nn.Module")
-    if hasattr(model, "_orig_mod"):
-        raise ParcompError(
-            "the model is compiled; call auto_shard() first, and then torch.compile()"
-        )
     for name, x in held_by(model).items():
         if is_stored(x):
             raise ParcompError(f"{name} is sharded already; shard a model once, and as a whole")
@@ -153,7 +149,11 @@ def _checked(model: nn.Module, options: Options, outputs: Any) -> Options:
     if options.cost_model == "classic":
         raise ParcompError("the classic cost model cannot plan a whole job; leave cost_model out")
     _names(outputs)
-    return options.replace(optimizer=options.optimizer or "adamw")
+    for name in ("stop_after", "start_after"):
+        if getattr(options, name):
+            raise ParcompError(f"auto_shard() runs all passes; leave {name} out")
+    # The gradients are the ranks' mean as it is, and must not be divided again.
+    return options.replace(optimizer=options.optimizer or "adamw", gradients_mean=None)
 
 
 def _names(outputs: Any) -> Names | None:
@@ -167,7 +167,7 @@ def _names(outputs: Any) -> Names | None:
 
 def _traced_example(runner: Runner, arguments: Any, names: Names | None) -> tuple[Any, Any]:
     try:
-        call, _ = Call.of(arguments, runner.device)
+        call, _ = runner.call_of(arguments)
     except ParcompError as error:
         return None, Cause(error.message)
     found = runner.trace_or_cause(call)
@@ -176,11 +176,46 @@ def _traced_example(runner: Runner, arguments: Any, names: Names | None) -> tupl
     return call, found
 
 
-def _by_rows(parameters: Mapping[str, Tensor]) -> dict[str, Layout]:
-    world = dist.get_world_size()
+def _interleaves_passes(options: Options) -> bool:
+    """Such a plan is for `forward_backward`, which computes only the loss."""
+    recipe = options.recipe
+    if recipe and (recipe.stages > 1 or recipe.micro_batch):
+        return True
+    return options.stages != 1 or options.micro_batches not in (AUTO, 1)
+
+
+def _planned_example(
+    runner: Runner, arguments: Arguments, names: Names | None, parameters: Mapping[str, Tensor]
+) -> tuple[Any, Any, PlannedModule | None, dict[str, Layout]]:
+    """Its call, its trace or why it has none, its program, and how parameters are to be stored."""
+    call: Any = None
+    found: Any = None
+    if any(arguments):
+        with torch.inference_mode(False), torch.enable_grad():
+            call, found = on_all(lambda: _traced_example(runner, arguments, names))
+    if not from_all(isinstance(found, Trace))[0]:
+        return call, found, None, _without_plan(parameters, runner.planner.options)
+    return call, found, *on_first(lambda: runner.planner.first_program(found, parameters))
+
+
+def _without_plan(parameters: Mapping[str, Tensor], options: Options) -> dict[str, Layout]:
+    """By rows, as under FSDP, unless the options say otherwise."""
+    world, recipe = dist.get_world_size(), options.recipe
     shapes = {name: tuple(x.shape) for name, x in parameters.items()}
-    wholes = {name: Layout.whole(len(shape)) for name, shape in shapes.items()}
-    return storable(wholes, shapes, world, Axis(world, 1))
+    layouts = {name: Layout.whole(len(shape)) for name, shape in shapes.items()}
+    is_copied = recipe and not recipe.zero and recipe.on(world).replicas == world
+    if options.mode != "data-parallel" and not is_copied:
+        layouts = storable(layouts, shapes, world, Axis(world, 1))
+    for name in options.pins.keys() & shapes.keys():
+        counts = options.pins[name]
+        is_valid = isinstance(counts, tuple) and all(type(n) is int and n > 0 for n in counts)
+        if not is_valid or len(counts) != len(shapes[name]) or world % math.prod(counts):
+            raise ParcompError(
+                f"{name} cannot be split as {counts} on {world} ranks; give a count for each dim"
+            )
+        pinned = Layout(grid(counts))
+        layouts |= {alias: pinned for alias, x in parameters.items() if x is parameters[name]}
+    return storable(layouts, shapes, world, Axis(1, 1))
 
 
 def _shard(
@@ -266,6 +301,16 @@ class _OnGatheredWeights(Unwatched):
         return self._runner.call_part(self._part, self._function, self._what, (args, kwargs))
 
 
+class _SavingWhole(Unwatched):
+    """Stands on a submodule for its `save_pretrained`."""
+
+    def __init__(self, part: Any) -> None:
+        self._part, self._save = part, saving_whole(type(part).save_pretrained)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._save(self._part, *args, **kwargs)
+
+
 class _RefusingDDP(Unwatched):
     """DDP's constructor lists this attribute of a module before it touches the parameters."""
 
@@ -278,6 +323,10 @@ def _take_over(model: nn.Module, runner: Runner) -> None:
         if part is not model:
             alone = "its submodule {name} is called alone"
             vars(part)["_call_impl"] = _OnGatheredWeights(runner, part, "_call_impl", alone)
+            if hasattr(type(part), "save_pretrained"):
+                vars(part)["save_pretrained"] = _SavingWhole(part)
+        if part._parameters:
+            part.register_load_state_dict_pre_hook(cut_wholes)
         if callable(getattr(type(part), "generate", None)):
             what = "generate() is a loop of its own"
             vars(part)["generate"] = _OnGatheredWeights(runner, part, "generate", what)
@@ -285,22 +334,40 @@ def _take_over(model: nn.Module, runner: Runner) -> None:
     vars(model).update({RUNNER: runner, "_ddp_params_and_buffers_to_ignore": _RefusingDDP()})
     base: type = type(model)
     model.__class__ = _sharded_class(base)
-    model.register_load_state_dict_pre_hook(cut_wholes)
 
 
 @functools.cache
-def _sharded_class(base: type) -> type:
-    """It takes over `forward` and not `__call__`, in which trainers may still enter autocast."""
+def _sharded_class(base: type, is_inner: bool = False) -> type:
+    """It takes over `forward` and not `__call__`, in which trainers may still enter autocast.
+
+    Scripts for DDP reach their model as `model.module`. That gives an inner object with the very
+    same attributes. It has no `module` in turn, since libraries unwrap until they find none.
+    """
 
     @functools.wraps(base.forward)  # type: ignore[attr-defined]
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return _run(self, args, kwargs)
 
+    def get_missing(self: nn.Module, name: str) -> Any:
+        try:
+            return base.__getattr__(self, name)  # type: ignore[attr-defined]
+        except AttributeError:
+            if name != "module" or RUNNER not in vars(self):
+                raise
+        inner: Any = object.__new__(_sharded_class(base, is_inner=True))
+        object.__setattr__(inner, "__dict__", vars(self))
+        return inner
+
     members: dict[str, Any] = {"forward": forward, "no_sync": _no_sync}
+    members |= {"__deepcopy__": _copy_of_inner} if is_inner else {"__getattr__": get_missing}
     if hasattr(base, "save_pretrained"):
         members["save_pretrained"] = saving_whole(base.save_pretrained)
     members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(base)(base.__name__, (base,), members)
+
+
+def _copy_of_inner(self: nn.Module, memo: dict[int, Any]) -> Any:
+    return copy.deepcopy(runner_of(self).model, memo).module
 
 
 @torch.compiler.disable

@@ -11,9 +11,10 @@ import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import SymBool, SymFloat, SymInt, Tensor, nn
 
-_KEPT_AS_THEY_ARE = (type, types.FunctionType, types.ModuleType, nn.Module)
+SYMBOLS = (SymBool, SymFloat, SymInt)
+_KEPT_AS_THEY_ARE = (type, types.FunctionType, types.ModuleType, nn.Module, *SYMBOLS)
 
 
 class TensorStandIn:

@@ -32,8 +32,15 @@ from parcomp.engines.torch.runtime.collectives import raw
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, range)
 _PLAIN += (torch.dtype, torch.device)  # type: ignore[assignment]
 _COLLECTIONS = (dict, list, set, deque)
-_UNWATCHED = ("_parameters", "_buffers", "_flat_weights", "_flat_weight_refs")
-"""A recurrent layer lists its parameters a second time, and keeps that list current itself."""
+_UNWATCHED = (
+    "_parameters",
+    "_buffers",
+    # A recurrent layer lists its parameters a second time, and keeps that list current itself.
+    "_flat_weights",
+    "_flat_weight_refs",
+    "_load_state_dict_pre_hooks",
+    "require_backward_grad_sync",  # Scripts set this switch of DDP in place of `no_sync()`.
+)
 _DEPTH = 4
 """How many objects deep it looks from a module or a function."""
 _MOST_ITEMS = 1 << 10
@@ -109,6 +116,28 @@ def _cell_contents(cell: types.CellType) -> Any:
         return _ABSENT
 
 
+@functools.cache
+def _slots_of(kind: type) -> list[Any]:
+    """Only those of the user's classes, since a library's are mostly caches."""
+    bases = (base for base in _users_classes(kind) if "__slots__" in vars(base))
+    members = (member for base in bases for member in vars(base).values())
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def _slot_contents(slot: Any, owner: Any) -> Any:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return _ABSENT
+
+
+def _set_slot(slot: Any, owner: Any, value: Any) -> None:
+    if value is _ABSENT:
+        slot.__delete__(owner)
+    else:
+        slot.__set__(owner, value)
+
+
 def _is_users(file: str | None) -> bool:
     """Libraries keep caches and registries in their globals, and no settings of a model."""
     return file is None or not (file.startswith(_LIBRARIES) or "-packages" in file)
@@ -144,6 +173,10 @@ class Snapshot:
         self._seen: dict[Any, Any] = {}
         self.tensors: list[Tensor] = []
         """All that it met, other than the model's parameters and buffers."""
+        self.iterators: list[Any] = []
+        """They have a state that cannot be read."""
+        self.caches: list[Any] = []
+        """The functions under `lru_cache`."""
         self._own = set(map(id, model.modules()))
         self._classes: set[type] = set()
         self._attributes = {"forward", "__call__"}
@@ -210,6 +243,9 @@ class Snapshot:
                 self._visit(item, what, depth)
         elif isinstance(x, Tensor):
             self.tensors.append(x)
+        elif isinstance(x, functools._lru_cache_wrapper):
+            self.caches.append(x)
+            self._visit(x.__wrapped__, what, depth)
         elif isinstance(x, np.ndarray):
             if x.nbytes <= _MOST_ARRAY_BYTES and x.dtype != object:
                 self._watch(what, x.tobytes, lambda data: np.copyto(x, _array_like(x, data)))
@@ -231,9 +267,19 @@ class Snapshot:
             self._seen.update({id(vars(x)[key]): None for key in unwatched})
             self._visit(vars(x), what, _DEPTH)
             self._visit_class(type(x))
-        elif depth and not isinstance(x, type) and isinstance(getattr(x, "__dict__", None), dict):
-            self._visit(vars(x), what, depth - 1)
-            self._visit_class(type(x))
+        elif depth and not isinstance(x, type):
+            self._visit_object(x, what, depth - 1)
+
+    def _visit_object(self, x: Any, what: str, depth: int) -> None:
+        has_table = isinstance(getattr(x, "__dict__", None), dict)
+        if has_table:
+            self._visit(vars(x), what, depth)
+        elif isinstance(x, Iterator):
+            self.iterators.append(x)
+        for slot in _slots_of(type(x)):
+            get, path = functools.partial(_slot_contents, slot, x), _path(what, slot.__name__)
+            self._visit(self._watch(path, get, functools.partial(_set_slot, slot, x)), path, depth)
+        self._visit_class(type(x))
 
     def _visit_collection(self, x: Any, what: str, depth: int) -> None:
         if not x:
@@ -284,6 +330,8 @@ class Snapshot:
         self._visit(function.__defaults__, function.__name__, _DEPTH)
         used, attributes = _names_in(code)
         new = attributes - self._attributes
+        if not new.isdisjoint(("environ", "getenv")):
+            self._watch("os.environ", lambda: _items(vars(os.environ)["_data"]), lambda _: None)
         self._attributes |= new
         for kind, name in list(itertools.product(self._classes, new)):
             self._visit_member(kind, name)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from parcomp.engines.torch.runtime.mesh import shard
 from parcomp.errors import ParcompError
-from parcomp.torch.pieces import held_by, split_of, stored_like, whole_of
+from parcomp.torch.pieces import split_of, stored_like, whole_of
 from parcomp.torch.together import on_first, vote
 
 
@@ -40,14 +40,14 @@ def saving_whole(save: Callable[..., Any]) -> Callable[..., Any]:
     return save_pretrained
 
 
-def cut_wholes(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def cut_wholes(part: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Lets `load_state_dict` take tensors that are whole or cut otherwise, as by another plan."""
-    for name, held in held_by(model).items():
+    for name, held in part._parameters.items():
         given: Any = state.get(prefix + name)
         if not isinstance(held, DTensor) or getattr(given, "shape", None) != held.shape:
             continue
         if isinstance(given, DTensor):
-            _require_own_piece(name, given)
+            _require_own_piece(prefix + name, given)
             if (given.device_mesh, given.placements) == (held.device_mesh, held.placements):
                 continue
             given = whole_of(given)

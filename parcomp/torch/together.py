@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
@@ -13,12 +14,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from parcomp.errors import ParcompError
+from parcomp.errors import ParcompError, ParcompWarning
 
 T = TypeVar("T")
 
-VOTE_TIMEOUT = timedelta(minutes=10)
-"""As long as NCCL waits by default."""
+_PATIENCE = timedelta(minutes=2)
+"""After this long, a rank that still waits for the others says where it is."""
+_SAME_CALLS = "all ranks must make the same calls, also to evaluate, generate or save"
 _VOTE_WIDTH = 6
 """All votes are this long, since gloo aborts the process if ranks send different sizes."""
 _SAMPLE = 4096
@@ -70,11 +72,13 @@ def number_for(*parts: Any) -> int:
 
 def vote_group() -> Any:
     """Votes travel between the hosts, so that they never wait for a GPU. The first call takes all
-    ranks."""
-    world = dist.group.WORLD
+    ranks. They wait for as long as the job does, since its rank 0 may have long work of its own."""
+    world: Any = dist.group.WORLD
     if world not in _vote_groups:
         backend = "gloo" if "nccl" in dist.get_backend_config() else None
-        _vote_groups[world] = weakref.ref(dist.new_group(timeout=VOTE_TIMEOUT, backend=backend))
+        options = getattr(world._get_backend(world._device_types[0]), "options", None)
+        timeout = getattr(options, "_timeout", None)
+        _vote_groups[world] = weakref.ref(dist.new_group(timeout=timeout, backend=backend))
     return _vote_groups[world]()
 
 
@@ -97,18 +101,27 @@ def vote(occasion: str, numbers: Sequence[float] = ()) -> list[Span]:
     """A span for each number. `occasion` completes "this rank is at", and must be that of all."""
     own = [number_for(occasion), *numbers, *[0] * (_VOTE_WIDTH - 1 - len(numbers))]
     ends = torch.tensor([*own, *(-x for x in own)], dtype=torch.float64, device="cpu")
-    fix = "all ranks must make the same calls, also to evaluate, generate or save"
     try:
         if dist.get_world_size() > 1:
-            dist.all_reduce(ends, dist.ReduceOp.MAX, vote_group())
+            _await(dist.all_reduce(ends, dist.ReduceOp.MAX, vote_group(), async_op=True), occasion)
     except RuntimeError as error:
         cause = f"this rank is at {occasion}, and another has died or did not join it in time"
-        raise ParcompError(f"{cause}; {fix}") from error
+        raise ParcompError(f"{cause}; {_SAME_CALLS}") from error
     listed = ends.tolist()
     where, *spans = (Span(-low, high) for high, low in zip(listed, listed[_VOTE_WIDTH:]))
     if not where.is_shared:
-        raise ParcompError(f"this rank is at {occasion}, and another is elsewhere; {fix}")
+        raise ParcompError(f"this rank is at {occasion}, and another is elsewhere; {_SAME_CALLS}")
     return spans[: len(numbers)]
+
+
+def _await(work: Any, occasion: str) -> None:
+    try:
+        work.wait(_PATIENCE)
+    except RuntimeError:
+        if not work.is_completed():
+            message = f"this rank is still waiting for the others at {occasion}; {_SAME_CALLS}"
+            warnings.warn(message, ParcompWarning, stacklevel=1)
+        work.wait()
 
 
 def checksums(tensors: Iterable[Tensor]) -> tuple[float, float]:

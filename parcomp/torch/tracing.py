@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
+import functools
+import hashlib
+import inspect
 import io
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +19,11 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.engines.torch.arrays import to_tensor
+from parcomp.engines.torch.runtime.collectives import raw
 from parcomp.errors import ParcompError
 from parcomp.importers.torch.experts import routing_experts
 from parcomp.importers.torch.exporting import custom_gradients, export_with_checkpoints, tracing
@@ -30,9 +36,10 @@ from parcomp.ir.printer import to_text
 from parcomp.passes.simplifying.dce import eliminate_dead_code
 from parcomp.passes.stack_ranks import stack_ranks
 from parcomp.torch.calls import Call
+from parcomp.torch.indices import IndexChecks
 from parcomp.torch.outputs import Dropped, Names, loss_in, tensors_named
 from parcomp.torch.pieces import held_by, keeping_tables, marks_of, replace_held, split_of
-from parcomp.torch.skeleton import Skeleton, taken_apart
+from parcomp.torch.skeleton import SYMBOLS, Skeleton, taken_apart
 from parcomp.torch.snapshot import Change, Snapshot, Unwatched
 from parcomp.torch.together import number_for
 
@@ -69,7 +76,8 @@ class Trace:
     constants: dict[str, Tensor]
     """The arguments that the model's code holds outside its parameters and buffers."""
     copied: tuple[Tensor, ...]
-    """The tensors whose values went into those, or into the module itself."""
+    """The tensors whose values may have gone into those, or into the module itself."""
+    index_checks: IndexChecks
     output: Skeleton
     places: tuple[int | None, ...]
     """For each tensor of the output, its result. None if it is dropped."""
@@ -126,7 +134,7 @@ class _Recording(Unwatched):
         before, kinds = Snapshot(model), _kinds_held(model)
         before.watch_random_numbers()
         try:
-            with self._watching(), self._mode():
+            with self._watching(), self._refusing(before.iterators), self._mode():
                 output = self._tracer.forward(*args, **kwargs)
         finally:
             self.changes = list(before.changes())
@@ -170,8 +178,23 @@ class _Recording(Unwatched):
             printed.write = noting(printed.write, "prints")  # type: ignore[method-assign]
             yield
 
+    def _refusing(self, iterators: Sequence[Any]) -> Any:
+        """A trace would take an item for good, and nothing could put that back."""
+        step = builtins.next
+
+        def checked(iterator: Any, /, *default: Any) -> Any:
+            if any(iterator is x for x in iterators):
+                raise ParcompError("it takes an item from an iterator", current_place())
+            return step(iterator, *default)
+
+        return mock.patch("builtins.next", checked) if iterators else contextlib.nullcontext()
+
     def _results(self, output: Any) -> list[Tensor]:
         self.output, tensors = taken_apart(output)
+        if any(isinstance(x, SYMBOLS) for x in self.output.kept):
+            self.note("it returns a Python number that it has read from a tensor")
+        if any(map(_closes_over_tensor, self.output.kept)):
+            self.note("it returns a function that holds a tensor")
         named = None if self._outputs is None else tensors_named(output, self._outputs)
         self.has_outputs_named = named is not None
         kept = list({id(x): x for x in (tensors if named is None else named)}.values())
@@ -204,6 +227,14 @@ class Tracer:
     def own_forward(self) -> Callable[..., Any]:
         return self.model.forward if self.includes_own_hooks else self.forward
 
+    @functools.cached_property
+    def declared(self) -> frozenset[str]:
+        """The parameters that the model's `forward` names."""
+        try:
+            return frozenset(inspect.signature(self.own_forward).parameters)
+        except (TypeError, ValueError):
+            return frozenset()
+
     @property
     def place(self) -> str | None:
         function = self.own_forward
@@ -234,10 +265,11 @@ class Tracer:
 
     def _trace_once(self, call: Call, outputs: Names | None) -> tuple[Trace, list[Change]]:
         recording, held = _Recording(self, call, outputs), held_by(self.model)
-        reachable = Snapshot(self.model).tensors
+        before, index_checks = Snapshot(self.model), IndexChecks()
+        reachable = before.tensors
         for hook in self._backward_hooks() if call.grad_enabled else ():
             recording.note("a module has a backward hook", place_of_code(hook))
-        with tracing(), torch.autocast(self.device.type, enabled=False), self._stand_ins(held):
+        with _apart_from_caller(self.device), _restoring(before), tracing(), self._stand_ins(held):
             tensors = [
                 torch.zeros(shape, dtype=dtype, device=self.device, requires_grad=flag)
                 for (shape, dtype), flag in zip(call.tensors, call.requires_grad)
@@ -247,7 +279,7 @@ class Tracer:
                 program, unhonoured = export_with_checkpoints(traced, tuple(tensors), {})
             for cause in _effects_in(program):
                 recording.note(*cause)
-            module = convert(program, takes_opaque=True).module
+            module = convert(program, complete=index_checks.find, takes_opaque=True).module
         for what in sorted(unhonoured):
             recording.note(f"a checkpoint has {what}")
         names = _name_inputs(Function(module), call.names(self.own_forward))
@@ -273,14 +305,17 @@ class Tracer:
             _drop_next_key(Function(module))
             stack_ranks(Function(module), {*names[:inputs], RANDOM_KEY}, self.stacked_ranks)
         wrt = tuple(name for name in names if recording.differentiable and flags.get(name))
+        # A program takes each constant for the same on all ranks.
+        contents = [hashlib.blake2b(raw(x.cpu()).numpy().data).digest() for x in constants.values()]
         trace = Trace(
             module,
-            number_for(to_text(module), wrt),
+            number_for(to_text(module), wrt, contents),
             names,
             inputs,
             wrt,
             constants,
-            copied,
+            (*copied, *filter(_is_number, reachable)),
+            index_checks,
             recording.output,
             recording.places,
             recording.differentiable if wrt else (),
@@ -318,6 +353,48 @@ class Tracer:
             yield
 
 
+@contextlib.contextmanager
+def _apart_from_caller(device: torch.device) -> Iterator[None]:
+    """Its hooks and modes, such as those of a checkpoint around the model, must see no trace."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(_disable_current_modes())
+        if torch._C._autograd._top_saved_tensors_default_hooks(True):
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x))
+        yield
+
+
+def _is_number(x: Tensor) -> bool:
+    """Export computes with the real value of such a tensor, and leaves no sign of that."""
+    is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_meta
+    return is_plain and x.numel() == 1 and not x.requires_grad
+
+
+@contextlib.contextmanager
+def _restoring(snapshot: Snapshot) -> Iterator[None]:
+    """Undoes what a trace leaves behind where the snapshot's `changes` do not see it."""
+    numbers = [(x, x.clone()) for x in snapshot.tensors if _is_number(x)]
+    misses = [cache.cache_info().misses for cache in snapshot.caches]
+    try:
+        yield
+    finally:
+        for x, old in numbers:
+            if not torch.equal(x, old):
+                x.data.copy_(old)
+        for cache, count in zip(snapshot.caches, misses):
+            if cache.cache_info().misses != count:
+                cache.cache_clear()  # It may hold fake tensors.
+
+
+def _closes_over_tensor(function: Any) -> bool:
+    if not inspect.isfunction(function):
+        return False
+    try:
+        return _holds_tensor([cell.cell_contents for cell in function.__closure__ or ()])
+    except ValueError:  # A cell is empty.
+        return True
+
+
 def _storage_of(x: Tensor) -> int:
     is_dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
     return x.untyped_storage()._cdata if is_dense else id(x)
@@ -328,6 +405,8 @@ def _effects_in(program: ExportedProgram) -> Iterator[Cause]:
     graphs = (x.graph for x in program.graph_module.modules() if isinstance(x, GraphModule))
     for node in (node for graph in graphs for node in graph.nodes):
         op, place = node.target, place_of(location_of(node))
+        if node.kwargs.get("generator") is not None:
+            yield Cause("it draws from a torch.Generator of its own", place)
         if not isinstance(op, torch._ops.OpOverload) or op.namespace in ("aten", "profiler"):
             continue
         if "c10d" in op.namespace:

@@ -2,6 +2,9 @@
 
 import copy
 import io
+import time
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 
@@ -15,9 +18,9 @@ from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
 import parcomp.torch
-from parcomp.errors import ParcompError
+from parcomp.errors import ParcompError, ParcompWarning
 from parcomp.torch import auto_shard, plan_of
-from parcomp.torch.together import from_all
+from parcomp.torch.together import from_all, vote
 from tests.torch.beside_ddp import (
     Net,
     all_planned,
@@ -57,7 +60,8 @@ def train_beside_ddp(kind, **options):
             norms = [
                 nn.utils.clip_grad_norm_(m.parameters(), 0.05, order) for m in (model, reference)
             ]
-            assert norms[0].item() == pytest.approx(norms[1].item())
+            assert type(norms[0]) is torch.Tensor
+            assert_close(*norms)
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -127,6 +131,69 @@ def test_accumulation_retained_graphs_and_a_penalty_on_the_parameters():
     assert_close(whole(model.last.weight.grad), whole(once))
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
+
+
+class Scaled(Net):
+    def __init__(self):
+        super().__init__()
+        self.log_scale = nn.Parameter(torch.tensor(0.5))
+
+
+@on_ranks(2)
+def test_the_loop_may_compute_with_parameters_and_assign_to_them():
+    model = built(Scaled)
+    reference = nn.parallel.DistributedDataParallel(copy.deepcopy(model))
+    auto_shard(model, rows(), gradients_mean=True, **MIXED)
+    logs = []
+    for each in (model, reference):
+        net = each.module
+        loss = each(rows()) * net.log_scale.exp() + (rows() @ net.first.weight.T).mean()
+        loss += torch.norm(net.second.weight)
+        loss = (loss + net.last.weight.abs().sum()) * (1 + dist.get_rank())
+        loss.backward()
+        norms = [p.grad.data.norm(2) for p in each.parameters()]
+        if dist.get_rank() == 0:
+            logs.append([f"{loss:.8f}", *(f"{x:.8f} {x.item():.8f}" for x in norms)])
+        for p in each.parameters():
+            p.data = p.data - 0.1 * p.grad
+        net.last.weight.data = torch.arange(30.0).double().view(3, 10)
+    assert logs[:1] == logs[1:]
+    assert_same_gradients(model, reference)
+    assert_same_weights(model, reference)
+    assert_close(model(rows()), reference(rows()))
+
+
+@on_ranks(2)
+def test_a_script_may_compile_first_and_reach_the_model_as_module():
+    plain = built(Net)
+    reference = under_ddp(copy.deepcopy(plain))
+    model = auto_shard(torch.compile(plain, backend="eager"), pins={"second.weight": (1, 2)})
+    assert [p.placements[0].dim for p in (plain.first.weight, plain.second.weight)] == [0, 1]
+    assert isinstance(model.module, Net) and not hasattr(model.module, "module")
+    model.module.scale = reference.module.scale = 2.0
+    with all_planned():
+        assert_same_step(model, reference, rows())
+    twin = copy.deepcopy(model.module)
+    twin.scale = reference.module.scale = 3.0
+    twin.last.load_state_dict(reference.module.last.state_dict())
+    with torch.no_grad():
+        assert_close(twin(rows()), reference(rows()))
+    assert plain.scale == 2
+    assert auto_shard(built(Net), mode="data-parallel").last.weight.placements[0].is_replicate()
+
+
+@on_ranks(2)
+def test_a_rank_that_waits_long_says_where_and_goes_on():
+    vote("the start")
+    if dist.get_rank():
+        time.sleep(0.5)
+        vote("a save")
+        return
+    with (
+        mock.patch("parcomp.torch.together._PATIENCE", timedelta(milliseconds=1)),
+        pytest.warns(ParcompWarning, match="still waiting for the others at a save"),
+    ):
+        vote("a save")
 
 
 @on_ranks(2)
@@ -272,6 +339,7 @@ def test_bad_setups_fail_on_every_rank():
         (Net, {"learning_rate": 0.1}, "learning_rate has no meaning here"),
         (Net, {"cost_model": "classic"}, "classic cost model cannot plan a whole job"),
         (Net, {"outputs": ["logits"]}, r"lacks a part of \['logits'\]"),
+        (Net, {"stop_after": "shard"}, "runs all passes"),
         (Net, {"outputs": 1.5}, "outputs must list names"),
         (Net, {"pins": {"first.wieght": (2, 1)}}, r"did you mean 'first\.weight'"),
         (lambda: nn.Linear(6, 2 + dist.get_rank()), {}, "ranks 0 and 1 differ in the model's"),

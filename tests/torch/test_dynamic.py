@@ -1,5 +1,8 @@
 """Nothing that was traced goes stale, and what no program can do falls back and stays right."""
 
+import functools
+import itertools
+import os
 import random
 from dataclasses import dataclass
 from unittest import mock
@@ -40,14 +43,27 @@ def counting_traces():
     return mock.patch.object(Tracer, "_trace_once", autospec=True, side_effect=Tracer._trace_once)
 
 
+@dataclass(slots=True)
+class Slotted:
+    gain: float = 1.0
+
+
+@functools.lru_cache
+def ramp(length):
+    return torch.arange(length) / length
+
+
 class Tempered(Net):
     shift = 0.0
 
     def __init__(self):
         super().__init__(Tempered.inner)
         self.settings, self.table = {"gains": [1.0]}, torch.ones(10, dtype=torch.float64)
+        self.slotted, self.number = Slotted(), torch.tensor(1.0)
 
     def inner(self, hidden):
+        hidden = hidden * self.slotted.gain * self.number.item() + ramp(10)
+        hidden = hidden + float(os.environ.get("PARCOMP_TEST_SHIFT", 0))
         scaled = self.second(hidden) * self.settings["gains"][0] * self.table
         return scaled / TEMPERATURE + self.shift
 
@@ -63,8 +79,11 @@ def test_changes_between_calls_take_effect():
         lambda net: setattr(Tempered, "shift", 0.5),
         lambda net: net.second.register_forward_hook(lambda _, inputs, output: -output),
         lambda net: net.first.bias.requires_grad_(False),
+        lambda net: setattr(net.slotted, "gain", 2.0),
+        lambda net: net.number.add_(1),
+        lambda net: os.environ.update(PARCOMP_TEST_SHIFT="1"),
     ]
-    with all_planned(), counting_traces() as traces:
+    with all_planned(), counting_traces() as traces, mock.patch.dict(os.environ):
         for change in changes:
             change(model), change(reference.module)
             for _ in range(2):
@@ -171,7 +190,38 @@ def recomputing(net, hidden):
     return hidden
 
 
+def iterating(net, hidden):
+    return hidden * next(net.counts)
+
+
+def drawing(net, hidden):
+    return hidden * torch.rand(10, generator=net.generator)
+
+
+def ticking(net, hidden):
+    return hidden * net.clock.add_(1)
+
+
+def normalising(net, hidden):
+    """The backward pass needs each rank's own value of the buffer."""
+    if hidden.isfinite().all():
+        net.level.mul_(0.5).add_(hidden.detach().abs().mean())
+    return hidden / net.level
+
+
+class Stateful(Net):
+    def __init__(self, body):
+        super().__init__(body)
+        self.counts, self.generator = itertools.count(1), torch.Generator()
+        self.clock = torch.tensor(1.0)
+        self.register_buffer("level", torch.ones(10))
+
+
 DYNAMIC = {
+    iterating: "takes an item from an iterator",
+    drawing: "draws from a torch.Generator",
+    ticking: "cannot trace it",
+    normalising: "depends on the values of a tensor",
     branching: "depends on the values of a tensor",
     straight_through: "Rounded has a backward function",
     reversing: "puts a hook on a tensor",
@@ -197,7 +247,7 @@ def mean_over_ranks(model):
 
 def check_fallback(body, **options):
     with fallbacks() as texts, mock.patch.object(buckets, "_LEAST_BUCKET_BYTES", 1):
-        model, reference = pair(lambda: Net(body), **options)
+        model, reference = pair(lambda: Stateful(body), **options)
         for step in range(3):
             losses = []
             for each in (model, reference.module):
@@ -206,6 +256,8 @@ def check_fallback(body, **options):
                 losses.append(each(rows(step)))
                 losses[-1].backward()
             mean_over_ranks(reference)
+            dist.broadcast(reference.module.level, 0)
+            assert_close(model.level, reference.module.level)
             assert_close(*losses)
             assert_same_gradients(model, reference)
     assert_same_weights(model, reference)
@@ -384,6 +436,61 @@ def test_objects_go_in_and_out_and_a_model_may_set_itself_up():
             output = model(Batch(rows(), gain))
             assert_close(output.x, reference.module(Batch(rows(), gain)).x)
     assert output.gain == 0.5 and model.width == 6
+
+
+@on_ranks(2)
+def test_keywords_keep_their_order_and_a_returned_number_is_the_calls_own():
+    class Joining(Net):
+        def forward(self, logs=False, **parts):
+            loss = super().forward(torch.cat(list(parts.values()), 1))
+            return (loss, loss.item()) if logs else loss
+
+    model, reference = pair(Joining)
+    with fallbacks() as texts:
+        for logs in (False, True):
+            assert_same_step(model, reference, z=rows()[:, :3], logs=logs, a=rows()[:, 3:])
+    assert len(texts) == 1 and "returns a Python number" in texts[0]
+
+
+@on_ranks(2)
+def test_ranks_get_the_buffers_of_rank_0_and_keep_their_own_constants():
+    model, reference = pair(lambda: Stateful(lambda net, hidden: hidden * net.level), rows())
+    with all_planned():
+        for net in (model, reference.module):
+            net.level.add_(1 + dist.get_rank())
+        assert_same_step(model, reference, rows())
+    table = torch.full((10, 7000), 1.0 + dist.get_rank(), dtype=torch.float64)
+    with fallbacks() as texts:
+        model.body = reference.module.body = lambda net, hidden: hidden * table.mean(1)
+        assert_same_step(model, reference, rows())
+    assert "the ranks' models differ" in texts[0]
+
+
+@on_ranks(2)
+def test_a_checkpoint_around_the_model_a_compiled_submodule_and_an_empty_batch():
+    model, reference = pair(Net)
+    with all_planned():
+        checkpoint(model, rows(), use_reentrant=False).backward()
+    reference(rows()).backward()
+    assert_same_gradients(model, reference)
+    model.second.compile(backend="eager")
+    with fallbacks():
+        assert_same_step(model, reference, rows(count=2 + dist.get_rank()))
+        assert_same_step(*pair(lambda: nn.Linear(6, 2)), rows(count=0), loss_of=torch.sum)
+
+
+@on_ranks(2)
+def test_endless_new_shapes_are_not_traced_for_ever():
+    model = auto_shard(nn.Linear(6, 2).double())
+    with (
+        fallbacks() as texts,
+        counting_traces() as traces,
+        mock.patch("parcomp.torch.known_traces.MOST_KEPT", 1),
+        torch.no_grad(),
+    ):
+        for count in range(1, 5):
+            model(rows(count=count))
+    assert traces.call_count == 3 and "pad them to a few lengths" in texts[0]
 
 
 @on_ranks(2)

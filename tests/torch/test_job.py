@@ -93,6 +93,10 @@ def test_a_new_length_and_a_short_batch_need_no_search(tmp_path):
                 )
             first.save(path := tmp_path / f"plan{dist.get_rank()}.json")
             again = auto_shard(built(Decoder), text(), plan=path)
+        tokens, labels = text()
+        for wrong in ((tokens + WORDS, labels), (tokens, labels.abs())):
+            with pytest.raises(IndexError, match=r"test_job.py:\d+.* is out of range"):
+                model(*wrong)
     assert not searches.called and plan_of(again).strategies == first.strategies
 
 
@@ -130,6 +134,17 @@ def test_micro_batches_keep_each_ranks_own_mean():
             assert_whole_step_matches(model, reference, *batch)
             assert plan_of(model).micro_batches == 2
         assert_same_step(model, reference, *text(), loss_of=loss_only)
+
+
+@on_ranks(2)
+def test_a_recipe_and_its_plan_file(tmp_path):
+    with all_planned():
+        model, reference = pair(Probed, *text(), recipe="pp=2")
+        assert_whole_step_matches(model, reference, *text())
+        plan_of(model).save(path := tmp_path / f"plan{dist.get_rank()}.json")
+        again = auto_shard(built(Probed), text(), plan=path)
+    for plan in map(plan_of, (model, again)):
+        assert (plan.stages, plan.micro_batches) == (2, 4)
 
 
 @on_ranks(4)

@@ -77,8 +77,10 @@ def test_a_llama_trains_generates_and_saves(tmp_path):
         ids = tokens()["input_ids"]
         assert_close(*(x.eval().generate(ids, **asked) for x in (model, reference.module)))
     assert len(texts) == 2 and "generate()" in texts[1] and model.config.hidden_size == 16
-    model.save_pretrained(tmp_path)
+    model.module.save_pretrained(tmp_path)
     assert_same_weights(model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    model.model.save_pretrained(tmp_path / "base")
+    assert_same_weights(model.model, transformers.AutoModel.from_pretrained(tmp_path / "base"))
 
 
 @on_ranks(2)
