@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,20 +13,40 @@ from parcomp.dialects.nn.base import Gradients, Site, TensorOp
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import Specs, Value, spec_of
 from parcomp.ir.builder import Builder, register
-from parcomp.ir.op import Signature, require
+from parcomp.ir.op import Op, Signature, require
 from parcomp.sharding.layout import Axis
 from parcomp.sharding.rule import Dim, Factor, Placement, Rule, factors_of
 from parcomp.sharding.spec import Dims, Spec
 
 BARRIER = "optimization_barrier"
 PRECISION = "xla.precision"
-"""A module's setting for the products that name no precision, such as those inside attention."""
+"""A module's setting for the products that name no precision, such as those that a pass adds."""
+OWN_PRECISION = "matmul_precision"
+"""An attribute of an op with products inside, in the words of `jax.default_matmul_precision`.
+Attention has one word for its products with keys, and one for those with values."""
+
+_PRECISION_WORDS = {word: word for word in ("default", "high", "highest")} | {
+    f"{side} {side} {total} 1 1 {passes} false": f"{side}_{side}_{total}".upper() + suffix
+    for side, total, passes in (
+        *((dtype, dtype, 1) for dtype in ("f16", "bf16", "f32", "f64")),
+        *(("f16", "f32", 1), ("tf32", "f32", 1), ("tf32", "f32", 3)),
+        *(("bf16", "f32", passes) for passes in (1, 3, 6, 9)),
+    )
+    for suffix in [f"_X{passes}" * (passes > 1)]
+}
 
 Pattern = Sequence[Dims]
 """For each dim of a tensor, the numbers of the factors that cut it, with the major one first."""
 
 _WHOLE_DIM = "_"
 _DIM = re.compile(r"_|\d{1,4}(\*\d{1,4})*")
+
+
+def precision_word(products: Iterable[Op]) -> str | None:
+    """What `OWN_PRECISION` calls the precision of all these: empty if they name none, and None if
+    no one word says it."""
+    first, *others = {op.signature.attrs.get("precision", "") for op in products} or {""}
+    return None if others else first and _PRECISION_WORDS.get(first)
 
 
 def dims_text(operands: Sequence[Pattern], results: Sequence[Pattern]) -> str:

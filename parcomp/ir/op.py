@@ -47,6 +47,7 @@ ATTRIBUTES = {
     "scope": "str",
     "origin": "str",
     "named_scope": "str",
+    "matmul_precision": "str",
     "async": "bool",
     "chunk": "int",
     "pipelined": "bool",

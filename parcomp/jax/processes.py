@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from xdsl.dialects.builtin import ModuleOp
 
+from parcomp.dialects.xla import OWN_PRECISION
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.ir.op import Body
@@ -28,7 +29,8 @@ def _wiring(body: Body) -> list[object]:
     steps: list[object] = []
     for op in body.ops:
         operands = [numbers[x] for x in op.inputs]
-        steps.append((op.name, op.signature.attrs_text, op.signature.type_text, operands))
+        asked = op.placement, op.attribute(OWN_PRECISION)
+        steps.append((op.name, op.signature.attrs_text, op.signature.type_text, asked, operands))
         if op.has_body:
             steps.append(_wiring(op.body))
     return [*steps, [numbers[x] for x in body.outputs]]

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -31,6 +33,7 @@ from parcomp.dialects.nn.dropout import hashed_array
 from parcomp.engines.xla.fused_attention import fused_attention
 from parcomp.engines.xla.ops import reduced, widened
 from parcomp.ir.op import Signature
+from parcomp.sharding.spec import DTYPE_NAMED
 from parcomp.support.hashing import keep_threshold
 
 State = TypeVar("State")
@@ -98,8 +101,15 @@ def _added(total: Array, term: Array, span: _Span) -> Array:
 class _Tiled:
     """The operands of one op, in which grouped heads are two dims."""
 
-    def __init__(self, operands: Sequence[Array], form: Form, on_cpu: bool) -> None:
+    def __init__(
+        self,
+        operands: Sequence[Array],
+        form: Form,
+        on_cpu: bool,
+        precisions: Sequence[str | None] = (None, None),
+    ) -> None:
         self.form, self.operands, self.on_cpu = form, operands, on_cpu
+        self.with_keys, self.with_values = (partial(self.product, word) for word in precisions)
         self.q, self.k, self.v, *self.others = map(self.grouped, operands)
         self.extras = form.by_role(self.others)
         (queries, width), self.keys = self.q.shape[-2:], self.k.shape[-2]
@@ -113,10 +123,11 @@ class _Tiled:
     def grouped(self, x: Array) -> Array:
         return x.reshape(grouped_shape(x.shape, self.operands[0].shape, self.operands[1].shape))
 
-    def product(self, x: Array, y: Array) -> Array:
+    def product(self, precision: str | None, x: Array, y: Array) -> Array:
         """Matrix units take 16-bit factors, as in the fused kernels. A CPU gains nothing by it."""
         x, y = (widened(side) if self.on_cpu else side.astype(self.q.dtype) for side in (x, y))
-        return jnp.matmul(x, y, preferred_element_type=jnp.promote_types(x.dtype, np.float32))
+        total = jnp.promote_types(x.dtype, np.float32)
+        return jnp.matmul(x, y, precision=precision, preferred_element_type=total)
 
     def over_blocks(self, step: Callable[[_Block, State], State], state: State) -> State:
         shard, size = sum(self.extras["shard"]), self.tile_rows
@@ -159,7 +170,7 @@ class _Tiled:
         return lax.fori_loop(low, high, one_tile, state)
 
     def products(self, block: _Block, keys: _Span) -> Array:
-        products = self.product(_cut(self.q, block.rows), _cut(self.k, keys).mT) * self.form.scale
+        products = self.with_keys(_cut(self.q, block.rows), _cut(self.k, keys).mT) * self.form.scale
         cap = self.form.soft_cap
         return jnp.tanh(products / cap) * cap if cap else products
 
@@ -200,7 +211,7 @@ class _Tiled:
                 top = jnp.maximum(before, reduced(scores, "max", (scores.ndim - 1,))[..., None])
                 shift = jnp.where(top == -np.inf, 0, top)
                 weights, fade = jnp.exp(scores - shift), jnp.exp(before - shift)
-                term = self.product(self.dropped(block, keys, weights), _cut(self.v, keys))
+                term = self.with_values(self.dropped(block, keys, weights), _cut(self.v, keys))
                 return top, total * fade + weights.sum(-1, keepdims=True), mixed * fade + term
 
             mixed, total = (widened(jnp.zeros_like(_cut(x, block.rows))) for x in results)
@@ -247,7 +258,7 @@ class _Tiled:
         def replay(keys: _Span) -> tuple[Array, Array, Array]:
             products = self.products(block, keys)
             weights = weights_of(keys, products) / divisor
-            pulled = self.dropped(block, keys, self.product(seed, _cut(self.v, keys).mT))
+            pulled = self.dropped(block, keys, self.with_values(seed, _cut(self.v, keys).mT))
             return products, weights, weights * (pulled - level)
 
         return replay
@@ -263,9 +274,11 @@ class _Tiled:
                 if cap:
                     d_products *= 1 - jnp.square(products / cap)
                 return (
-                    d_q + self.product(d_products, _cut(self.k, keys)),
-                    _added(d_k, self.product(d_products.mT, q), keys),
-                    _added(d_v, self.product(self.dropped(block, keys, weights).mT, seed), keys),
+                    d_q + self.with_keys(d_products, _cut(self.k, keys)),
+                    _added(d_k, self.with_keys(d_products.mT, q), keys),
+                    _added(
+                        d_v, self.with_values(self.dropped(block, keys, weights).mT, seed), keys
+                    ),
                 )
 
             d_q, *d_kv = self.over_tiles(block, one_tile, (widened(jnp.zeros_like(q)), *grads[1:]))
@@ -290,15 +303,30 @@ class _Tiled:
         return grad.reshape(bias.shape).astype(bias.dtype)
 
 
-def attention(signature: Signature, arrays: Sequence[Array], platform: str | None) -> Any:
+def attention(
+    signature: Signature, arrays: Sequence[Array], platform: str | None, precision: str = ""
+) -> Any:
     """The result of any attention op without empty operands, or a tuple of them."""
     kind: Any = signature.kind
     saved, operands = arrays[: kind.query_slot], arrays[kind.query_slot :]
     form, of = Form.of(signature.attrs), signature.attrs.get("of")
-    tiled = _Tiled(operands, form, platform == "cpu")
+    words: list[Any] = precision.split() or [None, None]
+    # That is what 16-bit factors get anyway, and a CPU refuses to be told so.
+    plain = "{0}_{0}_F32".format(DTYPE_NAMED[operands[0].dtype.name].upper())
+    if platform in ("cpu", None) and operands[0].dtype.itemsize == 2:
+        words = ["default" if word == plain else word for word in words]
+    tiled = _Tiled(operands, form, platform == "cpu", words)
     if kind is AttentionBiasGradientOp:
         return tiled.bias_gradient(*saved, of=of)  # type: ignore[misc,arg-type]
-    kernel = fused_attention(operands, form, platform) or tiled
+    if set(words) <= {None, "default", "high", "highest", plain}:
+        # The kernels multiply 16-bit floats, and Mosaic refuses a higher precision for those.
+        with jax.default_matmul_precision(None):
+            if fused := fused_attention(operands, form, platform):
+                return _results(fused, kind, saved, of)
+    return _results(tiled, kind, saved, of)
+
+
+def _results(kernel: Any, kind: Any, saved: Sequence[Array], of: Any) -> Any:
     if kind is AttentionBackwardOp:
         return kernel.backward(*saved)
     results = kernel.forward()

@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxlib import xla_client
 from xdsl.dialects.builtin import ModuleOp
 
+from parcomp.dialects.xla import OWN_PRECISION
 from parcomp.engines.xla.cpu import true_to_plan
 from parcomp.engines.xla.tracing import device_function
 from parcomp.errors import ParcompError
@@ -76,6 +77,8 @@ def _lowered(traced: Any, function: Function, on_cpu: bool) -> Any:
     """For a CPU, JAX writes portable ops, but it refuses most dot algorithms."""
     precisions = {op.signature.attrs.get("precision", "") for op in function.walk()}
     algorithms = sorted(precision for precision in precisions if " " in precision)
+    words = {word for op in function.walk() for word in op.attribute(OWN_PRECISION, "").split()}
+    algorithms += sorted(filter(str.isupper, words))
     platform = "cuda" if algorithms and not on_cpu else "cpu"
     try:
         return traced.lower(lowering_platforms=(platform,)).compiler_ir()

@@ -25,7 +25,7 @@ from parcomp.dialects.dist import (
 from parcomp.dialects.nn.activations import GeluGradientOp
 from parcomp.dialects.nn.attention import Attention
 from parcomp.dialects.nn.normalization import NormGradient
-from parcomp.dialects.xla import BARRIER, PRECISION, AnnotationOp, OpaqueOp
+from parcomp.dialects.xla import BARRIER, OWN_PRECISION, PRECISION, AnnotationOp, OpaqueOp
 from parcomp.engines.interpreter import with_last_uses
 from parcomp.engines.xla.attention import attention
 from parcomp.engines.xla.collectives import Collectives
@@ -141,11 +141,16 @@ class _Tracer:
     def _computed(self, collectives: Collectives, op: Op, operands: list[Array]) -> Sequence[Array]:
         if isinstance(op, OpaqueOp):
             return run_opaque(collectives, self.callbacks, op.signature, operands)
+        precision = op.attribute(OWN_PRECISION, "")
         if isinstance(op, Attention) and all(x.size for x in operands):
-            return op.signature.results_of(attention(op.signature, operands, self.platform))
+            made = attention(op.signature, operands, self.platform, precision)
+            return op.signature.results_of(made)
         if isinstance(op, AnnotationOp):
             return [run_annotation(op.signature, *operands)]
-        return op.signature.results_of(_apply(collectives, op.signature, operands))
+        # A step of a decomposed attention has both its words, and takes the module's precision.
+        is_own = len(precision.split()) == 1
+        with jax.default_matmul_precision(precision) if is_own else nullcontext():
+            return op.signature.results_of(_apply(collectives, op.signature, operands))
 
     def _while(self, loop: ScanOp, operands: Sequence[Array]) -> list[Array]:
         carried, _, invariant = loop.roles(operands)

@@ -19,7 +19,7 @@ from parcomp.ir.op import Op, place_of
 
 _DENSE = (
     "this ragged product stays dense, so it costs as much as every group on every row; only a "
-    "product of floats is sparse"
+    "product of floats with one precision for both sides is sparse"
 )
 _SORTED = (
     "these rows stay sorted by expert over the whole batch, so a plan that splits the batch must "

@@ -20,6 +20,7 @@ from parcomp.dialects.nn.reductions import CumulativeOp
 from parcomp.dialects.nn.slicing import ConcatOp, SliceOp
 from parcomp.dialects.nn.sources import IotaOp, constant_of, is_zero
 from parcomp.dialects.nn.views import BroadcastOp, ReshapeOp, TransposeOp
+from parcomp.dialects.xla import OWN_PRECISION, precision_word
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
 from parcomp.ir.function import erase_unused
@@ -199,6 +200,8 @@ class Unmasker(Rewriter):
     def __init__(self, body: Body) -> None:
         super().__init__(body)
         self._ids: dict[Any, Value] = {}
+        self._kept: dict[str, str | None] = {}
+        """What the product that is being replaced hands on to the grouped one."""
         for op in body.ops:
             is_candidate = isinstance(op, DotOp) and op.signature.spec.dtype in FLOATS
             if is_candidate and op.signature.rule.flops and (result := self._grouped(op)):
@@ -215,6 +218,10 @@ class Unmasker(Rewriter):
 
     def _grouped(self, op: Op) -> Value | None:
         self.stand_in_for(op)
+        if precision_word([op]) is None:
+            return None
+        self._kept = {OWN_PRECISION: precision_word([op]) or None}
+        self._kept["named_scope"] = op.attribute("named_scope")
         p, dtype = _Product(op), op.signature.spec.dtype
         left, right = _masked(p.left), _masked(p.right)
         if left and right and left[0] == right[0] and left[0].group in p.batch:
@@ -239,6 +246,7 @@ class Unmasker(Rewriter):
             self._experts(p, groups, p.batch, rows),
             transpose=transpose,
             dtype=dtype,
+            **self._kept,
         )
         return p.as_result(b, product, rows + columns)
 
@@ -255,6 +263,7 @@ class Unmasker(Rewriter):
             self._experts(p, groups, batch, rows),
             experts=p.size(p.batch),
             dtype=dtype,
+            **self._kept,
         )
         return p.as_result(b, product, [*batch, groups.group, *left, *right])
 

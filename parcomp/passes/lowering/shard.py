@@ -32,7 +32,7 @@ from parcomp.sharding.layout import Layout, held_spec, is_plain
 from parcomp.sharding.rule import RESULT, Placement
 from parcomp.sharding.spec import Spec
 
-_KEPT_ATTRIBUTES = ("name", "phase", "chunk", "named_scope")
+_KEPT_ATTRIBUTES = ("name", "phase", "chunk", "named_scope", "matmul_precision")
 
 
 def _kept(op: Op) -> dict[str, Attribute]:

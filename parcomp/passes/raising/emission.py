@@ -14,6 +14,7 @@ from xdsl.ir import Attribute
 from parcomp.dialects.nn.attention import Attention, Form
 from parcomp.dialects.nn.attention.form import UNBOUNDED, Band
 from parcomp.dialects.nn.base import widened
+from parcomp.dialects.xla import OWN_PRECISION
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
 from parcomp.ir.op import Op, Signature
@@ -250,7 +251,8 @@ class _Site:
             roles=" ".join(role for role, _ in extras) * (len(extras) > len(self.logits.biases)),
             **_band_attributes(self.logits.visibility.band),
         )
-        return [*qkv, *(x for _, x in extras)], form._asdict()
+        attrs = form._asdict() | {OWN_PRECISION: self.match.precision or None}
+        return [*qkv, *(x for _, x in extras)], attrs
 
     def view(self, role: str, x: Value) -> View:
         return View(x, joined(self.dims[role]))

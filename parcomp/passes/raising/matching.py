@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from parcomp.dialects.nn.attention.form import Band
 from parcomp.dialects.nn.views import Reshaping, TransposeOp
+from parcomp.dialects.xla import precision_word
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.op import Op
 from parcomp.passes.raising.formulas import Formulas
@@ -74,6 +75,8 @@ class Match:
     dropout: Any = None
     sink: View | None = None
     """A further logit for each query, which takes weight and has no value."""
+    precision: str = ""
+    """The attribute `matmul_precision`."""
 
 
 def _widest(*dtypes: DType) -> DType:
@@ -119,6 +122,7 @@ class _Matcher:
         self.dropouts = [atom for atom in atoms if atom.kind == "dropout"]
         self.sinks = [atom for atom in atoms if atom.kind == "sink"]
         self.operands: dict[str, View] = {"query": self.q, "key": self.k}
+        self.with_values: list[Op] = []
 
     def _require_same(self, role: str, view: View) -> None:
         """All products that read one of attention's operands must read the same."""
@@ -149,6 +153,7 @@ class _Matcher:
             raise Mismatch(_NO_GRADIENT)
         g, v = _operands_by_keys(product, view.order, self.keys)
         self.operands |= {"result": g, "value": v}
+        self.with_values.append(product)
         return power_of(found[0])
 
     def _queries(self) -> Index:
@@ -226,6 +231,14 @@ class _Matcher:
                 dtypes["result"] = min(own, key=ITEMSIZE.__getitem__)
         return _widest(*dtypes.values())
 
+    def _precision(self, outputs: list[Output]) -> str:
+        with_keys = [self.region.product, *(x.maker for x in outputs if x.role in ("query", "key"))]
+        with_values = self.with_values + [x.maker for x in outputs if x.role in ("result", "value")]
+        words = precision_word(with_keys), precision_word(with_values)
+        if None in words:
+            raise Mismatch("its products have a precision for each side, or others in the gradient")
+        return " ".join(word or "default" for word in words) if any(words) else ""
+
     def match(self) -> Match:
         gate, weights, shares = self._softmax()
         d_logits = ZERO
@@ -253,6 +266,7 @@ class _Matcher:
         digits = without(refined(scores.order, *cuts), queries + self.keys)
         lead: list[Index] = [(digit,) for digit in digits]
         match = Match(lead, queries, self.keys, q, k, v, logits, dtype, outputs, g)
+        match.precision = self._precision(outputs)
         if self.sinks:
             if g is not None:
                 raise Mismatch(_NO_GRADIENT)
