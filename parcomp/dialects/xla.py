@@ -35,6 +35,9 @@ _PRECISION_WORDS = {word: word for word in ("default", "high", "highest")} | {
     for suffix in [f"_X{passes}" * (passes > 1)]
 }
 
+CALLBACK = "parcomp_callback"
+"""The target of a custom call that stands for a Python function, by its number."""
+
 Pattern = Sequence[Dims]
 """For each dim of a tensor, the numbers of the factors that cut it, with the major one first."""
 
@@ -101,7 +104,8 @@ class OpaqueOp(TensorOp):
     `callback`. `dims` gives equal numbers to the dims that may be split together; a result is a
     sum over those that are `summed`. With a `mesh`, the code is written for one device of it, and
     the numbers are its axes. An op that runs `once` runs on the first device, which sends its
-    results to the others. It then takes a token and a condition last, and gives a token last.
+    results to the others, or with a `mesh` on each device. It then takes a token and a condition
+    last, and gives a token last.
     `types` lists the code's own element types, if parcomp lacks one of them.
     """
 
@@ -183,7 +187,7 @@ def only_on_xla(what: str) -> ParcompError:
 
 @register
 class AnnotationOp(TensorOp):
-    """Its operand, with a request to XLA: a barrier, or the `code` for a memory kind or a layout.
+    """Its operand, with a request to XLA: a barrier, or `code` such as that for a memory kind.
 
     The other engines hand the operand on.
     """

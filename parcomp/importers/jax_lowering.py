@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+from jax._src.callback import io_callback_p
+from jax._src.interpreters.mlir import refine_polymorphic_shapes
 from jax.extend import core
 from jax.interpreters import mlir
 
 from parcomp.dialects.custom import CustomOp
+from parcomp.dialects.xla import CALLBACK
 from parcomp.errors import ParcompError
-from parcomp.importers.stablehlo.passing import CALLBACK
 from parcomp.ir.builder import KINDS
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
+_DYNAMIC_DIM = re.compile(r"tensor<(?:\d+x)*\?x")
 _GIVING_CALLBACKS = ("pure_callback", "io_callback")
 _CALLBACKS = (*_GIVING_CALLBACKS, "debug_callback", "debug_print")
 
@@ -52,15 +56,30 @@ def lowered_for(traced: Any, platform: str, keeps_callbacks: bool) -> Lowering:
             rules[primitive] = partial(_pallas_call, primitive)
         elif primitive.name == "custom_partitioning":
             rules[primitive] = _unpartitioned
-    overrides: Any = tuple(rules.items()) or None
-    parameters = mlir.LoweringParameters(override_lowering_rules=overrides)
     try:
-        lowered = traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
+        lowered = _with_rules(traced, platform, rules)
+        text = lowered.as_text(debug_info=True)
+        if _DYNAMIC_DIM.search(text):
+            # An exported function with symbolic shapes. JAX itself resolves those as it compiles.
+            module = refine_polymorphic_shapes(lowered.compiler_ir())
+            text = str(module.operation.get_asm(enable_debug_info=True))
     except (TypeError, ValueError, NotImplementedError, ImportError) as error:
         fix = "jax.jit must be able to, and the cluster or `platform` chooses it"
         message = f"JAX cannot lower the function for {platform}; {fix}: {error}"
         raise ParcompError(message, f"<{traced.fun_name.strip('<>')}>") from error
-    return Lowering(lowered.as_text(debug_info=True), callbacks)
+    return Lowering(text, callbacks)
+
+
+def lowered_to_read(traced: Any, platform: str) -> Any:
+    """For a platform that JAX lacks. Its callbacks are calls without a function behind them."""
+    stand_in = partial(_callback, io_callback_p, f"xla_ffi_python_{platform}_callback", [])
+    return _with_rules(traced, platform, {io_callback_p: stand_in})
+
+
+def _with_rules(traced: Any, platform: str, rules: dict[Any, Any]) -> Any:
+    overrides: Any = tuple(rules.items()) or None
+    parameters = mlir.LoweringParameters(override_lowering_rules=overrides)
+    return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
 
 
 def _callback(

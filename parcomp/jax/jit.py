@@ -112,7 +112,9 @@ class Parallelized:
         if planned := self._plans.get((call.key, platform)):
             return planned
         traced = call.traced_by(self._jitted)
-        mesh = users_mesh(self._devices or self._count, self._jit_options, call.leaves, traced)
+        _refuse_unreduced(traced)
+        asked = self._count if self._devices is None else self._devices
+        mesh = users_mesh(asked, self._jit_options, call.leaves, traced)
         named = listed(self._devices) or listed(mesh)
         devices = named or jax.devices()
         options = self._completed_options(devices, mesh.size if mesh else len(devices))
@@ -128,7 +130,9 @@ class Parallelized:
             module = from_stablehlo(lowering.text, f"<{traced.fun_name.strip('<>')}>")
             _name_arguments(Function(module), traced)
             solved = self._planner.solved(module, options, mesh, call.family)
-            target = Target(own, mesh, named, self._compiler_options)
+            target = Target(
+                own, mesh, named, self._compiler_options, self._jit_options.get("out_shardings")
+            )
             planned = Planned(solved, traced, lowering.callbacks, target)
         if not planned.holds_tracers:
             self._plans[call.key, platform] = self._plans[call.key, own] = planned
@@ -149,6 +153,13 @@ class Parallelized:
         if is_open and count <= len(devices):
             defaults["cluster"] = cluster_of(devices[:count])
         return Options(**defaults | given(options))
+
+
+def _refuse_unreduced(traced: Any) -> None:
+    for aval in (*traced.jaxpr.in_avals, *traced.jaxpr.out_avals):
+        if hasattr(aval, "sharding") and aval.sharding.spec.unreduced:
+            cause = f"an argument or a result is unreduced, {aval}, and a plan has whole sums"
+            raise ParcompError(f"{cause}; reshard it to a spec without unreduced")
 
 
 def _name_arguments(function: Function, traced: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from parcomp.engines.xla.collectives import Collectives
 from parcomp.engines.xla.cpu import true_to_plan
@@ -18,6 +18,7 @@ from parcomp.engines.xla.opaque import Callback
 from parcomp.engines.xla.tracing import device_function
 from parcomp.engines.xla.verbatim import retyped
 from parcomp.errors import ParcompError
+from parcomp.importers.jax_lowering import lowered_to_read
 from parcomp.ir.function import Function
 from parcomp.jax.devices import in_torus_order, platform_of_device
 from parcomp.jax.leaves import as_raw, as_tensor, from_tensor, like_typed
@@ -36,6 +37,8 @@ class Target(NamedTuple):
     devices: Sequence[Any] | None
     """By rank, if the user has named them."""
     compiler_options: dict[str, Any] | None
+    out_shardings: Any = None
+    """As the user gave them to `jax.jit`."""
 
 
 class _Boundary(NamedTuple):
@@ -71,6 +74,11 @@ class _Boundary(NamedTuple):
         return collectives.exchange(x, whole=self.shape, source=source, target=target)
 
 
+def _held(dtype: Any) -> Any:
+    """The gradient of integers has no elements, and stands in a program as booleans."""
+    return bool if dtype == jax.dtypes.float0 else dtype
+
+
 def _placed(leaf: Any, sharding: NamedSharding) -> Any:
     """`leaf` on its devices. One that is not a global array must be whole in every process."""
     if isinstance(leaf, jax.Array):
@@ -83,8 +91,14 @@ def _placed(leaf: Any, sharding: NamedSharding) -> Any:
             return jax.device_put(leaf, sharding)
     raw = as_raw(leaf)
     dtype = jax.typeof(raw).dtype
-    whole = np.asarray(raw, dtype)
+    whole = np.zeros(raw.shape, bool) if dtype == jax.dtypes.float0 else np.asarray(raw, dtype)
     return like_typed(jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__), leaf)
+
+
+def _has_devices(sharding: Any) -> bool:
+    if isinstance(sharding, NamedSharding):
+        return isinstance(sharding.mesh, Mesh) and PartitionSpec.UNCONSTRAINED not in sharding.spec
+    return isinstance(sharding, Sharding)
 
 
 def _write(ref: Any, value: jax.Array) -> None:
@@ -162,11 +176,15 @@ class Planned:
             return axes
         return Mesh(np.reshape(devices, axes.axis_sizes), axes.axis_names, axes.axis_types)
 
+    def as_call(self, leaves: Sequence[Any]) -> tuple[Any, Any]:
+        """The positional and the keyword arguments, from one leaf for each input of the program."""
+        return self.traced.in_tree.unflatten(leaves[self._own])
+
     def _as_arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
-        args, kwargs = self.traced.in_tree.unflatten(leaves[self._own])
+        args, kwargs = self.as_call(leaves)
         return (*args, kwargs) if kwargs else tuple(args)
 
-    def _as_results(self, leaves: Sequence[Any]) -> Any:
+    def as_results(self, leaves: Sequence[Any]) -> Any:
         return self.traced.out_tree.unflatten(leaves[: self.traced.out_tree.num_leaves])
 
     @property
@@ -175,7 +193,7 @@ class Planned:
 
     @property
     def out_specs(self) -> Any:
-        return self._as_results([exit.spec for exit in self._exits])
+        return self.as_results([exit.spec for exit in self._exits])
 
     @property
     def in_shardings(self) -> tuple[Any, ...]:
@@ -183,7 +201,26 @@ class Planned:
 
     @property
     def out_shardings(self) -> Any:
-        return self._as_results(list(map(self._sharding, self._exits)))
+        own = map(self._sharding, self._exits)
+        return self.as_results([self._moved.get(n, sharding) for n, sharding in enumerate(own)])
+
+    @cached_property
+    def _moved(self) -> dict[int, Sharding]:
+        """Results that the user wants as the plan's mesh cannot have them: on another mesh, or on
+        the same devices in another order."""
+        if self._target.out_shardings is None or not isinstance(self.mesh, Mesh):
+            return {}
+        tree = self.traced.out_tree
+        asked = jax.tree.broadcast(
+            self._target.out_shardings, self.traced.out_info, is_leaf=lambda x: x is None
+        )
+        moved = {}
+        for n, (wanted, exit) in enumerate(zip(tree.flatten_up_to(asked), self._exits)):
+            wanted = getattr(wanted, "sharding", wanted)  # A `Format` has one.
+            own, ndim = self._sharding(exit), len(exit.leaf.shape)
+            if _has_devices(wanted) and not wanted.is_equivalent_to(own, ndim):
+                moved[n] = wanted
+        return moved
 
     def _sharding(self, boundary: _Boundary) -> NamedSharding:
         return NamedSharding(self.mesh, boundary.spec, memory_kind=boundary.memory)
@@ -260,11 +297,19 @@ class Planned:
     def lower(self) -> jax.stages.Lowered:
         """The program on flat leaves."""
         shapes = [
-            jax.ShapeDtypeStruct(entry.leaf.shape, entry.leaf.dtype, sharding=sharding)
+            jax.ShapeDtypeStruct(entry.leaf.shape, _held(entry.leaf.dtype), sharding=sharding)
             for entry, sharding in zip(self._entries, self._entry_shardings)
         ]
         with self._own_context(is_traced=False):
-            return self._jitted.trace(*shapes).lower(lowering_platforms=(self.platform,))
+            traced = self._jitted.trace(*shapes)
+            if self._callbacks and not self._has_its_platform:
+                return lowered_to_read(traced, self.platform)
+            return traced.lower(lowering_platforms=(self.platform,))
+
+    @property
+    def _has_its_platform(self) -> bool:
+        mesh = self.mesh
+        return isinstance(mesh, Mesh) and platform_of_device(mesh.devices.flat[0]) == self.platform
 
     def run(self, leaves: Sequence[Any], compiled: Any = None) -> Any:
         is_traced = _is_traced()
@@ -275,9 +320,12 @@ class Planned:
             inputs[n] = inputs[n][...]
         with self._own_context(is_traced):
             results = function(*map(_placed, inputs, self._entry_shardings))
+        if not is_traced:
+            for n, sharding in self._moved.items():
+                results[n] = jax.device_put(results[n], sharding)
         for n, exit in enumerate(self._exits):
             if exit.leaf.dtype == jax.dtypes.float0:  # The gradient of integers has no elements.
                 results[n] = np.zeros(exit.leaf.shape, jax.dtypes.float0)
         for ref, value in zip(refs, results[len(results) - len(refs) :]):
             _write(ref, value)
-        return self._as_results(results)
+        return self.as_results(results)

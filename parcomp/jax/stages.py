@@ -72,5 +72,13 @@ class Compiled(_Stage):
         return self.in_tree.unflatten(jax.tree.leaves(self._planned.in_shardings))
 
     @property
+    def input_formats(self) -> Any:
+        return self._planned.as_call(self._flat.input_formats[0])
+
+    @property
+    def output_formats(self) -> Any:
+        return self._planned.as_results(self._flat.output_formats)
+
+    @property
     def output_shardings(self) -> Any:
         return self._planned.out_shardings

@@ -10,26 +10,17 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
-from jax.extend.core import AbstractToken
 
 from parcomp.dialects.custom import own_attributes
+from parcomp.dialects.xla import CALLBACK
 from parcomp.engines.xla.collectives import Collectives
 from parcomp.engines.xla.ops import cast, zeros
 from parcomp.engines.xla.packing import joined, split
-from parcomp.engines.xla.verbatim import verbatim
+from parcomp.engines.xla.verbatim import Callback, abstract, verbatim
 from parcomp.errors import ParcompError
 from parcomp.ir.op import Signature
 from parcomp.sharding.foreign import TOKEN, foreign
-from parcomp.sharding.spec import Spec, numpy_dtype
-
-Callback = Callable[..., Sequence[Any]]
-
-
-def _aval(spec: Spec) -> Any:
-    if spec.dtype == TOKEN:
-        return AbstractToken()
-    held = foreign(spec.dtype)
-    return jax.core.ShapedArray(spec.shape, held.numpy if held else numpy_dtype(spec.dtype))
+from parcomp.sharding.spec import Spec
 
 
 def _grouped(types: Sequence[str], parts: Sequence[Any]) -> list[tuple[Spec, Sequence[Any]]]:
@@ -49,13 +40,13 @@ def _in_own_types(
     """`run(values, abstract results)` between the parts of the operands and of the results."""
     specs = signature.specs[: -1 if signature.attrs["once"] else None]
     if not (types := signature.attrs["types"]):
-        return list(run(operands, list(map(_aval, specs))))
+        return list(run(operands, list(map(abstract, specs))))
     taken, given = (side.split() for side in types.split("->"))
     values = [
-        joined(parts, _aval(spec).dtype) if parts else lax.create_token()
+        joined(parts, abstract(spec).dtype) if parts else lax.create_token()
         for spec, parts in _grouped(taken, operands)
     ]
-    results = run(values, [_aval(spec) for spec, _ in _grouped(given, specs)])
+    results = run(values, [abstract(spec) for spec, _ in _grouped(given, specs)])
     return [part for x, dtype in zip(results, given) if dtype != TOKEN for part in split(x)]
 
 
@@ -74,17 +65,18 @@ def run_opaque(
         return _in_own_types(signature, taken, partial(verbatim, what, code))
     *operands, token, holds = operands
     errors: list[Exception] = []
-    if code:
-        effect = partial(_run_code, signature, operands, token)
+    if code and (callbacks or f"@{CALLBACK}(" not in code):
+        effect = partial(_run_code, signature, operands, token, callbacks)
     elif 0 <= signature.attrs["callback"] < len(callbacks):
         callback = callbacks[signature.attrs["callback"]]
         effect = partial(_call_back, callback, errors, signature, operands, token)
     else:
         cause = f"{what} calls a Python function, which a module does not hold"
         raise ParcompError(f"{cause}; run the JAX function with parcomp.jax.parallelize")
-    results = lax.cond(
-        holds & (collectives.rank == 0), effect, lambda: list(map(zeros, signature.specs))
-    )
+    runs = holds if mesh else holds & (collectives.rank == 0)
+    results = lax.cond(runs, effect, lambda: list(map(zeros, signature.specs)))
+    if mesh:
+        return results
     *results, token = (_from_first_device(collectives, x) for x in results)
     if code:
         return [*results, token]
@@ -97,10 +89,18 @@ def run_opaque(
     return lax.optimization_barrier([*results, lax.cond(token != 0, failing, lambda x: x, token)])
 
 
-def _run_code(signature: Signature, operands: Sequence[Array], token: Array) -> list[Array]:
+def _run_code(
+    signature: Signature, operands: Sequence[Array], token: Array, callbacks: Sequence[Callback]
+) -> list[Array]:
     """Barriers put it after the last side effect, and the next one after its results."""
     operands, token = lax.optimization_barrier((operands, token))
-    run = partial(verbatim, signature.attrs["what"], signature.attrs["code"], has_effect=True)
+    run = partial(
+        verbatim,
+        signature.attrs["what"],
+        signature.attrs["code"],
+        has_effect=True,
+        callbacks=callbacks,
+    )
     return lax.optimization_barrier([*_in_own_types(signature, operands, run), token])
 
 
@@ -147,13 +147,13 @@ def _from_first_device(collectives: Collectives, x: Array) -> Array:
 
 def run_annotation(signature: Signature, x: Array) -> Array:
     what, code = signature.attrs["what"], signature.attrs["code"]
-    return verbatim(what, code, [x], [_aval(signature.spec)])[0]
+    return verbatim(what, code, [x], [abstract(signature.spec)])[0]
 
 
 def run_kernel(signature: Signature, operands: Sequence[Array]) -> Sequence[Array] | None:
     """A registered op by its `kernel`, or else as the custom call that it came from."""
     kind: Any = signature.kind
-    avals = list(map(_aval, signature.specs))
+    avals = list(map(abstract, signature.specs))
     if kind.kernel is None:
         code = signature.attrs.get("custom_call")
         return verbatim(kind.name, code, operands, avals) if code else None

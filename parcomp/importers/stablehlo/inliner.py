@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from parcomp.dialects.custom import CustomOp
-from parcomp.dialects.xla import BARRIER, AnnotationOp
+from parcomp.dialects.xla import BARRIER, CALLBACK, AnnotationOp
 from parcomp.errors import ParcompError, ParcompWarning, suggest
 from parcomp.importers.stablehlo import passing, verbatim
 from parcomp.importers.stablehlo.algebra import Algebra
@@ -21,7 +21,7 @@ from parcomp.importers.stablehlo.lowering.sorting import approximate_top_k
 from parcomp.importers.stablehlo.open_loops import is_fixed_by_loops, open_loop
 from parcomp.importers.stablehlo.packing import MOVING, Operand, Packed, nodes_of, on_parts, packed
 from parcomp.importers.stablehlo.places import Place, show_place
-from parcomp.importers.stablehlo.regions import on_nodes
+from parcomp.importers.stablehlo.regions import on_nodes, with_carried_condition
 from parcomp.importers.stablehlo.rolling import rolled
 from parcomp.importers.stablehlo.shardings import Shardings
 from parcomp.importers.stablehlo.syntax import MALFORMED, Region, Source, Statement
@@ -211,7 +211,7 @@ class Inliner:
     def _passed_through(self, statement: Statement, values: Values) -> Sequence[Operand]:
         op = statement.form
         try:
-            if op.name == passing.SHARD_MAP:
+            if op.name == verbatim.SHARD_MAP:
                 return self._passing.shard_map(statement, [values[x] for x in statement.operands])
             return self._passing.opaque(statement, values)
         except Refusal as refusal:
@@ -240,6 +240,8 @@ class Inliner:
             return self._custom_call(statement, op, operands)
         if op.name == "stablehlo.optimization_barrier":
             return self._barrier(statement, operands)
+        if self.source.has_one_device and (own := passing.among_one_device(self.g, op, operands)):
+            return own
         if op.foreign:
             return on_parts(self.g, op, operands)
         if op.name not in LOWERINGS:
@@ -270,12 +272,19 @@ class Inliner:
     def _control(self, statement: Statement, op: Form, operands: list[Any]) -> Sequence[Operand]:
         if op.attrs.get(_METADATA):
             self._warn(statement, f"the XLA metadata of {op.name} is dropped; its ops keep theirs")
-        if id(statement) not in self._effects:
-            inner = verbatim.reached(self.source, statement)
-            self._effects[id(statement)] = any(self._keeps_effect(each.form) for each in inner)
-        is_loop = op.name == "stablehlo.while"
-        lower: Any = self._while if is_loop else partial(LOWERINGS[op.name], self.g)
-        return on_nodes(self.g, op, operands, lower, self._effects[id(statement)])
+        has_effects = any(map(self._has_effects, statement.regions))
+        if op.name != "stablehlo.while":
+            return on_nodes(self.g, op, operands, partial(LOWERINGS[op.name], self.g), has_effects)
+        if self._has_effects(statement.regions[0]):
+            op, operands = with_carried_condition(op, operands)
+        results = on_nodes(self.g, op, operands, self._while, has_effects)
+        return results[: len(statement.results)]
+
+    def _has_effects(self, region: Region) -> bool:
+        if id(region) not in self._effects:
+            inner = (x for own in region.statements for x in verbatim.reached(self.source, own))
+            self._effects[id(region)] = any(self._keeps_effect(each.form) for each in inner)
+        return self._effects[id(region)]
 
     def _while(self, op: Form, *operands: Node) -> Sequence[Node]:
         """A counted loop, or else its trips one by one, or else a loop that tests its condition."""
@@ -319,7 +328,7 @@ class Inliner:
     def _is_dropped(op: Form) -> bool:
         """The text of a callback lacks its Python function. Without results, it can go."""
         has_results = any(parts_of(spec) != () for spec in op.results)
-        is_lost = passing.calls_python(op) and passing.target_of(op) != passing.CALLBACK
+        is_lost = passing.calls_python(op) and passing.target_of(op) != CALLBACK
         return not has_results and (is_lost or not passing.has_side_effect(op))
 
     def _keeps_effect(self, op: Form) -> bool:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from parcomp.dialects.xla import AnnotationOp, OpaqueOp, Pattern, dims_text, mesh_placement
+from parcomp.dialects.xla import CALLBACK, AnnotationOp, OpaqueOp, dims_text, mesh_placement
 from parcomp.importers.stablehlo import verbatim
 from parcomp.importers.stablehlo.algebra import Algebra
 from parcomp.importers.stablehlo.batch_dims import Split, split_of, whole
@@ -17,11 +17,8 @@ from parcomp.importers.stablehlo.lowering import Refusal
 from parcomp.importers.stablehlo.packing import Operand, held_specs, nodes_of, packed
 from parcomp.importers.stablehlo.shardings import Shardings
 from parcomp.importers.stablehlo.syntax import Source, Statement
+from parcomp.ir.op import require
 from parcomp.sharding.spec import DTYPES, Spec
-
-CALLBACK = "parcomp_callback"
-"""The target of a custom call that stands for a Python function, by its number."""
-SHARD_MAP = "sdy.manual_computation"
 
 ANNOTATIONS = ("LayoutConstraint", "annotate_device_placement")
 _TOKEN = Spec((), "i32")
@@ -56,6 +53,19 @@ def has_side_effect(op: Form) -> bool:
     return op.attrs.get("has_side_effect") is True and target_of(op) not in ANNOTATIONS
 
 
+def among_one_device(g: Algebra, op: Form, operands: Sequence[Operand]) -> Sequence[Operand] | None:
+    """On a mesh of one device, JAX writes the body of a `shard_map` with nothing around it."""
+    if op.name not in _ACROSS_DEVICES:
+        return None
+    if not operands:
+        return [g.scalar(0, op.spec.dtype)]
+    pairs = op.attrs.get("source_target_pairs")
+    if pairs is not None and not pairs.spec.size:
+        zeros = [g.full(spec.shape, 0, spec.dtype) for spec in held_specs(op.results)]
+        return packed(op.results, zeros)
+    return operands
+
+
 def _short_name(op: Form) -> str:
     if target_of(op) == CALLBACK:
         return op.attrs["mhlo.backend_config"]["what"]
@@ -69,7 +79,7 @@ class PassThrough:
         self.g, self.source, self.shardings = g, source, shardings
 
     def opaque(self, statement: Statement, values: Mapping[str, Operand]) -> list[Operand]:
-        op, g = statement.form, self.g
+        op = statement.form
         self._check(statement, per_device=False)
         names = [*statement.operands, *verbatim.captured(statement.regions)]
         operands = [values[name] for name in names]
@@ -84,14 +94,7 @@ class PassThrough:
             attrs["code"] = self.code(statement, names, specs)
         is_plain = len(names) == len(statement.operands) and not once
         split = split_of(op, specs) if is_plain else whole(specs, op.results)
-        if once:
-            token = g.token if has_effect and g.token else g.scalar(0, _TOKEN.dtype)
-            nodes = self._made(operands, op.results, split, attrs, [token, g.condition()])
-            if has_effect:
-                g.token = nodes[-1]
-        else:
-            nodes = self._made(operands, op.results, split, attrs)
-        return packed(op.results, nodes)
+        return self._in_order(operands, op.results, split, attrs, has_effect)
 
     def code(self, statement: Statement, names: Sequence[str], specs: Sequence[Spec]) -> str:
         return verbatim.op_code(self.source, statement, names, specs)
@@ -108,27 +111,42 @@ class PassThrough:
 
     def shard_map(self, statement: Statement, operands: Sequence[Operand]) -> list[Operand]:
         """Its body is one device's already, so the plan only brings the operands to its mesh."""
-        op, (region,) = statement.form, statement.regions
+        op, specs = statement.form, [x.spec for x in operands]
         self._check(statement, per_device=True)
-        specs = [x.spec for x in operands]
-        mesh, patterns = self.shardings.manual(op.attrs, [*specs, *op.results])
-        split = Split(patterns[: len(specs)], patterns[len(specs) :])
-
-        def piece(spec: Spec, pattern: Pattern) -> Spec:
-            ways = [math.prod(mesh[axis] for axis in axes) for axes in pattern]
-            return Spec(tuple(size // n for size, n in zip(spec.shape, ways)), spec.dtype)
-
-        results = list(map(piece, op.results, split.results))
+        require(len(statement.regions[0].names) == len(specs), "its body has other arguments")
         inner = [each.form for each in verbatim.reached(self.source, statement)]
+        has_effect = any(map(has_side_effect, inner))
+        if not (op.results or has_effect):
+            return []
+        mesh, sides = self.shardings.manual(op.attrs, [*specs, *op.results])
+        patterns = [side.cuts for side in sides]
         products = (form for form in inner if form.name == "stablehlo.dot_general")
         flops = sum(split_of(form, form.operands or ()).flops for form in products)
         used = {axis for pattern in patterns for axes in pattern for axis in axes}
-        split = split._replace(flops=flops * math.prod(mesh[axis] for axis in used))
-        if not op.results or len(region.names) != len(operands):
-            raise Refusal("without results")
-        code = verbatim.body_code(self.source, statement, results)
-        attrs = {"what": "shard_map", "mesh": mesh, "code": code}
-        return packed(op.results, self._made(operands, op.results, split, attrs))
+        flops *= math.prod(mesh[axis] for axis in used)
+        split = Split(patterns[: len(specs)], patterns[len(specs) :], flops=flops)
+        code = verbatim.MappedBody(self.source, statement, self.shardings).code(mesh, sides)
+        once = has_effect or any(map(calls_python, inner))
+        attrs = {"what": "shard_map", "mesh": mesh, "code": code, "once": once}
+        return self._in_order(operands, op.results, split, attrs, has_effect)
+
+    def _in_order(
+        self,
+        operands: Sequence[Operand],
+        results: Sequence[Spec],
+        split: Split,
+        attrs: dict[str, Any],
+        has_effect: bool,
+    ) -> list[Operand]:
+        """An op that runs `once` comes after the last side effect, and only if its branch does."""
+        g = self.g
+        if not attrs["once"]:
+            return packed(results, self._made(operands, results, split, attrs))
+        token = g.token if has_effect and g.token else g.scalar(0, _TOKEN.dtype)
+        nodes = self._made(operands, results, split, attrs, [token, g.condition()])
+        if has_effect:
+            g.token = nodes[-1]
+        return packed(results, nodes)
 
     def _check(self, statement: Statement, per_device: bool) -> None:
         """Refuses what cannot run as a part of a per-device program."""
@@ -140,10 +158,10 @@ class PassThrough:
                 raise Refusal("a collective outside a shard_map")
             if op.name in _WITH_THE_HOST:
                 raise Refusal("a transfer to or from the host; trace with parcomp.jax.parallelize")
-            if is_inside and calls_python(op):
+            if is_inside and calls_python(op) and not (per_device and target_of(op) == CALLBACK):
                 raise Refusal("with a callback inside; move that out")
-            if is_inside and op.name == SHARD_MAP:
-                raise Refusal("with another shard_map inside; make all axes manual at once")
+            if op.name == verbatim.SHARD_MAP and not per_device:
+                raise Refusal("with a shard_map inside; move that out")
             if target_of(op) == "CustomSPMDPartitioning":
                 raise Refusal("trace with parcomp.jax.parallelize or from_jax")
 

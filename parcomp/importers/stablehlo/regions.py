@@ -9,7 +9,19 @@ from parcomp.importers.stablehlo.algebra import Algebra
 from parcomp.importers.stablehlo.forms import Form
 from parcomp.importers.stablehlo.graph import Node
 from parcomp.importers.stablehlo.packing import Operand, held_specs, nodes_of, packed
-from parcomp.ir.op import require
+
+
+def with_carried_condition(op: Form, operands: Sequence[Operand]) -> tuple[Form, list[Operand]]:
+    """The same `while`, whose body ends with the test, so that its effects run once a trip."""
+    condition, body = op.regions
+
+    def body_and_test(*state: Operand) -> list[Operand]:
+        following = body(*state[:-1])
+        return [*following, *condition(*following)]
+
+    (holds,) = condition(*operands)
+    regions = (lambda *state: [state[-1]], body_and_test)
+    return op._replace(results=(*op.results, holds.spec), regions=regions), [*operands, holds]
 
 
 def on_nodes(
@@ -37,10 +49,7 @@ def on_nodes(
         return [*entered(region, state), *[g.token] * has_effects]
 
     def condition(*state: Node) -> list[Node]:
-        holds = entered(op.regions[0], state)
-        is_pure = not has_effects or g.token is state[-1]
-        require(is_pure, "its condition has a side effect; move that into the body")
-        return holds
+        return entered(op.regions[0], state)
 
     regions: list[Callable[..., object]] = [partial(body, region) for region in op.regions]
     if is_loop:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from parcomp.dialects.xla import Pattern
 from parcomp.errors import suggest
+from parcomp.importers.stablehlo.manual import Side
 from parcomp.importers.stablehlo.scanner import STRING
 from parcomp.ir.op import require
 from parcomp.sharding.layout import Axes, Axis, Layout, canonical, divided, merged, nests
@@ -17,6 +17,9 @@ from parcomp.sharding.spec import Dims, Spec
 _MESH_AXIS = re.compile(rf"({STRING})\s*=\s*(\d+)")
 _DIM = rf"\{{(?:{STRING}|[^{{}}\"])*\}}"
 _SHARDING = re.compile(rf"(?:@([\w.$]+)|mesh<(.*?)>),\s*\[((?:{_DIM}(?:p\d+)?,?\s*)*)\]")
+_MANUAL_SHARDING = re.compile(
+    rf"{_SHARDING.pattern}(?:,\s*replicated={_DIM})?(?:,\s*unreduced=\w*({_DIM}))?"
+)
 _AXIS = re.compile(rf"({STRING})(?::\((\d+)\)(\d+))?")
 _TILED = re.compile(r"\{devices=\[([\d,]+)\](?:<=\[([\d,]+)\](?:T\(([\d,]+)\))?|([\d,]+))(.*)\}")
 
@@ -48,9 +51,9 @@ class Shardings:
         require(len(shardings) == len(specs), f"cannot read the sharding <{text[:80]}>; fix it")
         return [self._shardy(spec, *groups) for spec, groups in zip(specs, shardings)]
 
-    def manual(self, attrs: Mapping[str, Any], specs: list[Spec]) -> tuple[Dims, list[Pattern]]:
+    def manual(self, attrs: Mapping[str, Any], specs: Sequence[Spec]) -> tuple[Dims, list[Side]]:
         """The sizes of a `shard_map`'s mesh, and its manual axes in each operand and result."""
-        shardings = _SHARDING.findall(attrs["in_shardings"] + attrs["out_shardings"])
+        shardings = _MANUAL_SHARDING.findall(attrs["in_shardings"] + attrs["out_shardings"])
         require(shardings and len(shardings) == len(specs), "cannot read its shardings; fix them")
         sizes = self._sizes(*shardings[0][:2])
         self._use(math.prod(sizes.values()))
@@ -60,8 +63,13 @@ class Shardings:
         def axes_of(dim: str) -> Dims:
             return tuple(numbers[axis] for axis, _, _ in _AXIS.findall(dim) if axis in numbers)
 
-        dims = (re.findall(_DIM, text) for _, _, text in shardings)
-        return tuple(sizes.values()), [list(map(axes_of, each)) for each in dims]
+        mesh, sides = tuple(sizes.values()), []
+        for spec, (_, _, dims, unreduced) in zip(specs, shardings):
+            cuts = list(map(axes_of, re.findall(_DIM, dims)))
+            ways = (math.prod(mesh[axis] for axis in axes) for axes in cuts)
+            piece = Spec(tuple(size // n for size, n in zip(spec.shape, ways)), spec.dtype)
+            sides.append(Side(piece, cuts, axes_of(unreduced)))
+        return mesh, sides
 
     def _sizes(self, name: str, mesh: str) -> dict[str, int]:
         """Of the axes of a mesh that is named, or else written out."""

@@ -76,6 +76,7 @@ class Source:
         self.locations = Locations()
         self.partitioned = '"{devices=' in text
         """Whether GSPMD annotations split anything."""
+        self.has_one_device = "mhlo.num_partitions = 1 : i32, mhlo.num_replicas = 1 :" in text
         self.offloads = "@annotate_device_placement" in text
         asked = set(_PRECISION.findall(text))
         self.precision = "highest" if asked - {"HIGH"} else "high" if asked else None

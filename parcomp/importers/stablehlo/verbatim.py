@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import numpy as np
-
+from parcomp.importers.stablehlo.manual import Border, Side, Value, dense, groups_of
 from parcomp.importers.stablehlo.scanner import STRING, Scanner
+from parcomp.importers.stablehlo.shardings import Shardings
 from parcomp.importers.stablehlo.syntax import Region, Source, Statement
 from parcomp.sharding.foreign import TOKEN
-from parcomp.sharding.spec import Spec
+from parcomp.sharding.spec import Dims, Spec
+
+SHARD_MAP = "sdy.manual_computation"
 
 _LOCATION = re.compile(rf"{STRING}|\s+loc(?=\()")
 _VALUE = re.compile(rf"{STRING}|(%[\w.$-]+)(#\d+)?")
@@ -58,17 +60,67 @@ def op_code(
     results = statement.form.results
     end = f"return {', '.join(statement.results)} : {_types(results)}" if results else "return"
     body = [*source.text_of(statement.lines), end]
-    return _module(source, statement, names, specs, body, results)
+    return _module(source, statement, names, specs, body, results, source.text_of)
 
 
-def body_code(source: Source, statement: Statement, results: Sequence[Spec]) -> str:
-    """A `@main` that is the statement's one region."""
-    (region,) = statement.regions
-    *body, end = (line for line in source.text_of(region.lines))
-    body = body[1:] if body and body[0].startswith("^") else body
-    specs = [port.spec for port in region.arguments]
-    body.append(end.replace("sdy.return", "func.return", 1))
-    return _module(source, statement, region.names, specs, body, results)
+class MappedBody:
+    """The code of a `shard_map` for one device."""
+
+    def __init__(self, source: Source, statement: Statement, shardings: Shardings) -> None:
+        self._source, self._statement, self._shardings = source, statement, shardings
+        inner = (each for each in reached(source, statement) if each is not statement)
+        self._nested = {each.lines.start: each for each in inner if each.form.name == SHARD_MAP}
+
+    def code(self, mesh: Dims, sides: Sequence[Side]) -> str:
+        """A `@main` on the pieces `sides`, which the plan has cut already."""
+        statement, count = self._statement, len(self._statement.operands)
+        operands = [(f"%piece{k}", side.spec) for k, side in enumerate(sides[:count])]
+        uncut = [side._replace(cuts=()) for side in sides]
+        body = self._body(statement, mesh, uncut, operands, "func.return")
+        names, specs = [name for name, _ in operands], [side.spec for side in sides]
+        return _module(
+            self._source, statement, names, specs[:count], body, specs[count:], self._text
+        )
+
+    def _body(
+        self,
+        statement: Statement,
+        mesh: Dims,
+        sides: Sequence[Side],
+        operands: Sequence[Value],
+        ending: str,
+    ) -> list[str]:
+        (region,) = statement.regions
+        before, after = (Border(mesh, f"%{word}{statement.line}") for word in ("in", "out"))
+        for x, side, name in zip(operands, sides, region.names):
+            before.enter(x, side, name)
+        *own, _ = self._text(region.lines)
+        own = own[1:] if own and own[0].startswith("^") else own
+        results = list(map(after.leave, region.returned or (), sides[len(operands) :]))
+        names, types = ", ".join(name for name, _ in results), _types(spec for _, spec in results)
+        return [*before.lines, *own, *after.lines, ending + f" {names} : {types}" * bool(results)]
+
+    def _text(self, lines: range) -> list[str]:
+        text, at = [], lines.start
+        for start in sorted(self._nested):
+            if at <= start < lines.stop:
+                text += self._source.text_of(range(at, start)) + self._inner(self._nested[start])
+                at = self._nested[start].lines.stop
+        return text + self._source.text_of(range(at, lines.stop))
+
+    def _inner(self, statement: Statement) -> list[str]:
+        """A `case` of one branch, whose region keeps the names in the body apart from the rest."""
+        op, zero = statement.form, f"%branch{statement.line}"
+        operands = list(zip(statement.operands, op.operands or ()))
+        mesh, sides = self._shardings.manual(op.attrs, (*(op.operands or ()), *op.results))
+        groups = Counter(name.partition("#")[0] for name in statement.results)
+        names = ", ".join(f"{name}:{size}" for name, size in groups.items())
+        return [
+            f"{zero} = stablehlo.constant dense<0> : tensor<i32>",
+            f"{names} = " * bool(names) + f'"stablehlo.case"({zero}) ({{',
+            *self._body(statement, mesh, sides, operands, "stablehlo.return"),
+            f"}}) : (tensor<i32>) -> ({_types(op.results)})",
+        ]
 
 
 def _module(
@@ -78,6 +130,7 @@ def _module(
     specs: Sequence[Spec],
     body: Sequence[str],
     results: Sequence[Spec],
+    text_of: Callable[[range], list[str]],
 ) -> str:
     """Values are numbered anew, so that equal ops have equal text."""
     arguments = ", ".join(f"%a{k}: {_types([spec])}" for k, spec in enumerate(specs))
@@ -94,7 +147,7 @@ def _module(
     lines += [*(_VALUE.sub(rename, line) for line in body), "}"]
     called = (name for each in reached(source, statement) for name in callees(source, each))
     for name in dict.fromkeys(called):
-        lines += source.text_of(source.functions[name].lines)
+        lines += text_of(source.functions[name].lines)
     text = "\n".join(map(_without_locations, lines))
     text = _MESH_GROUPS.sub(lambda match: _listed_groups(source.meshes[match[1]], match[2]), text)
     meshes = dict.fromkeys(name for name in _SYMBOL.findall(text) if name in source.meshes)
@@ -105,10 +158,7 @@ def _listed_groups(mesh: str, axes: str) -> str:
     """Newer releases of JAX name a collective's groups by a mesh, which XLA will not get."""
     sizes = {name: int(size) for name, size in re.findall(rf"({STRING})\s*=\s*(\d+)", mesh)}
     inner = [list(sizes).index(name) for name in re.findall(STRING, axes)]
-    ranks = np.arange(math.prod(sizes.values())).reshape(tuple(sizes.values()))
-    grouped = np.moveaxis(ranks, inner, range(-len(inner), 0))
-    groups = grouped.reshape(-1, math.prod(ranks.shape[axis] for axis in inner))
-    return f"dense<{groups.tolist()}> : {Spec(groups.shape, 'i64')}"
+    return dense(groups_of(tuple(sizes.values()), inner))
 
 
 def _types(specs: Iterable[Spec]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from parcomp.dialects.xla import AnnotationOp
 from parcomp.importers.stablehlo.algebra import Algebra
 from parcomp.importers.stablehlo.forms import Form
 from parcomp.importers.stablehlo.graph import Node
@@ -13,6 +14,10 @@ from parcomp.sharding.spec import (
 )
 
 _MANTISSA_BITS = {"f16": 10, "bf16": 7, "f32": 23, "f64": 52}
+_TO_BF16 = """func.func @main(%a0: {type}) -> ({type}) {{
+%v1 = stablehlo.reduce_precision %a0, format = e8m7 : {type}
+return %v1 : {type}
+}}"""
 
 
 def _width(dtype: DType) -> int:
@@ -90,7 +95,12 @@ def _reduce_precision(g: Algebra, op: Form, x: Node) -> Node:
     if dropped <= 0 and exponent >= own_exponent:
         return x
     if (x.dtype, exponent, mantissa) == ("f32", 8, 7):
-        return g.cast(g.cast(x, "bf16"), "f32")
+        rounded = g.cast(g.cast(x, "bf16"), "f32")
+        if rounded.static:
+            return rounded
+        # XLA may drop a pair of casts to keep more bits, which is what this op is there to stop.
+        code = _TO_BF16.format(type=rounded.spec)
+        return g.external(AnnotationOp, [rounded], what="reduce_precision", code=code)[0]
     bits = _unsigned(g, x)
     if dropped > 0:
         bias = g.add(g.bit_and(g.shift_right(bits, dropped), 1), (1 << dropped - 1) - 1)
