@@ -29,6 +29,8 @@ def _on_host(leaf: Any) -> np.ndarray:
 
 def _comparable(leaf: Any) -> np.ndarray:
     array = _on_host(leaf)
+    if array.dtype == jax.dtypes.float0:
+        return np.zeros(array.shape, bool)
     if np.iscomplexobj(array):
         return np.stack([array.real, array.imag], -1)
     return array if array.dtype.name in DTYPE_NAMED else array.astype(np.float32)

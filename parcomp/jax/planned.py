@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax._src.mesh import get_concrete_mesh
 from jax.extend.core import get_opaque_trace_state
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -57,6 +58,12 @@ class _Boundary(NamedTuple):
         spec = partition_spec(record.layout, shape[: len(leaf.shape)], mesh)
         outer = layout_of(NamedSharding(mesh, spec), len(shape))
         return _Boundary(shape, record.layout, outer, spec, record.memory, leaf)
+
+    @property
+    def reduced(self) -> frozenset[str]:
+        """The axes that its type marks so, which changes only the type of its gradient."""
+        sharding = getattr(self.leaf, "sharding", None)
+        return sharding.spec.reduced if isinstance(sharding, NamedSharding) else frozenset()
 
     def enter(self, collectives: Collectives, x: jax.Array) -> jax.Array:
         # JAX would refuse to mix memories, and the program's own annotations say when it moves.
@@ -223,7 +230,8 @@ class Planned:
         return moved
 
     def _sharding(self, boundary: _Boundary) -> NamedSharding:
-        return NamedSharding(self.mesh, boundary.spec, memory_kind=boundary.memory)
+        spec = boundary.spec.update(reduced=boundary.reduced)
+        return NamedSharding(self.mesh, spec, memory_kind=boundary.memory)
 
     @cached_property
     def _entry_shardings(self) -> list[NamedSharding]:
@@ -288,7 +296,9 @@ class Planned:
     def _own_context(self, is_traced: bool) -> AbstractContextManager[Any]:
         """Under `jax.set_mesh`, JAX takes no other mesh."""
         current = jax.sharding.get_abstract_mesh()
-        if current.empty or (self._target.mesh is not None and current == self._axes):
+        concrete = get_concrete_mesh()
+        is_own = current == self._axes and (is_traced or concrete.empty or concrete == self.mesh)
+        if current.empty or (self._target.mesh is not None and is_own):
             return nullcontext()
         if is_traced or not isinstance(self.mesh, Mesh):
             return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)

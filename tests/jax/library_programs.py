@@ -206,6 +206,11 @@ def optax_muon(mesh):
 
 
 @program
+def optax_line_search(mesh):
+    return optax_step(optax.lbfgs(memory_size=2))
+
+
+@program
 def optax_noisy_sgd(mesh):
     return optax_step(optax.chain(optax.noisy_sgd(0.1, key=0), optax.ema(0.9)))
 

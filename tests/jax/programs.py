@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.compute_on import compute_on
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 PROGRAMS = {}
@@ -235,6 +235,51 @@ def partly_manual_shard_map(mesh):
     rows = P("data")
     mapped = jax.shard_map(centred, mesh=mesh, in_specs=rows, out_specs=rows, axis_names={"data"})
     return lambda x, w: lax.scan(lambda x, _: (mapped(x @ w), None), x, length=3)[0], (X, W)
+
+
+@program
+def nested_shard_maps(mesh):
+    """The `axis_index` of a partly manual one is another one inside it."""
+
+    def inner(x):
+        return x * lax.axis_index("model"), lax.psum(x, "model") * 1j
+
+    def outer(x):
+        specs = {"in_specs": P(None, "model"), "out_specs": (P("model"), P())}
+        return jax.shard_map(inner, axis_names={"model"}, **specs)(x + lax.axis_index("data"))
+
+    rows = P("data")
+    return jax.shard_map(outer, mesh=mesh, in_specs=rows, out_specs=rows, axis_names={"data"}), (X,)
+
+
+@program
+def shard_map_on_one_device(mesh):
+    def body(x):
+        moved = (lax.ppermute(x, "data", pairs) for pairs in ([], [(0, 0)]))
+        return lax.psum(x, "data") + lax.axis_index("data"), lax.all_gather(x, "data"), *moved
+
+    alone, rows = Mesh(mesh.devices[0, :1], ("data",)), P("data")
+    return jax.shard_map(body, mesh=alone, in_specs=rows, out_specs=rows), (X,)
+
+
+@program
+def callback_in_a_shard_map(mesh):
+    def body(x):
+        return jax.pure_callback(lambda x: np.sort(x, 0), jax.typeof(x), x)
+
+    rows = P("data")
+    return jax.shard_map(body, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False), (X,)
+
+
+@program
+def exported_with_symbolic_shapes(mesh):
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 16"), "float32")
+    return jax.export.export(jax.jit(lambda x: jnp.tanh(x @ W)))(rows).call, (X,)
+
+
+@program
+def rounding_to_bfloat16(mesh):
+    return lambda x: lax.reduce_precision(x, 8, 7) - x, (X,)
 
 
 @program

@@ -60,6 +60,55 @@ def test_callbacks_run_once_in_order_and_only_in_the_branch_that_is_taken(capsys
     assert_same(outcomes[1][0], outcomes[2][0])
 
 
+def test_callbacks_run_in_a_condition_and_on_each_device_of_a_shard_map():
+    def log(x):
+        jax.debug.callback(lambda value: seen.append(float(value)), x.max())
+
+    def fn(x):
+        mapped = jax.shard_map(log, mesh=MESH, in_specs=P("data"), out_specs=None)
+        for flag in (x.max() > 0, x.max() < 0):
+            lax.cond(flag, mapped, lambda x: None, x)
+        return lax.while_loop(lambda x: (log(x), x.max() < 9)[1], lambda x: x * 2, x)
+
+    outcomes = []
+    for step in (jax.jit(fn), parallelize(fn)):
+        seen = []
+        result = jax.block_until_ready(step(X))
+        jax.effects_barrier()
+        outcomes.append((result, np.sort(seen)))
+    assert_same(*outcomes)
+
+
+def test_nothing_runs_for_a_loop_without_trips():
+    def fn(x, count):
+        def endless():
+            return lax.while_loop(lambda x: x.max() < 1, lambda x: x @ jnp.eye(16), -jnp.abs(x))
+
+        return lax.fori_loop(0, count, lambda _, y: y @ W + endless(), x)
+
+    assert_same(parallelize(fn)(X, 0), X)
+
+
+def test_results_get_out_shardings_that_the_mesh_of_the_plan_lacks():
+    line = Mesh(np.array(DEVICES[::-1]), ("all",))
+    wanted = NamedSharding(line, P("all")), None
+    step = parallelize(
+        lambda x: (-x, {"sum": x.sum()}), devices=np.array(DEVICES), out_shardings=wanted
+    )
+    assert step(X)[0].sharding == step.plan(X).out_shardings[0] == wanted[0]
+    with jax.set_mesh(line):
+        assert_same(parallelize(lambda x: lax.with_sharding_constraint(-x, P("all")))(X), -X)
+
+
+def test_a_static_argument_may_choose_a_constraint():
+    def fn(x, spec):
+        return jnp.sin(lax.with_sharding_constraint(-x, NamedSharding(MESH, spec)))
+
+    step = parallelize(fn, static_argnums=1)
+    plans = (step.plan(X, spec).program.plan for spec in (P("data"), P(None, "model")))
+    assert [plan.strategies["reshape_0"] for plan in plans] == [[[2, 1]], [[1, 2]]]
+
+
 def test_an_error_in_a_callback_reaches_the_caller():
     def refuse(x):
         raise ValueError("bad batch")
@@ -80,6 +129,7 @@ def test_results_have_the_types_that_jit_gives():
     found, expected = parallelize(fn)(*arguments), jax.jit(fn)(*arguments)
     assert found[0].weak_type and found[1][0].dtype == expected[1][0].dtype
     assert_same(found[1][1], expected[1][1])
+    assert parallelize(lambda grads: (grads[0], -grads[1])).verify(found[1]).ok
 
 
 def test_a_setting_that_jit_traces_again_for_gives_a_new_plan():
@@ -147,6 +197,7 @@ def test_the_stages_take_and_give_pytrees():
     found = compiled(tree, x=jnp.asarray(X))
     assert_same(found, fn(tree, 2, x=jnp.asarray(X)))
     assert found["y"].sharding == compiled.output_shardings["y"] == compiled.out_info["y"].sharding
+    assert compiled.input_formats[0][0].keys() == {"w"} and compiled.output_formats.keys() == {"y"}
     assert compiled.input_shardings[1]["x"].shard_shape(X.shape) == (2, 16)
     with pytest.raises(ParcompError, match="this was compiled for"):
         compiled(W, x=X)

@@ -10,7 +10,8 @@ from tests.jax.agreement import assert_same, check
 
 PROGRAMS = programs.PROGRAMS | library_programs.PROGRAMS
 SEARCHED = """convolution_by_fft decoding_with_a_cache eight_bit_floats four_bit_weights
-    own_partitioning equinox_runtime_check nnx_module_as_argument"""
+    own_partitioning equinox_runtime_check nnx_module_as_argument shard_map_on_one_device
+    rounding_to_bfloat16"""
 RANDOM = """complex_recurrence endless_loop_in_a_branch_not_taken own_combiners
     partly_manual_shard_map offloaded_activations precisions_and_barriers optax_muon equinox_mlp"""
 

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.scheduling_groups import scheduling_group
 
 import parcomp
 import parcomp.jax
+from parcomp.engines.xla.fused_attention import Splash
 from parcomp.errors import ParcompError
 from parcomp.ir.builder import KINDS
 from tests.jax.agreement import assert_same, mesh_of_four
@@ -22,6 +24,7 @@ DEVICES = list(MESH.devices.flat)
 KEPT = re.compile(
     r"precision = \[.*?\]|precision (?:HIGH|HIGHEST)>|algorithm = <.*?>|optimization_barrier"
     r'|_xla_\w+ = "\w+"|stage = "\w+"|custom_call @\w+|result_accuracy<.*?>|stablehlo\.(?:co)?sine'
+    r"|reduce_precision|scheduling_group"
 )
 
 
@@ -55,6 +58,8 @@ def accelerator_products(mesh):
         PROGRAMS["platform_branches"],
         lambda mesh: (jnp.linalg.qr, (positive_definite(4, 5, 5),)),
         accelerator_products,
+        PROGRAMS["rounding_to_bfloat16"],
+        lambda mesh: (scheduling_group("first")(jnp.sin), (X,)),
     ],
 )
 def test_a_lowered_program_keeps_what_jit_gives_the_platform(build, platform):
@@ -86,6 +91,50 @@ def test_attention_keeps_the_default_precision_that_it_was_traced_under():
     assert "dot_general" in text_for("cuda", step, half, half, half)
 
 
+def precisions(text):
+    """Of each product: its precision, and the type that its algorithm multiplies in."""
+    return re.findall(r"precision = \[(.*?)\](?:, algorithm = <\w+ = (\w+))?", text)
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_fused"),
+    [(None, True), ("high", True), ("BF16_BF16_F32", True), (("high", "default"), False)],
+)
+def test_attention_and_ragged_products_keep_their_own_precisions(asked, is_fused, recwarn):
+    def attention(x):
+        weights = jax.nn.softmax(jnp.matmul(x, x.mT, precision=asked))
+        return jnp.matmul(weights, x, precision="high")
+
+    def ragged(x):
+        return lax.ragged_dot(x[0], x, jnp.array([2, 0, 5, 1]), precision=asked)
+
+    def loss(layer, x):
+        return jnp.dot(layer(x), x[0], precision="highest").var()
+
+    x, highest = normal(4, 8, 8), ("HIGHEST, HIGHEST", "")
+    # JAX itself drops the algorithm of a ragged product, except for a CPU.
+    for layer, fused, platform in ((attention, "attention", "cuda"), (ragged, "grouped", "cpu")):
+        fn = jax.grad(partial(loss, layer))
+        step = parcomp.jax.parallelize(fn, devices=DEVICES, platform=platform, random_plan=0)
+        assert any(fused in op.name for op in step.plan(x).program.lowered.walk()) == is_fused
+        ours, theirs = (precisions(text_for(platform, each, x)) for each in (step, jax.jit(fn)))
+        assert set(ours) == set(theirs)
+        assert ours.count(highest) == theirs.count(highest)
+
+
+def test_a_fused_kernel_does_not_take_the_precision_of_other_products(monkeypatch):
+    seen, forward = [], Splash.forward
+
+    def noting(*arguments):
+        seen.append(jax.config.jax_default_matmul_precision)
+        return forward(*arguments)
+
+    monkeypatch.setattr(Splash, "forward", noting)
+    x = jax.ShapeDtypeStruct((4, 128, 1, 128), "bfloat16")
+    step = parcomp.jax.parallelize(jax.nn.dot_product_attention, devices=DEVICES)
+    assert "tpu_custom_call" in text_for("tpu", step, x, x, x) and set(seen) == {None}
+
+
 def test_a_product_is_priced_at_its_precision():
     x, seconds = jax.ShapeDtypeStruct((8192, 8192), "float32"), {}
     for precision in (None, "highest", "TF32_TF32_F32", "TF32_TF32_F32_X3"):
@@ -101,6 +150,9 @@ def test_callbacks_are_planned_for_a_platform_that_is_absent():
     plan = parcomp.jax.parallelize(fn, cluster="tpu-v5e:1x8").plan(*args).program.plan
     assert re.search(r"no rule for pure_callback \(whole, [\d.]+ [nu]s\)", plan.summary)
     assert [op["what"] for op in plan.to_json()["opaque_ops"]] == ["pure_callback"]
+    assert "python_tpu_callback" in text_for(
+        "tpu", parcomp.jax.parallelize(fn, devices=DEVICES), *args
+    )
 
 
 def scaled_and_summed(x, interpret=False):

@@ -249,7 +249,11 @@ class Inliner:
         return _listed(LOWERINGS[op.name](self.g, op, *operands))
 
     def _called(self, statement: Statement, op: Form, operands: list[Any]) -> Sequence[Operand]:
-        """The decomposition of a ragged product has a dense one for each group."""
+        if metadata := op.attrs.get(_METADATA):
+            inner = (x.form for x in verbatim.reached(self.source, statement) if x is not statement)
+            if set(metadata) - {key for form in inner for key in form.attrs.get(_METADATA, ())}:
+                raise Refusal  # It is about the call as a whole, as a scheduling group is.
+        # The decomposition of a ragged product has a dense one for each group.
         if op.attrs.get("name") != "chlo.ragged_dot" or self._dense:
             return self.call(op.attrs.get("callee") or op.attrs["decomposition"], *operands)
         ragged = op._replace(name="chlo.ragged_dot", attrs=op.attrs["composite_attributes"])

@@ -29,7 +29,8 @@ def open_loop(g: Algebra, op: Form, initial: Sequence[Node]) -> list[Node]:
     require(holds.spec == Spec((), BOOL), "its condition must give one boolean")
     # In a branch that is not taken, it might never end.
     holds = g.bit_and(holds, g.condition())
-    with g.loop_body():
+    # What does not depend on the trip moves in front of the loop, which may have none.
+    with g.loop_body(), g.only_if(lambda: holds):
         trip = Trip(g, _ASSUMED_TRIPS)
         state = [
             x if k in op.unchanged else g.variable("carry", x.spec) for k, x in enumerate(initial)

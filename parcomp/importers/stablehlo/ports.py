@@ -43,7 +43,7 @@ def _placing(port: Port, shardings: Shardings) -> dict[str, Any]:
     row_major = "{" + ",".join(map(str, reversed(range(port.spec.ndim)))) + "}"
     fix = "use with_layout_constraint inside the function"
     require(
-        order in ("default", row_major),
+        order in ("default", "auto", row_major),
         f"an argument or a result asks for the layout {order}; {fix}",
     )
     pin = shardings.of_port(port.attrs, port.spec)
