@@ -41,7 +41,7 @@ _DATA: Any = vars(torch._C.TensorBase)["data"]
 
 
 def install() -> None:
-    handlers = DTensor._op_dispatcher._custom_op_handlers
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
     for op in _REDUCTIONS:
         handlers.setdefault(op, _reducing_at_once)
     members: dict[str, Any] = {"data": property(_DATA.__get__, _set_data)}
@@ -69,7 +69,7 @@ def _replicated(x: DTensor) -> DTensor:
 
 def _reducing_at_once(op: Any, args: Any, kwargs: Any) -> Any:
     """Then one rank alone may read the number, as when it logs a loss with a penalty in it."""
-    handlers = DTensor._op_dispatcher._custom_op_handlers
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
     handlers.pop(op, None)
     try:
         result = op(*args, **kwargs)

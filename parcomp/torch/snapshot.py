@@ -276,10 +276,11 @@ class Snapshot:
             self._visit(vars(x), what, depth)
         elif isinstance(x, Iterator):
             self.iterators.append(x)
-        for slot in _slots_of(type(x)):
+        kind: type = type(x)
+        for slot in _slots_of(kind):
             get, path = functools.partial(_slot_contents, slot, x), _path(what, slot.__name__)
             self._visit(self._watch(path, get, functools.partial(_set_slot, slot, x)), path, depth)
-        self._visit_class(type(x))
+        self._visit_class(kind)
 
     def _visit_collection(self, x: Any, what: str, depth: int) -> None:
         if not x:
