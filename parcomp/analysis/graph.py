@@ -18,7 +18,7 @@ from parcomp.ir.attributes import Value, quoted, spec_of
 from parcomp.ir.function import Function
 from parcomp.ir.op import Body, Op, Signature, signature_of
 from parcomp.sharding.layout import Axis, Layout, canonical, nests
-from parcomp.sharding.rule import RESULT, Placement
+from parcomp.sharding.rule import RESULT, Placement, Rule
 from parcomp.sharding.spec import Dims, Spec
 
 Use = tuple[int, int]
@@ -113,7 +113,7 @@ class Graph:
         numbers[id(value)] = node
         self.values.append(value)
         self.signatures.append(signature)
-        self.operands.append(tuple([numbers[id(operand)] for operand in operands]))
+        self.operands.append(tuple(map(numbers.__getitem__, map(id, operands))))
         self.leaders.append(node)
         self.slots.append(RESULT)
         self.trips.append(trips)
@@ -213,9 +213,10 @@ class Graph:
             raise op.error(self.function.about_pins(error.message)) from None
 
     def _checked(self, op: Op, signature: Signature, placement: Placement) -> Placement:
-        if not signature.rule.allows(placement, self.devices):
+        normal = _normal_placement(signature.rule.twin, placement, self.devices)
+        if normal is None:
             raise op.error(f"its placement does not fit it on {self.devices} devices; remove it")
-        return _normal_placement(tuple([f.size for f in signature.rule.factors]), placement)
+        return normal
 
     def __len__(self) -> int:
         return len(self.signatures)
@@ -358,5 +359,9 @@ def _reached(roots: Iterable[int], neighbours: Sequence[Sequence[int]]) -> list[
 
 
 @lru_cache(maxsize=1 << 12)
-def _normal_placement(sizes: Dims, placement: Placement) -> Placement:
+def _normal_placement(rule: Rule, placement: Placement, devices: int) -> Placement | None:
+    """None if the rule does not allow it."""
+    if not rule.allows(placement, devices):
+        return None
+    sizes = [factor.size for factor in rule.factors]
     return placement._replace(factors=tuple(map(canonical, sizes, placement.factors)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,7 @@ def shares_memory(op: Op) -> bool:
     return isinstance(op, MarkerOp)
 
 
+@lru_cache(maxsize=1 << 14)
 def working_bytes(signature: Signature) -> int:
     """What an engine holds while the op runs, beside its operands and its results."""
     if issubclass(signature.kind, Attention):
@@ -69,7 +71,10 @@ class _Timeline:
 
     def make(self, value: Value, start: int) -> None:
         self.buffer_of[id(value)] = len(self.sizes)
-        self.sizes.append(spec_of(value).nbytes)
+        self._allocate(spec_of(value).nbytes, start)
+
+    def _allocate(self, size: int, start: int) -> None:
+        self.sizes.append(size)
         self.starts.append(start)
         self.lasts.append(self.now)
 
@@ -90,12 +95,11 @@ class _Timeline:
             elif shares_memory(op):
                 self.share(op.results, op.inputs)
             else:
-                for result in op.results:
-                    self.make(result, self.now)
+                for result, size in zip(op.results, op.signature.result_bytes):
+                    self.buffer_of[id(result)] = len(self.sizes)
+                    self._allocate(size, self.now)
                 if size := working_bytes(op.signature):
-                    self.sizes.append(size)
-                    self.starts.append(self.now)
-                    self.lasts.append(self.now)
+                    self._allocate(size, self.now)
         self.read(body.outputs)
 
     def _run_loop(self, op: ScanOp) -> None:

@@ -14,6 +14,7 @@ from xdsl.ir import Attribute, Block, BlockArgument, Region
 from xdsl.irdl import irdl_op_definition, traits_def
 from xdsl.traits import IsTerminator
 
+from parcomp._native.ops import append_op
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import Value, convert, spec_of, tensor_type
 from parcomp.ir.op import (
@@ -101,7 +102,7 @@ class Builder:
         It gives the op's result, or a tuple if there are several.
         """
         op = self.emit_op(signature, operands, attributes)
-        return op.results[0] if len(op.results) == 1 else tuple(op.results)
+        return op.result if len(op.results) == 1 else tuple(op.results)
 
     def emit_op(
         self,
@@ -109,14 +110,8 @@ class Builder:
         operands: Sequence[Value],
         attributes: Mapping[str, Attribute] | None = None,
     ) -> Op:
-        op = signature.kind.make(
-            signature,
-            operands,
-            self.attributes if attributes is None else attributes,
-            self.location,
-        )
-        op.append_to(self.block)
-        return op
+        attributes = self.attributes if attributes is None else attributes
+        return append_op(self.block, signature, operands, attributes, self.location)
 
     def emit_with_body(
         self,

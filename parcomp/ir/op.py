@@ -9,11 +9,12 @@ from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from xdsl.dialects.builtin import UNKNOWN_LOC, FileLineColLoc, FunctionType
-from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValues, Use
+from xdsl.ir import Attribute, Block, Operation
 from xdsl.irdl import traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
+from parcomp._native.ops import make_op, ops_in
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import (
     LiteralAttr,
@@ -100,6 +101,10 @@ class Signature:
     def tensors(self) -> tuple[Spec, ...]:
         """The spec in each slot of the rule."""
         return (*self.operands, *reversed(self.specs))
+
+    @cached_property
+    def result_bytes(self) -> tuple[int, ...]:
+        return tuple(spec.nbytes for spec in self.specs)
 
     def results_of(self, made: Any) -> Sequence[Any]:
         """As a sequence. What builds or runs an op gives one only if there are several results."""
@@ -228,27 +233,8 @@ class Op(Operation, metaclass=_OpKind):
         attributes: Mapping[str, Attribute],
         location: Any = None,
     ) -> Self:
-        """What `create` gives, in a third of its time. Every pass makes thousands of ops."""
-        op = cls.__new__(cls)
-        uses = []
-        for position, operand in enumerate(operands):
-            uses.append(use := Use(op, position))
-            operand.add_use(use)
-        op._operands, op._operand_uses = SSAValues(operands), tuple(uses)
-        op.results = SSAValues([OpResult(type_, op, k) for k, type_ in enumerate(signature.types)])
-        op.properties, op.attributes = dict(signature.properties), dict(attributes)
-        op.location = UNKNOWN_LOC if location is None else location
-        op.signature = signature
-        return op
-
-    def append_to(self, block: Block) -> None:
-        """`block.add_op`, without the checks that a newly made op cannot fail."""
-        last = block._last_op
-        self.parent, self._prev_op, block._last_op = block, last, self
-        if last is None:
-            block._first_op = self
-        else:
-            last._next_op = self
+        """What `create` gives, in a fraction of its time."""
+        return make_op(signature, operands, attributes, location or UNKNOWN_LOC)
 
     @cached_property
     def signature(self) -> Signature:
@@ -421,12 +407,7 @@ class Body:
 
     @cached_property
     def ops(self) -> list[Op]:
-        ops: list[Any] = []
-        op = self.block.first_op
-        while op is not None:  # Three times as fast as `block.ops`.
-            ops.append(op)
-            op = op._next_op
-        return ops[:-1]
+        return ops_in(self.block)[:-1]
 
     @cached_property
     def outputs(self) -> Sequence[Value]:

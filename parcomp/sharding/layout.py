@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -70,6 +69,7 @@ def block(size: int, axes: Axes) -> int:
     return -(-size // (count(axes) * granule)) * granule
 
 
+@lru_cache(maxsize=1 << 16)
 def is_even(size: int, axes: Axes) -> bool:
     return block(size, axes) * count(axes) == size
 
@@ -92,7 +92,7 @@ def fits(size: int, axes: Axes) -> bool:
 def nests(axes: Iterable[Axis], devices: int) -> bool:
     """Whether `axes` are separate digits of a rank below `devices`."""
     end = 1
-    for stride, size in sorted((axis.stride, axis.size) for axis in axes if axis.stride):
+    for stride, size in sorted([(axis.stride, axis.size) for axis in axes if axis.stride]):
         if stride % end:
             return False
         end = stride * size
@@ -204,7 +204,7 @@ class Layout(NamedTuple):
     @property
     def axes(self) -> Axes:
         """The device digits that cut dims."""
-        return tuple(axis for axis in itertools.chain(*self.dims) if axis.stride)
+        return tuple([axis for axes in self.dims for axis in axes if axis.stride])
 
     @property
     def without_partial(self) -> Layout:

@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -180,7 +181,7 @@ class Rule:
     def allows(self, placement: Placement, devices: int) -> bool:
         known = placement in self._layouts
         layouts = self._layouts[placement] if known else self._derive(placement)
-        return layouts is not None and nests(placement.axes, devices)
+        return layouts is not None and _fits_devices(placement, devices)
 
     def _derive(self, placement: Placement) -> tuple[Layout, ...] | None:
         self._layouts[placement] = None
@@ -227,6 +228,11 @@ class Rule:
 
 
 _BY_STRUCTURE: WeakValueDictionary[tuple, Rule] = WeakValueDictionary()
+
+
+@lru_cache(maxsize=1 << 16)
+def _fits_devices(placement: Placement, devices: int) -> bool:
+    return nests(placement.axes, devices)
 
 
 def _parts(dim: Dim) -> tuple[Factor | int, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -278,7 +278,8 @@ class Inliner:
             self._warn(statement, f"the XLA metadata of {op.name} is dropped; its ops keep theirs")
         has_effects = any(map(self._has_effects, statement.regions))
         if op.name != "stablehlo.while":
-            return on_nodes(self.g, op, operands, partial(LOWERINGS[op.name], self.g), has_effects)
+            lower: Callable[..., Any] = partial(LOWERINGS[op.name], self.g)
+            return on_nodes(self.g, op, operands, lower, has_effects)
         if self._has_effects(statement.regions[0]):
             op, operands = with_carried_condition(op, operands)
         results = on_nodes(self.g, op, operands, self._while, has_effects)

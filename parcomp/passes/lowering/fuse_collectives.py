@@ -23,6 +23,7 @@ from parcomp.passes.settings import Lowering
 from parcomp.sharding.layout import count
 from parcomp.support.units import show_bytes
 
+_REDUCTIONS = AllReduceOp, ReduceScatterOp
 _SHARED = -1
 _SHRINKING = 4
 """Buckets that take too much memory are made this many times smaller."""
@@ -48,7 +49,7 @@ def gradient_reductions(function: Function) -> dict[Op, int]:
                     claim(yielded, owners.get(id(result), _SHARED))
                 visit(op.body)
             owner = owners.get(id(op.result), _SHARED) if len(op.results) == 1 else _SHARED
-            reduces = isinstance(op, AllReduceOp | ReduceScatterOp)
+            reduces = isinstance(op, _REDUCTIONS)
             if reduces and owner != _SHARED and op.phase != "forward":
                 reductions[op] = owner
             if op.phase == "update" and owner == _SHARED:
@@ -116,7 +117,7 @@ def _fused(body: Body, buckets: list[list[Op]]) -> Rewriter:
     filling: dict[int, list[Op]] = {}
 
     def ready(op: Op) -> bool:
-        return all([id(operand) in rewriter.values for operand in op.inputs])
+        return all(map(rewriter.values.__contains__, map(id, op.inputs)))
 
     def offer(op: Op) -> None:
         if not filling or ready(op):

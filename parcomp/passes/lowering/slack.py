@@ -106,10 +106,10 @@ class Slack:
         self.ops = ops = body.ops
         self.traits = list(map(traits.of, ops))
         self.kinds = [each.kind for each in self.traits]
-        position: dict[object, int] = {op: i for i, op in enumerate(ops)}
-        self.makers = [[position[x.owner] for x in op.inputs if x.owner in position] for op in ops]
+        maker_of = {id(result): i for i, op in enumerate(ops) for result in op.results}
+        self.makers = [[maker_of[x] for x in map(id, op.inputs) if x in maker_of] for op in ops]
         self.collectives = [i for i, kind in enumerate(self.kinds) if kind is Kind.COLLECTIVE]
-        self.deferrable = self._find_deferrable(position)
+        self.deferrable = self._find_deferrable(maker_of)
         """Whether the op is a collective, or only unpacks what collectives give."""
         self.due = self._find_deadlines()
         """The first op that really needs what the op gives."""
@@ -131,11 +131,11 @@ class Slack:
         awaited = [i for i in self.urgent if self.products_between(self.due[i], len(ops))]
         self._window_ends = sorted([*awaited, *talking, len(ops)])
 
-    def _find_deferrable(self, position: dict[object, int]) -> list[bool]:
+    def _find_deferrable(self, maker_of: dict[int, int]) -> list[bool]:
         deferrable = [False] * len(self.ops)
 
         def is_at_hand(value: Value) -> bool:
-            maker = position.get(value.owner)
+            maker = maker_of.get(id(value))
             if maker is None or deferrable[maker]:
                 return True
             return not self.ops[maker].inputs or not spec_of(value).shape

@@ -38,7 +38,7 @@ def with_bound(pricing: Pricing, searched: Function | None) -> Pricing:
         if outcome.recipe:
             space = "all placements with the recipe's stages, micro-batches and recomputation"
     else:
-        bound, space = _of_search(searched, graph.function, options, prices)
+        bound, space = _of_search(searched, graph, options, prices)
     optimal = abs(outcome.cost - bound) <= _ROUNDING * bound
     bound = outcome.cost if optimal else bound
     outcome = replace(outcome, lower_bound=bound, optimal=optimal, space=space)
@@ -53,14 +53,15 @@ def _seconds(work: LeastWork, micro_batches: int) -> float:
 
 
 def _of_search(
-    function: Function, found: Function, options: Options, prices: Prices
+    function: Function, planned: Graph, options: Options, prices: Prices
 ) -> tuple[float, str]:
+    found = planned.function
     count = function.setting(MICRO_BATCHES) or options.micro_batches
     may_replay = options.recompute == AUTO and _was_short_of_memory(found, count)
     is_open = {"placements": True, "micro-batches": count == AUTO, "recomputation": may_replay}
 
     def least_work(step: Function) -> LeastWork:
-        graph = _as_asked(step, options, may_replay)
+        graph = _as_asked(step, options, may_replay, planned)
         return LeastWork(graph, prices, may_replay and "backward" in graph.phases)
 
     hosts, stages = function.ranks // prices.cluster.links[0].size, found.stages
@@ -113,12 +114,12 @@ def _cut(function: Function, found: Function, options: Options, prices: Prices) 
     return steps
 
 
-def _as_asked(function: Function, options: Options, may_replay: bool) -> Graph:
+def _as_asked(function: Function, options: Options, may_replay: bool, planned: Graph) -> Graph:
     """The step with only the rewrites that were asked for, as further loops only add work."""
     count = 1 if options.micro_batches == AUTO else int(options.micro_batches)
     if count > 1 or options.recompute in FIXED_REPLAYS or has_marks(function):
         function = replay(split_in_time(_clone(function), count, 1), setting=options.recompute)
-    graph = Graph(function)
+    graph = planned if planned.function.func is function.func else Graph(function)
     if may_replay and "backward" not in graph.phases:
         graph = Graph(_clone(function))
         infer_phases(graph, assume_step=True)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-import ml_dtypes
 import numpy as np
 
 from parcomp.dialects.custom import CustomOp
@@ -30,7 +29,7 @@ PRECISION = "parcomp.precision"
 """The module attribute that says what this pass has done."""
 
 _ACCUMULATING = (ReduceSumOp, ReduceMeanOp, ReduceProdOp, CumulativeOp)
-_LARGEST_BF16 = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+_LARGEST_BF16 = (2 - 2**-7) * 2.0**127
 
 
 def weight_dtype(precision: str) -> DType:
