@@ -1,6 +1,6 @@
 """How fast parcomp plans: beside HiGHS, beside itself on a tenth of the ops, and beside XLA.
 
-    python benchmarks/planning.py [MODELS] [--only solver|scaling|resnet|xla] [--update PAGE]
+    python benchmarks/planning.py [MODELS] [--only solver|scaling|depth|resnet|xla] [--update PAGE]
 
 MODELS is a folder with gpt2_small.mlir and llama_7b.mlir: training steps as JAX prints them
 (docs/benchmarks.md gives their sizes). Exits with 1 if a target is missed.
@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from networks import Perceptron, Transformer
 from xdsl.dialects.builtin import ModuleOp
 
 import parcomp
@@ -29,7 +30,9 @@ from parcomp.support.files import read_text, write_text
 
 RESNET = Path(__file__).parents[1] / "examples" / "resnet50.mlir"
 CLUSTERS = {"gpt2_small.mlir": "a100:1x8", "llama_7b.mlir": "h100:8x8"}
+MOST_OVER_XLA = {"gpt2_small.mlir": 0.5, "llama_7b.mlir": 0.2}
 OPS = 2_000
+LAYERS = 8
 
 # A child's peak memory starts at its parent's, so a small process stands between.
 _LAUNCHER = """
@@ -138,6 +141,41 @@ def scaling(args: argparse.Namespace) -> Iterator[Row]:
     yield Row(cells + " {:.1f}, {:.1f} | {:.1f}, {:.1f} |".format(*gross, *net), max(gross) <= 12)
 
 
+def _equal_layers(layers: int) -> ModuleOp:
+    return Transformer(layers, 2048, 16, 8192, 32_000, 2048, gated=True).build(batch=64)
+
+
+def _differing_layers(layers: int) -> ModuleOp:
+    return Perceptron(tuple(range(2048, 2048 + 64 * (layers + 1), 64))).build(batch=4096)
+
+
+def _search_seconds(arguments: list, args: argparse.Namespace) -> float:
+    command = [sys.executable, "-m", "parcomp.cli.opt", *arguments, "--time-passes"]
+    times = []
+    for _ in range(args.repeats):
+        said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        times.append(float(re.search(r"search-strategies took (\S+)", said)[1]))
+    return statistics.median(times)
+
+
+def depth(args: argparse.Namespace) -> Iterator[Row]:
+    yield Row("| Layers | Search s | Whole process s | Growth: search, whole |")
+    flags = ["--auto-parallel", "--cluster", "h100:8x8", "--train", "--optimizer", "adamw"]
+    for kind, build in (("equal", _equal_layers), ("differing", _differing_layers)):
+        runs = []
+        for layers in (LAYERS, 10 * LAYERS):
+            (path := args.scratch / "deep.mlir").write_text(parcomp.to_text(build(layers)))
+            search = _search_seconds([path, *flags], args)
+            whole = whole_process("opt", [path, *flags], args).wall
+            runs.append((search, whole))
+            cells = f"| {layers} {kind} | {search:.2f} | {whole:.2f} |"
+            if layers == LAYERS:
+                yield Row(f"{cells} |")
+        search, whole = (deep / shallow for shallow, deep in zip(*runs))
+        met = search <= 2 if kind == "equal" else whole <= 10
+        yield Row(f"{cells} {search:.1f}, {whole:.1f} |", met)
+
+
 def resnet(args: argparse.Namespace) -> Iterator[Row]:
     yield Row("| `parcomp-opt examples/resnet50.mlir` | Wall s | CPU s | Peak MB |")
     for flags in ("--auto-parallel", "--auto-parallel --optimizer momentum"):
@@ -153,7 +191,7 @@ def beside_xla(args: argparse.Namespace) -> Iterator[Row]:
         yield Row(f"| {path.stem} | XLA's compiler alone | {xla.wall:.2f} | {xla.cpu:.2f} | | |")
         for label, module, flags, most in (
             ("parcomp", "main", "import", 0.25 if name == "llama_7b.mlir" else None),
-            ("parcomp-opt", "opt", f"--auto-parallel --cluster {cluster}", 1.5),
+            ("parcomp-opt", "opt", f"--auto-parallel --cluster {cluster}", MOST_OVER_XLA[name]),
         ):
             run = whole_process(module, [*flags.split(), path], args)
             yield Row(
@@ -163,7 +201,13 @@ def beside_xla(args: argparse.Namespace) -> Iterator[Row]:
             )
 
 
-PARTS = {"solver": solver_beside_highs, "scaling": scaling, "resnet": resnet, "xla": beside_xla}
+PARTS = {
+    "solver": solver_beside_highs,
+    "scaling": scaling,
+    "depth": depth,
+    "resnet": resnet,
+    "xla": beside_xla,
+}
 
 
 def main() -> int:

@@ -8,10 +8,13 @@ import pytest
 
 import parcomp
 from parcomp import checkpoint
+from parcomp.cost.cluster import PRESETS
+from parcomp.cost.prices import Prices
 from parcomp.initializers import Normal
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
-from parcomp.sharding.layout import Layout, grid
+from parcomp.sharding.layout import Axis, Layout, grid
+from parcomp.sharding.routes import Traffic
 from parcomp.sharding.shards import assemble, cut, transfers
 from tests.faults.cases import prepared
 
@@ -117,6 +120,17 @@ def test_a_larger_all_gather_never_costs_less():
 
     times = [seconds(1 << power) for power in range(8, 28)]
     assert all(less < more for less, more in itertools.pairwise(times))
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("kind", ["all_gather", "reduce_scatter", "all_reduce", "all_to_all"])
+def test_the_price_of_a_collective_itself_rises_with_its_size(kind, preset):
+    """In a whole step, the growing local work would hide a price that falls."""
+    prices = Prices(parcomp.Cluster.named(f"{preset}:8x4"))
+    for axis in (Axis(4, 1), Axis(8, 4), Axis(32, 1)):
+        sizes = [round(2 ** (eighths / 8)) for eighths in range(64, 256)]
+        times = [prices.collective(Traffic(kind, (axis,), n, axis.size), 1).seconds for n in sizes]
+        assert all(less < more for less, more in itertools.pairwise(times))
 
 
 def test_a_checkpoint_with_an_empty_piece_loads(tmp_path):
