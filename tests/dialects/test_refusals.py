@@ -28,7 +28,7 @@ from tests.op_examples import EXAMPLES, Operand, t
         ("transpose", "4x3xf32", {"perm": (0, 0)}, "repeats a dim"),
         ("reduce_sum", "4x3xf32", {"axes": (-1,)}, "count from 0"),
         ("reduce_sum", "4x3xf32", {}, "needs the attribute 'axes'"),
-        ("slice", "4xf32", {"start": (1,), "stop": (5,)}, "inside a dim of size 4"),
+        ("slice", "4xf32", {"start": (1,), "stop": (5,)}, "within a dim of size 4"),
         ("conv", "1x3x8xf32 4x2x3xf32", {}, "takes 2 channels, not 3"),
         ("max_pool", "1x1x4x4xf32", {"window": (2, 2, 2), "stride": 1}, "1 or 2 entries, not 3"),
         ("gather", "4x3xf32 2xf32", {"dims": (0,)}, "takes i32 or i64"),

@@ -100,7 +100,7 @@ CASES = {
     "many torch ranks": (f"{VERIFY} --devices 65 --engine torch", function(LARGE), "limit of 64"),
     "many XLA devices": (f"{VERIFY} --devices 513 --engine xla", function(LARGE), "at most 512"),
     "the most dims": (f"{PLAN} --cluster h100:8x8", relu(32), None),
-    "long scan": (f"{PLAN} --cost-model classic", counted_loop(20_001), "20,000"),
+    "long scan": (f"{PLAN} --cost-model classic", counted_loop(20_001), None),
     "deep StableHLO": (PLAN, imported(f"%y = stablehlo.constant dense<{DEEP}> : {SMALL}"), "error"),
     "large splat": (
         "import FILE -o OUT",

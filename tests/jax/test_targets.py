@@ -106,7 +106,8 @@ def test_attention_and_ragged_products_keep_their_own_precisions(asked, is_fused
         return jnp.matmul(weights, x, precision="high")
 
     def ragged(x):
-        return lax.ragged_dot(x[0], x, jnp.array([2, 0, 5, 1]), precision=asked)
+        sizes = jnp.bincount(x[0, :, :4].argmax(1), length=4)
+        return lax.ragged_dot(x[0], x, sizes, precision=asked)
 
     def loss(layer, x):
         return jnp.dot(layer(x), x[0], precision="highest").var()

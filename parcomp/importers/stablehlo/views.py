@@ -102,7 +102,7 @@ class Views(NodeTable):
         check_lengths(x.ndim, start=start, stop=stop, step=step)
         for size, first, end, by in zip(x.shape, start, stop, step):
             inside = 0 <= first <= end <= size and by > 0
-            require(inside, f"{first}:{end}:{by} is no rising range inside a dim of size {size}")
+            require(inside, f"{first}:{end}:{by} is not an increasing range in a dim of {size}")
         shape = tuple(len(range(*bounds)) for bounds in zip(start, stop, step))
         cut = [d for d, size in enumerate(shape) if size != x.shape[d]]
         if not cut:
