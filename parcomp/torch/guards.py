@@ -28,6 +28,7 @@ from parcomp.errors import ParcompError
 from parcomp.torch import dtensors
 from parcomp.torch.pieces import SPLIT_MARK, held_by, local_of, split_of
 from parcomp.torch.placements import is_own_mesh
+from parcomp.torch.state_dicts import loading_own_pieces
 
 _NOT_ELEMENTWISE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
 _TRIAL_SHAPE, _TRIAL_STEPS = (8, 6), 3
@@ -49,6 +50,7 @@ def watch(parallel: nn.Module, original: nn.Module) -> None:
 def install() -> None:
     dtensors.install()
     register_optimizer_step_pre_hook(_check_optimizer)
+    _wrap(Optimizer, "load_state_dict", loading_own_pieces)
     _wrap(torch.amp.GradScaler, "_unscale_grads_", _unscaling_together)
     _wrap(clip_grad, "_get_total_norm", _total_norm)
     _wrap(nn.utils, "get_total_norm", _total_norm)

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from parcomp.engines.torch.runtime.mesh import shard
 from parcomp.errors import ParcompError
+from parcomp.torch.dtensors import is_ours
 from parcomp.torch.pieces import split_of, stored_like, whole_of
 from parcomp.torch.together import on_first, vote
 
@@ -43,16 +44,37 @@ def saving_whole(save: Callable[..., Any]) -> Callable[..., Any]:
 def cut_wholes(part: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Lets `load_state_dict` take tensors that are whole or cut otherwise, as by another plan."""
     for name, held in part._parameters.items():
-        given: Any = state.get(prefix + name)
-        if not isinstance(held, DTensor) or getattr(given, "shape", None) != held.shape:
-            continue
-        if isinstance(given, DTensor):
-            _require_own_piece(prefix + name, given)
-            if (given.device_mesh, given.placements) == (held.device_mesh, held.placements):
-                continue
-            given = whole_of(given)
-        piece = shard(given.detach(), split_of(held), dist.get_rank())
-        state[prefix + name] = stored_like(held, piece.to(held.device, held.dtype), split_of(held))
+        if isinstance(held, DTensor) and prefix + name in state:
+            state[prefix + name] = _cut_like(held, state[prefix + name], prefix + name)
+
+
+def loading_own_pieces(load: Callable[..., Any], optimizer: Any, state_dict: Any) -> Any:
+    """The same for an optimizer's `load_state_dict`."""
+    saved, own = (
+        [x for group in groups for x in group["params"]]
+        for groups in (state_dict["param_groups"], optimizer.param_groups)
+    )
+    states = dict(state_dict["state"])
+    for key, held in zip(saved, own):
+        if is_ours(held) and held.ndim and key in states:
+            states[key] = {
+                name: _cut_like(held, x, f"the optimizer's {name}")
+                for name, x in states[key].items()
+            }
+    return load(optimizer, {**state_dict, "state": states})
+
+
+def _cut_like(held: DTensor, given: Any, name: str) -> Any:
+    if isinstance(given, DTensor):
+        _require_own_piece(name, given)
+    if getattr(given, "shape", None) != held.shape:
+        return given
+    if isinstance(given, DTensor):
+        if (given.device_mesh, given.placements) == (held.device_mesh, held.placements):
+            return given
+        given = whole_of(given)
+    piece = shard(given.detach(), split_of(held), dist.get_rank())
+    return stored_like(held, piece.to(held.device, held.dtype), split_of(held))
 
 
 def _require_own_piece(name: str, x: DTensor) -> None:
@@ -61,5 +83,5 @@ def _require_own_piece(name: str, x: DTensor) -> None:
     if any(split_of(x).axes) and (owner, mesh.size()) != (dist.get_rank(), dist.get_world_size()):
         raise ParcompError(
             f"the state dict holds only rank {owner}'s piece of {name}, as torch.save() leaves it; "
-            "save with torch.distributed.checkpoint or save_pretrained()"
+            "save with parcomp.torch.save() or torch.distributed.checkpoint"
         )

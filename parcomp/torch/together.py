@@ -23,6 +23,7 @@ _PATIENCE = timedelta(minutes=2)
 _SAME_CALLS = "all ranks must make the same calls, also to evaluate, generate or save"
 _VOTE_WIDTH = 6
 """All votes are this long, since gloo aborts the process if ranks send different sizes."""
+_MOST_DIRECT_RANKS = 64
 _SAMPLE = 4096
 _CHECKSUM_TOLERANCE = 1e-4
 
@@ -102,8 +103,7 @@ def vote(occasion: str, numbers: Sequence[float] = ()) -> list[Span]:
     own = [number_for(occasion), *numbers, *[0] * (_VOTE_WIDTH - 1 - len(numbers))]
     ends = torch.tensor([*own, *(-x for x in own)], dtype=torch.float64, device="cpu")
     try:
-        if dist.get_world_size() > 1:
-            _await(dist.all_reduce(ends, dist.ReduceOp.MAX, vote_group(), async_op=True), occasion)
+        ends = _greatest(ends, occasion)
     except RuntimeError as error:
         cause = f"this rank is at {occasion}, and another has died or did not join it in time"
         raise ParcompError(f"{cause}; {_SAME_CALLS}") from error
@@ -112,6 +112,20 @@ def vote(occasion: str, numbers: Sequence[float] = ()) -> list[Span]:
     if not where.is_shared:
         raise ParcompError(f"this rank is at {occasion}, and another is elsewhere; {_SAME_CALLS}")
     return spans[: len(numbers)]
+
+
+def _greatest(own: Tensor, occasion: str) -> Tensor:
+    """Gloo's ring takes two rounds for each rank. Sending to every rank directly takes one."""
+    ranks = dist.get_world_size()
+    if ranks == 1:
+        return own
+    if ranks > _MOST_DIRECT_RANKS:
+        _await(dist.all_reduce(own, dist.ReduceOp.MAX, vote_group(), async_op=True), occasion)
+        return own
+    sent = own.repeat(ranks, 1)
+    arrived = torch.empty_like(sent)
+    _await(dist.all_to_all_single(arrived, sent, group=vote_group(), async_op=True), occasion)
+    return arrived.amax(0)
 
 
 def _await(work: Any, occasion: str) -> None:

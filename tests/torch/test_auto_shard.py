@@ -277,6 +277,23 @@ def test_checkpoints_resume_under_another_plan(tmp_path):
 
 
 @on_ranks(2)
+def test_an_optimizer_takes_whole_state_and_refuses_another_ranks_pieces():
+    model, reference = pair(Net, rows(), **MIXED)
+    ours, theirs = (torch.optim.AdamW(each.parameters(), 0.01) for each in (model, reference))
+    train(reference, theirs, range(2))
+    model.load_state_dict(reference.module.state_dict())
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    train(model, ours, range(2, 4))
+    train(reference, theirs, range(2, 4))
+    assert_same_weights(model, reference)
+    torch.save(ours.state_dict(), saved := io.BytesIO())
+    files = from_all(saved.getvalue())
+    ours.load_state_dict(torch.load(io.BytesIO(files[dist.get_rank()])))
+    with pytest.raises(ParcompError, match=r"only rank \d's piece of the optimizer's exp_avg"):
+        ours.load_state_dict(torch.load(io.BytesIO(files[1 - dist.get_rank()])))
+
+
+@on_ranks(2)
 def test_dropout_follows_the_random_state_of_each_rank():
     layers = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Dropout(0.5))
     x = torch.eye(64)
