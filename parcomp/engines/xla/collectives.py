@@ -17,6 +17,12 @@ from parcomp.sharding.layout import Axes, count, groups
 from parcomp.sharding.spec import DType
 
 
+def _unfused(x: Array) -> Array:
+    """If XLA fuses a reordering into the rounds of a hash, such as that of `jax.random`, its time
+    to compile doubles with each round."""
+    return lax.optimization_barrier(x) if jnp.issubdtype(x.dtype, jnp.unsignedinteger) else x
+
+
 class Collectives:
     """One method for each `dist` op. A rank counts along the mesh axes `names`, major first."""
 
@@ -66,7 +72,7 @@ class Collectives:
         )
         shape = [*before, length, *after]
         shape[gather] *= devices
-        return jnp.moveaxis(flat.reshape(parts.shape), 0, gather).reshape(shape)
+        return _unfused(jnp.moveaxis(flat.reshape(parts.shape), 0, gather).reshape(shape))
 
     def permute(self, x: Array, **attrs: Any) -> Array:
         senders = PermuteOp.senders(self.devices, **attrs)
@@ -80,7 +86,7 @@ class Collectives:
         return cast(self._coordinate(over), dtype) * step
 
     def exchange(self, x: Array, **attrs: Any) -> Array:
-        return exchange(x, self.names, self.rank, **attrs)
+        return _unfused(exchange(x, self.names, self.rank, **attrs))
 
     def _strays(self, ids: Array, experts: int, over: Axes, capacity: int) -> Strays:
         swap = partial(lax.all_to_all, split_axis=0, concat_axis=0, tiled=True, **self._among(over))
