@@ -41,9 +41,8 @@ cpdef append_op(block, signature, operands, attributes, location):
     return op
 
 
-def append_copy(block, op, dict values):
-    """`values` has the copy of each value by the original's `id`, and gains the op's results."""
-    operands = [values[<size_t><void*>operand] for operand in op._operands]
+def append_copy(block, op, operands, dict values):
+    """`values` gains the copy of each result, by the original's `id`."""
     copy = append_op(block, op.signature, operands, op.attributes, op.location)
     for old, new in zip(op.results, copy.results):
         values[<size_t><void*>old] = new

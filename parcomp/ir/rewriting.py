@@ -28,7 +28,7 @@ class Rewriter:
         self.values: dict[int, Value] = dict(zip(map(id, body.inputs), inputs))
 
     def operands(self, op: Op) -> list[Value]:
-        return [self.values[id(operand)] for operand in op.inputs]
+        return list(map(self.values.__getitem__, map(id, op.inputs)))
 
     def define(self, op: Op, *results: Value) -> None:
         for old, new in zip(op.results, results):
@@ -42,9 +42,10 @@ class Rewriter:
     def copy(self, op: Op, rewrite: Callable[[Body], Rewriter] | None = None) -> Op:
         """If the op has a body, `rewrite` makes the new one; by default that is copied too."""
         self.b.location = op.location
+        operands = self.operands(op)
         if not op.has_body:
-            return append_copy(self.b.block, op, self.values)
-        operands, inner = self.operands(op), (rewrite or copied)(op.body)
+            return append_copy(self.b.block, op, operands, self.values)
+        inner = (rewrite or copied)(op.body)
         copy = self.b.emit_with_body(op.signature, operands, op.attributes, inner.b, inner.outputs)
         self.define(op, *copy.results)
         return copy
