@@ -6,6 +6,7 @@ from unittest import mock
 
 from parcomp.dialects import dist
 from parcomp.dialects.nn import elementwise, indexing, reductions
+from parcomp.ir.op import LIVE_SIGNATURES
 from parcomp.passes.lowering import borders
 from parcomp.sharding.layout import as_set
 
@@ -61,6 +62,7 @@ FAULTS = {
 
 def _forget():
     """Signatures hold rules, and most of what is derived from one is memoised."""
+    LIVE_SIGNATURES.clear()
     for name, module in list(sys.modules.items()):
         for member in vars(module).values() if name.startswith("parcomp.") else ():
             if hasattr(member, "cache_info") and member.cache_info().maxsize:

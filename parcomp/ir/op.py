@@ -7,6 +7,7 @@ from abc import ABCMeta
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from weakref import WeakValueDictionary
 
 from xdsl.dialects.builtin import UNKNOWN_LOC, FileLineColLoc, FunctionType
 from xdsl.ir import Attribute, Block, Operation
@@ -168,9 +169,17 @@ def _checked(kind: type[Op], operands: tuple[Spec, ...], items: tuple) -> Signat
         raise ParcompError(f"{kind.name}: {error.message}") from None
 
 
+LIVE_SIGNATURES: WeakValueDictionary[tuple, Signature] = WeakValueDictionary()
+"""Passes compare signatures by identity, so one that a cache has dropped must be found again."""
+
+
 @lru_cache(maxsize=1 << 14)
 def _interned(kind: type[Op], operands: tuple[Spec, ...], values: tuple) -> Signature:
-    return Signature(kind, operands, dict(zip(declaration(kind).attrs, values)))
+    key = kind, operands, values
+    if (signature := LIVE_SIGNATURES.get(key)) is None:
+        attrs = dict(zip(declaration(kind).attrs, values))
+        signature = LIVE_SIGNATURES[key] = Signature(kind, operands, attrs)
+    return signature
 
 
 @lru_cache(maxsize=1 << 12)

@@ -8,6 +8,8 @@ import pytest
 import parcomp
 from fuzz.programs import random_case
 from parcomp import Objective, ParcompError
+from parcomp.ir.builder import KINDS
+from parcomp.ir.op import signature_of
 from tests.commands import MLP, SMALL, call, chain
 from tests.control import programs
 
@@ -201,3 +203,13 @@ def test_a_wrong_place_is_refused(flags, message):
 
 def test_stopping_needs_a_pipeline():
     assert "add --auto-parallel" in call(f"parcomp-opt {MLP} --stop-after shard").error
+
+
+def test_equal_ops_share_a_signature_however_many_others_come_between():
+    def relu(size):
+        return signature_of(KINDS["nn.relu"], (parcomp.Spec((size,), "f32"),), {})
+
+    first = relu(1)
+    for size in range(2, 20_000):
+        relu(size)
+    assert relu(1) is first
