@@ -39,8 +39,8 @@ def datasets(args, tokenizer, held_out=8):
     """Rows of equal length in a fixed random order: those to train on, and those to evaluate."""
     text = args.text.read_text("utf-8") if args.text else "\n".join(topics.values())[:200_000]
     paragraphs = [" ".join(each.split()) + "\n" for each in text.split("\n\n")]
-    rows = tokenizer(paragraphs, verbose=False).input_ids
-    tokens = torch.tensor([token for ids in rows for token in ids])
+    encoded = tokenizer(paragraphs, verbose=False).input_ids
+    tokens = torch.tensor([token for ids in encoded for token in ids])
     rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, args.length, args.length)]
     random.Random(0).shuffle(rows)
     return rows[held_out:], rows[:held_out]

@@ -1,7 +1,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, SSAValue
 
 def make_op(
     signature: Any,
@@ -15,8 +15,5 @@ def append_op(
     operands: Sequence[SSAValue],
     attributes: Mapping[str, Attribute],
     location: Attribute,
-) -> Any: ...
-def append_copy(
-    block: Block, op: Operation, operands: Sequence[SSAValue], values: dict[int, SSAValue]
 ) -> Any: ...
 def ops_in(block: Block) -> list[Any]: ...

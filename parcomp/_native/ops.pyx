@@ -1,5 +1,5 @@
 # distutils: language = c++
-"""Making, listing and copying xDSL ops, which every pass does many thousand times.
+"""Making and listing xDSL ops, which every pass does many thousand times.
 
 These fill in xDSL's objects directly, and skip the checks that a newly made op cannot fail.
 """
@@ -31,7 +31,7 @@ cpdef make_op(signature, operands, attributes, location):
     return op
 
 
-cpdef append_op(block, signature, operands, attributes, location):
+def append_op(block, signature, operands, attributes, location):
     op, last = make_op(signature, operands, attributes, location), block._last_op
     op.parent, op._prev_op, block._last_op = block, last, op
     if last is None:
@@ -39,14 +39,6 @@ cpdef append_op(block, signature, operands, attributes, location):
     else:
         last._next_op = op
     return op
-
-
-def append_copy(block, op, operands, dict values):
-    """`values` gains the copy of each result, by the original's `id`."""
-    copy = append_op(block, op.signature, operands, op.attributes, op.location)
-    for old, new in zip(op.results, copy.results):
-        values[<size_t><void*>old] = new
-    return copy
 
 
 def ops_in(block):

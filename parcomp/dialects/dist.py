@@ -278,6 +278,9 @@ class BarrierOp(MarkerOp):
         return operands
 
 
+REDUCING_COLLECTIVES = AllReduceOp, ReduceScatterOp
+
+
 def is_collective(op: Op) -> bool:
     return isinstance(op, DistOp) and op.communicates
 

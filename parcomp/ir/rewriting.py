@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
-from parcomp._native.ops import append_copy
 from parcomp.ir import import_forms, weights
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
@@ -42,11 +41,12 @@ class Rewriter:
     def copy(self, op: Op, rewrite: Callable[[Body], Rewriter] | None = None) -> Op:
         """If the op has a body, `rewrite` makes the new one; by default that is copied too."""
         self.b.location = op.location
-        operands = self.operands(op)
-        if not op.has_body:
-            return append_copy(self.b.block, op, operands, self.values)
-        inner = (rewrite or copied)(op.body)
-        copy = self.b.emit_with_body(op.signature, operands, op.attributes, inner.b, inner.outputs)
+        parts = op.signature, self.operands(op), op.attributes
+        if op.has_body:
+            inner = (rewrite or copied)(op.body)
+            copy = self.b.emit_with_body(*parts, inner.b, inner.outputs)
+        else:
+            copy = self.b.emit_op(*parts)
         self.define(op, *copy.results)
         return copy
 

@@ -15,9 +15,8 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Shard
 
 from parcomp.engines.xla.collectives import Collectives
 from parcomp.engines.xla.cpu import true_to_plan
-from parcomp.engines.xla.opaque import Callback
 from parcomp.engines.xla.tracing import device_function
-from parcomp.engines.xla.verbatim import retyped
+from parcomp.engines.xla.verbatim import Callback, retyped
 from parcomp.errors import ParcompError
 from parcomp.importers.jax_lowering import lowered_to_read
 from parcomp.ir.function import Function

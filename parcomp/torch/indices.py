@@ -12,6 +12,7 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind
 from torch.fx import Graph, GraphModule, Node
 
 from parcomp.errors import ParcompError
+from parcomp.importers.torch.ops.table import by_name
 from parcomp.importers.torch.sources import location_of
 from parcomp.ir.op import place_of
 
@@ -33,9 +34,7 @@ def _indices_of(node: Node) -> tuple[Node, _Range] | None:
     kind = getattr(node.target, "overloadpacket", None)
     if kind not in (aten.embedding, aten.gather, *_LOSSES):
         return None
-    declared = node.target._schema.arguments  # type: ignore[union-attr]
-    given: Any = {x.name: x.default_value for x in declared}
-    given |= dict(zip(given, node.args)) | dict(node.kwargs)
+    given = by_name(node.target, node.args, node.kwargs)
     shape = node.args[0].meta["val"].shape or (1,)  # type: ignore[union-attr]
     if kind is aten.embedding:
         indices, size = given["indices"], shape[0]

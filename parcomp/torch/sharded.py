@@ -68,10 +68,9 @@ def auto_shard(
     tensors on the meta device. Other keywords are fields of `parcomp.Options`, where `optimizer`
     says whose state the plan has room for: by default AdamW's.
     """
-    given: Any
     if isinstance(inner := getattr(model, "_orig_mod", None), nn.Module):  # It is compiled.
-        given = {"outputs": outputs, "weights": weights, "init": init, "options": options}
-        auto_shard(inner, example_inputs, example_kwargs, **given, **overrides)
+        keywords: Any = {"outputs": outputs, "weights": weights, "init": init, "options": options}
+        auto_shard(inner, example_inputs, example_kwargs, **keywords, **overrides)
         return model
     device = join_job()
     given = on_all(lambda: _checked(model, (options or Options()).replace(**overrides), outputs))

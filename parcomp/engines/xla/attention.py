@@ -102,11 +102,7 @@ class _Tiled:
     """The operands of one op, in which grouped heads are two dims."""
 
     def __init__(
-        self,
-        operands: Sequence[Array],
-        form: Form,
-        on_cpu: bool,
-        precisions: Sequence[str | None] = (None, None),
+        self, operands: Sequence[Array], form: Form, on_cpu: bool, precisions: Sequence[str | None]
     ) -> None:
         self.form, self.operands, self.on_cpu = form, operands, on_cpu
         self.with_keys, self.with_values = (partial(self.product, word) for word in precisions)

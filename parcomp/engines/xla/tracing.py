@@ -14,10 +14,9 @@ from jax import Array, lax
 from parcomp.dialects.control import IndexOp, ScanOp
 from parcomp.dialects.custom import CustomOp
 from parcomp.dialects.dist import (
-    AllReduceOp,
+    REDUCING_COLLECTIVES,
     BarrierOp,
     DistOp,
-    ReduceScatterOp,
     WaitOp,
     is_async,
     is_collective,
@@ -29,8 +28,9 @@ from parcomp.dialects.xla import BARRIER, OWN_PRECISION, PRECISION, AnnotationOp
 from parcomp.engines.interpreter import with_last_uses
 from parcomp.engines.xla.attention import attention
 from parcomp.engines.xla.collectives import Collectives
-from parcomp.engines.xla.opaque import Callback, run_annotation, run_kernel, run_opaque
+from parcomp.engines.xla.opaque import run_annotation, run_kernel, run_opaque
 from parcomp.engines.xla.ops import KERNELS, cast, zeros
+from parcomp.engines.xla.verbatim import Callback
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.function import Function
@@ -59,7 +59,7 @@ def _guards_collective(barrier: Op) -> bool:
 
 def _is_reducing(value: Value) -> bool:
     """Whether it is the result of a reduction that has yet to be awaited."""
-    return isinstance(value.owner, AllReduceOp | ReduceScatterOp) and is_async(value.owner)
+    return isinstance(value.owner, REDUCING_COLLECTIVES) and is_async(value.owner)
 
 
 def _apply(collectives: Collectives, signature: Signature, operands: Sequence[Array]) -> Any:

@@ -218,10 +218,9 @@ class Unmasker(Rewriter):
 
     def _grouped(self, op: Op) -> Value | None:
         self.stand_in_for(op)
-        if precision_word([op]) is None:
+        if (word := precision_word([op])) is None:
             return None
-        self._kept = {OWN_PRECISION: precision_word([op]) or None}
-        self._kept["named_scope"] = op.attribute("named_scope")
+        self._kept = {OWN_PRECISION: word or None, "named_scope": op.attribute("named_scope")}
         p, dtype = _Product(op), op.signature.spec.dtype
         left, right = _masked(p.left), _masked(p.right)
         if left and right and left[0] == right[0] and left[0].group in p.batch:

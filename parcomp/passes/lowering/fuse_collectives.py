@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from parcomp.analysis.liveness import memory_profile
-from parcomp.dialects.dist import AllReduceOp, ReduceScatterOp, is_async
+from parcomp.dialects.dist import REDUCING_COLLECTIVES, ReduceScatterOp, is_async
 from parcomp.dialects.nn.base import inverse
 from parcomp.dialects.nn.slicing import sliced
 from parcomp.errors import ParcompWarning
@@ -23,7 +23,6 @@ from parcomp.passes.settings import Lowering
 from parcomp.sharding.layout import count
 from parcomp.support.units import show_bytes
 
-_REDUCTIONS = AllReduceOp, ReduceScatterOp
 _SHARED = -1
 _SHRINKING = 4
 """Buckets that take too much memory are made this many times smaller."""
@@ -49,7 +48,7 @@ def gradient_reductions(function: Function) -> dict[Op, int]:
                     claim(yielded, owners.get(id(result), _SHARED))
                 visit(op.body)
             owner = owners.get(id(op.result), _SHARED) if len(op.results) == 1 else _SHARED
-            reduces = isinstance(op, _REDUCTIONS)
+            reduces = isinstance(op, REDUCING_COLLECTIVES)
             if reduces and owner != _SHARED and op.phase != "forward":
                 reductions[op] = owner
             if op.phase == "update" and owner == _SHARED:

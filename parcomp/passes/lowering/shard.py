@@ -15,6 +15,7 @@ from parcomp.dialects.control import LoopBuilder
 from parcomp.dialects.nn.attention import Attention
 from parcomp.dialects.nn.elementwise import CastOp
 from parcomp.dialects.nn.sources import is_zero
+from parcomp.dialects.xla import OWN_PRECISION
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
 from parcomp.ir.function import Function
@@ -32,7 +33,7 @@ from parcomp.sharding.layout import Layout, held_spec, is_plain
 from parcomp.sharding.rule import RESULT, Placement
 from parcomp.sharding.spec import Spec
 
-_KEPT_ATTRIBUTES = ("name", "phase", "chunk", "named_scope", "matmul_precision")
+_KEPT_ATTRIBUTES = ("name", "phase", "chunk", "named_scope", OWN_PRECISION)
 
 
 def _kept(op: Op) -> dict[str, Attribute]:

@@ -7,11 +7,10 @@ from functools import lru_cache
 
 from parcomp.dialects.control import ScanOp
 from parcomp.dialects.dist import (
-    AllReduceOp,
+    REDUCING_COLLECTIVES,
     BarrierOp,
     DistOp,
     ExchangeOp,
-    ReduceScatterOp,
     ReshardOp,
     WaitOp,
     is_async,
@@ -30,7 +29,6 @@ from parcomp.sharding.layout import Axes, Layout, as_set, group, nests, show_axe
 Pending = tuple[frozenset[int], str]
 """The devices over which rank 0's value is still to be reduced, and how."""
 
-_REDUCTIONS = AllReduceOp, ReduceScatterOp
 _SETTLED: Pending = frozenset([0]), "sum"
 
 
@@ -71,7 +69,7 @@ def _after_reduction(op: Op, pending: Pending) -> Pending:
 
 def _passed_through(op: Op, operands: list[Pending]) -> Pending:
     """What is pending after an op that has a pending operand."""
-    if isinstance(op, _REDUCTIONS):
+    if isinstance(op, REDUCING_COLLECTIVES):
         return _after_reduction(op, operands[0])
     if isinstance(op, DistOp) and op.declared_by != "rule":
         return operands[0]
@@ -127,7 +125,7 @@ def _check_body(body: Body, inputs: list[Pending], devices: int, rank: int | Non
         if isinstance(op, DistOp):
             _check_groups(op, devices, rank)
         state = _SETTLED
-        reduces = isinstance(op, _REDUCTIONS)
+        reduces = isinstance(op, REDUCING_COLLECTIVES)
         if reduces or operands.count(_SETTLED) < len(operands):
             state = _passed_through(op, operands)
         for k, result in enumerate(op.results):

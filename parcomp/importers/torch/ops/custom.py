@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from parcomp.dialects.custom import CustomOp
-from parcomp.importers.torch.ops.table import AtenBuilder, Entry
+from parcomp.importers.torch.ops.table import AtenBuilder, Entry, by_name
 from parcomp.ir.attributes import Value
 from parcomp.ir.builder import KINDS
 
@@ -23,8 +23,7 @@ def registered_entry(op: Any) -> Entry | None:
         return None
 
     def entry(b: AtenBuilder, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Value:
-        given = {declared.name: declared.default_value for declared in op._schema.arguments}
-        given |= dict(zip(given, args)) | dict(kwargs)
+        given = by_name(op, args, kwargs)
         operands = [x for x in given.values() if isinstance(x, Value)]
         attrs = {key: x for key, x in given.items() if x is not None and not isinstance(x, Value)}
         return b.op(kind, *operands, **attrs)

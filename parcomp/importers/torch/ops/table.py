@@ -148,6 +148,12 @@ def aten(names: str) -> Callable[[_Function], _Function]:
     return register
 
 
+def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of an operator, with the defaults of those that it leaves out."""
+    given = {declared.name: declared.default_value for declared in op._schema.arguments}
+    return given | dict(zip(given, args)) | dict(kwargs)
+
+
 @cache
 def entry_for(op: Any) -> Entry | None:
     """None also for an overload that mutates, or whose arguments the function does not take."""
