@@ -15,7 +15,6 @@ cdef struct Vertex:
     int degree
     int64_t bits  # log2 of its own size, in fixed point.
     int64_t table_bits  # The same for the table that eliminating it would scan.
-    int64_t key  # Its live entry in the heap, or -1.
     bint gone
 
 
@@ -31,7 +30,7 @@ cdef class Ordering:
     cdef vector[Vertex] vertices
     cdef vector[Link] links
     cdef vector[uint64_t] joined
-    cdef vector[int64_t] heap
+    cdef vector[int64_t] tournament  # A binary tree of least keys, with a leaf for each node.
     cdef vector[int] around
     cdef vector[int] others
 
@@ -42,6 +41,7 @@ cdef class Ordering:
     cdef int join(self, int u, int v) except -1 nogil
     cdef int neighbours(self, int node, vector[int]& found) except -1 nogil
     cdef int enqueue(self, int node) except -1 nogil
+    cdef void set_key(self, int node, int64_t key) noexcept nogil
     cdef int dequeue(self) noexcept nogil
     cdef int remove(self, int node, bint connect) except -1 nogil
     cdef int busiest_near(self, int node) except -1 nogil

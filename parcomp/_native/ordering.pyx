@@ -4,7 +4,7 @@
 
 cimport cython
 from libc.math cimport log2
-from libcpp.algorithm cimport pop_heap, push_heap
+from libc.stdint cimport INT64_MAX
 
 from .common cimport random_unit
 
@@ -38,14 +38,14 @@ cdef class Ordering:
         self.frozen, self.work = 0, 0
         self.order.clear()
         self.links.clear()
-        self.heap.clear()
+        self.tournament.assign(2 * count + 2, INT64_MAX)
         self.vertices.resize(count)
         while slots < 6 * pairs.size():
             slots *= 2
         self.joined.assign(slots, 0)
         for node in range(count):
             bits = <int64_t>(BIT * log2(sizes[node]))
-            self.vertices[node] = Vertex(-1, 0, bits, bits, -1, sizes[node] == 1)
+            self.vertices[node] = Vertex(-1, 0, bits, bits, sizes[node] == 1)
         for pair in pairs:
             if pair.u != pair.v and sizes[pair.u] > 1 and sizes[pair.v] > 1:
                 self.join(pair.u, pair.v)
@@ -118,31 +118,33 @@ cdef class Ordering:
                     fill += not self.joined[self.slot(self.others[i], self.others[j])]
             self.work += vertex.degree * vertex.degree
             fill = min(fill, MAX_FILL - 1)
-        cdef int64_t key = fill << 48 | min(vertex.table_bits, 0xFFFF) << 32 | node
-        if key != vertex.key:
-            vertex.key = key
-            self.heap.push_back(-key)
-            push_heap(self.heap.begin(), self.heap.end())
+        self.set_key(node, fill << 48 | min(vertex.table_bits, 0xFFFF) << 32 | node)
         return 0
 
+    cdef inline void set_key(self, int node, int64_t key) noexcept nogil:
+        """Unlike a heap, a tournament needs no branch that depends on the keys."""
+        cdef int64_t* winners = self.tournament.data()
+        cdef size_t at = self.vertices.size() + node
+        if winners[at] == key:
+            return
+        winners[at] = key
+        while at > 1:
+            key = min(key, winners[at ^ 1])
+            at >>= 1
+            winners[at] = key
+
     cdef int dequeue(self) noexcept nogil:
-        cdef int64_t key
-        cdef int node
-        while not self.heap.empty():
-            key = -self.heap.front()
-            pop_heap(self.heap.begin(), self.heap.end())
-            self.heap.pop_back()
-            node = key & 0x7FFFFFFF
-            if self.vertices[node].key == key:
-                self.vertices[node].key = -1
-                return node
-        return -1
+        cdef int64_t key = self.tournament[1]
+        if key == INT64_MAX:
+            return -1
+        self.set_key(key & 0x7FFFFFFF, INT64_MAX)
+        return key & 0x7FFFFFFF
 
     cdef int remove(self, int node, bint connect) except -1 nogil:
         cdef size_t i, j
         cdef int other
         self.vertices[node].gone = True
-        self.vertices[node].key = -1
+        self.set_key(node, INT64_MAX)
         self.neighbours(node, self.around)
         for i in range(self.around.size()):
             other = self.around[i]

@@ -6,7 +6,6 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
 
 from parcomp.solver.incumbent import T, Task
@@ -73,6 +72,24 @@ class Budget:
                 return
             if len(tasks) > 1:
                 break
+        if self.left > 0:
+            self._share_on_threads(tasks, pause, meet)
+        meet(list(range(len(tasks))))
+
+    def _share_on_threads(
+        self,
+        tasks: Sequence[Task[None]],
+        pause: Callable[[int], bool],
+        meet: Callable[[list[int]], bool],
+    ) -> None:
+        from concurrent.futures import (
+            ALL_COMPLETED,
+            FIRST_COMPLETED,
+            Future,
+            ThreadPoolExecutor,
+            wait,
+        )
+
         when = ALL_COMPLETED if self.work < math.inf else FIRST_COMPLETED
         running: dict[Future[float], int] = {}
         resting = list(range(len(tasks)))
@@ -92,7 +109,6 @@ class Budget:
             finally:
                 self._stopping = True
         self._stopping = False
-        meet(list(range(len(tasks))))
 
     def _slice(self, task: Task[None], work: float, pause: Callable[[], bool]) -> float:
         done = 0.0
