@@ -12,7 +12,7 @@ every dim of the data is a candidate, and the batch is the one that
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -200,7 +200,7 @@ class _Evidence:
             origins.append(bits)
         work: Counter[Index] = Counter()
         summed_work: Counter[Index] = Counter()
-        for node, flops in self._contractions():
+        for node, flops in self._contractions:
             work.update(dict.fromkeys(self._indices(node), flops))
             first, *others = (origins[operand] for operand in graph.operands[node])
             apart = any(first and other and not first & other for other in others)
@@ -212,21 +212,22 @@ class _Evidence:
     def _unmixed_work(self) -> Counter[Index]:
         """For each index, the arithmetic of the contractions that have it and do not mix it."""
         work: Counter[Index] = Counter()
-        for node, flops in self._contractions():
+        for node, flops in self._contractions:
             work.update(dict.fromkeys(self._indices(node) - self._mixed_by_factors(node), flops))
         return work
 
     @cached_property
     def _feeds_contraction(self) -> list[bool]:
         graph = self._graph
-        return graph.ancestors(x for node, _ in self._contractions() for x in graph.operands[node])
+        return graph.ancestors(x for node, _ in self._contractions for x in graph.operands[node])
 
-    def _contractions(self) -> Iterator[tuple[int, int]]:
+    @cached_property
+    def _contractions(self) -> list[tuple[int, int]]:
         """The node of each, and its arithmetic in a whole step."""
-        for node in self._graph.computed:
-            flops = self._graph.signatures[node].rule.flops
-            if flops:
-                yield node, flops * self._graph.trips[node]
+        graph = self._graph
+        is_contraction = graph.of_rules(lambda rule: rule.flops) & graph.mask(graph.computed)
+        nodes = is_contraction.nonzero()[0].tolist()
+        return [(node, graph.signatures[node].rule.flops * graph.trips[node]) for node in nodes]
 
     def _mixed_by_factors(self, node: int) -> set[Index]:
         """Those under a window or attention, and those of a sum that the model goes on with."""

@@ -15,17 +15,14 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
+from parcomp._native.ties import WINDOW, Ties, UnionFind
 from parcomp.analysis.graph import Graph
-from parcomp.sharding.rule import Part
-from parcomp.support.union_find import UnionFind
+from parcomp.sharding.rule import Rule
 
 Group = int
 """The number of a factor group."""
 Index = int
 """The number of an index."""
-
-_WINDOW = 0
-"""The `start` of a nesting whose two groups are the two sides of a sliding window."""
 
 
 class Span(NamedTuple):
@@ -47,58 +44,8 @@ class _Nesting(NamedTuple):
     inner: int
 
 
-class _Ties:
-    """One item for each factor of each node, joined wherever an op reads a dim whole."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.items = UnionFind()
-        self.sizes: list[int] = []
-        self.nestings: set[_Nesting] = set()
-        self.first_items: list[int] = []
-        """For each node, the item of its first factor. Those of its other factors follow."""
-        value_dims: list[list[int]] = []
-        for node, signature in enumerate(graph.signatures):
-            rule = signature.rule
-            if graph.leaders[node] == node:
-                first = self._add([factor.size for factor in rule.factors])
-            else:
-                first = self.first_items[graph.leaders[node]]
-            self.first_items.append(first)
-            for slot, operand in enumerate(graph.operands[node]):
-                # Each use of a source makes its own shard, so a source ties nothing together.
-                if not graph.is_source(operand):
-                    for item, parts in zip(value_dims[operand], rule.slots[slot]):
-                        self._tie(item, parts, first)
-            dims = zip(rule.slots[graph.slots[node]], graph.spec(node).shape)
-            value_dims.append([self._dim_item(parts, size, first) for parts, size in dims])
-
-    def _add(self, sizes: list[int]) -> int:
-        self.sizes += sizes
-        return self.items.add(len(sizes))
-
-    def _dim_item(self, parts: tuple[Part, ...], size: int, first: int) -> int:
-        """The item of a result dim: that of its factor, or a new one if it is not one factor."""
-        if len(parts) == 1:
-            _, factor = parts[0]
-            if factor >= 0:
-                return first + factor
-        item = self._add([size])
-        self._tie(item, parts, first)
-        return item
-
-    def _tie(self, dim_item: int, parts: tuple[Part, ...], first: int) -> None:
-        """Ties a dim to the factors that make it up, in the node whose items begin at `first`."""
-        start = 1
-        for size, factor in parts:
-            if factor >= 0:
-                item = first + factor
-                if len(parts) > 1:
-                    self.nestings.add(_Nesting(dim_item, start, item))
-                elif size == self.sizes[item]:
-                    self.items.join(item, dim_item)
-                else:
-                    self.nestings.add(_Nesting(dim_item, _WINDOW, item))
-            start *= size
+def _outline(rule: Rule) -> tuple:
+    return tuple(factor.size for factor in rule.factors), rule.slots
 
 
 def _cuts(nestings: list[_Nesting], sizes: list[int]) -> dict[Group, set[int]]:
@@ -121,7 +68,7 @@ def _cuts(nestings: list[_Nesting], sizes: list[int]) -> dict[Group, set[int]]:
     while changed:
         changed = False
         for outer, start, inner in nestings:
-            if start == _WINDOW:
+            if start == WINDOW:
                 continue
             for cut in (1, sizes[inner], *sorted(cuts[inner])):
                 changed |= add(outer, start * cut)
@@ -135,15 +82,10 @@ class FactorGroups:
     """`of_node[node]` holds the group of each factor. An argument has one factor for each dim."""
 
     def __init__(self, graph: Graph) -> None:
-        ties = _Ties(graph)
-        roots = [ties.items.root(item) for item in range(len(ties.items))]
-        self.of_node: list[tuple[Group, ...]] = [
-            tuple(roots[first : first + len(signature.rule.factors)])
-            for first, signature in zip(ties.first_items, graph.signatures)
-        ]
-        nestings = sorted(
-            {_Nesting(roots[outer], start, roots[inner]) for outer, start, inner in ties.nestings}
-        )
+        rules, is_source = graph.of_rules(_outline, object).tolist(), graph.source_mask.tolist()
+        ties = Ties(rules, graph.operands, graph.leaders, graph.slots, is_source)
+        self.of_node: list[tuple[Group, ...]] = ties.groups()
+        nestings = list(map(_Nesting._make, sorted(ties.nestings())))
         self._sizes = ties.sizes
         self._cuts = _cuts(nestings, ties.sizes)
         self._spans: dict[Group, tuple[Span, ...]] = {}
@@ -155,7 +97,7 @@ class FactorGroups:
     def _share_indices(self, nesting: _Nesting) -> None:
         outer, offset, inner = nesting
         items = self._index_items
-        if offset == _WINDOW:
+        if offset == WINDOW:
             # The two sides of a window differ in size, and still count the same thing.
             self._indices.join(items[inner, 1], items[outer, 1])
             return

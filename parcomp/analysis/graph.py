@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+from functools import cache, cached_property, lru_cache
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from parcomp._native.ops import map_alike, number_results
+from parcomp.analysis.edges import Edges
 from parcomp.analysis.ports import CarryPort, InvariantPort, SlicePort, StackPort, arrival
+from parcomp.analysis.repeated_layers import numbered
 from parcomp.analysis.strategies import placement_of
 from parcomp.dialects.control import CallOp, ScanOp
 from parcomp.errors import ParcompError, ParcompWarning
 from parcomp.ir.attributes import Value, quoted, spec_of
 from parcomp.ir.function import Function
-from parcomp.ir.op import Body, Op, Signature, signature_of
+from parcomp.ir.op import PHASES, Body, Op, Signature, signature_of
 from parcomp.sharding.layout import Axis, Layout, canonical, nests
 from parcomp.sharding.rule import RESULT, Placement, Rule
 from parcomp.sharding.spec import Dims, Spec
@@ -123,16 +128,32 @@ class Graph:
         return node
 
     def _add_body(self, body: Body, trips: int) -> None:
-        for op in body.ops:
-            if isinstance(op, ScanOp):
-                self._add_loop(op, trips)
-                continue
-            node = self._add(op, op.result, op.signature, op.inputs, trips)
-            self.placements[node] = self._placed(op)
-            for k in range(1, len(op.results)):
-                follower = self._add(op, op.results[k], op.signature, (), trips)
-                self.leaders[follower], self.slots[follower] = node, RESULT - k
-                self._names[follower] = f"{op.label}$result{k}"
+        ops: Any
+        for are_loops, ops in groupby(body.ops, attrgetter("has_body")):
+            if are_loops:
+                for op in ops:
+                    self._add_loop(op, trips)
+            else:
+                self._add_ops(ops, trips)
+
+    def _add_ops(self, ops: Iterable[Op], trips: int) -> None:
+        """What `_add` does, for all results of many ops at once."""
+        values, makers, operands = number_results(ops, self._numbers)
+        nodes = range(len(self), len(self) + len(values))
+        self.values += values
+        self.signatures += map(attrgetter("signature"), makers)
+        self.operands += operands
+        self.leaders += nodes
+        self.slots += [RESULT] * len(nodes)
+        self.trips += [trips] * len(nodes)
+        self.phases += map(attrgetter("phase"), makers)
+        self.placements += map_alike(self._placed, makers, "placement", "pending", "strategy")
+        self._ops += makers
+        for node, k in zip(nodes, map(attrgetter("index"), values)):
+            if k:
+                self.leaders[node], self.slots[node] = node - k, RESULT - k
+                self.placements[node] = None
+                self._names[node] = f"{self.op(node).label}$result{k}"
 
     def _add_loop(self, op: ScanOp, trips: int) -> None:
         body, start, inner_trips = op.body, len(self), trips * op.trips
@@ -272,6 +293,11 @@ class Graph:
         return uses
 
     @cached_property
+    def edges(self) -> Edges:
+        """The operands of all nodes."""
+        return Edges.of(self.operands)
+
+    @cached_property
     def dependencies(self) -> list[Dims]:
         """What a value is computed from. Around a loop's carry, this runs in a cycle."""
         dependencies = list(self.operands)
@@ -286,6 +312,10 @@ class Graph:
         return dependencies
 
     @cached_property
+    def dependency_edges(self) -> Edges:
+        return Edges.of(self.dependencies)
+
+    @cached_property
     def dependents(self) -> list[list[int]]:
         dependents: list[list[int]] = [[] for _ in self.operands]
         for node, dependencies in enumerate(self.dependencies):
@@ -295,16 +325,55 @@ class Graph:
 
     def descendants(self, roots: Iterable[int]) -> list[bool]:
         """For each node, whether it is among `roots` or depends on one."""
-        return _reached(roots, self.dependents)
+        return self.dependency_edges.descendants(self.mask(roots)).tolist()
 
     def ancestors(self, roots: Iterable[int]) -> list[bool]:
         """For each node, whether it is among `roots` or one depends on it."""
-        return _reached(roots, self.dependencies)
+        return self.dependency_edges.ancestors(self.mask(roots)).tolist()
+
+    def mask(self, nodes: Iterable[int]) -> np.ndarray:
+        """For each node, whether it is among `nodes`."""
+        mask = np.zeros(len(self), bool)
+        mask[np.fromiter(nodes, np.int64)] = True
+        return mask
+
+    @cached_property
+    def port_mask(self) -> np.ndarray:
+        return self.mask(node for loop in self.loops for node in (*loop.inputs, *loop.results))
+
+    @cached_property
+    def source_mask(self) -> np.ndarray:
+        return ~self.mask([*range(self.first_op), *self.computed])[self.leaders]
+
+    @cached_property
+    def _distinct_signatures(self) -> tuple[list[Signature], np.ndarray]:
+        return list(dict.fromkeys(self.signatures)), numbered(self.signatures)
+
+    def of_signatures(self, fact: Callable[[Signature], Any], dtype: type = bool) -> np.ndarray:
+        """A fact about each node's signature, which is found once for equal ones."""
+        distinct, numbers = self._distinct_signatures
+        return np.fromiter(map(fact, distinct), dtype, len(distinct))[numbers]
+
+    def of_rules(self, fact: Callable[[Rule], Any], dtype: type = bool) -> np.ndarray:
+        return self.of_signatures(lambda signature: fact(signature.rule), dtype)
+
+    def of_specs(self, fact: Callable[[Spec], Any], dtype: type = bool) -> np.ndarray:
+        facts = self.of_signatures(lambda signature: fact(signature.spec), dtype)
+        facts[self.followers] = [fact(self.spec(node)) for node in self.followers]
+        return facts
+
+    def phase_numbers(self) -> np.ndarray:
+        """For each node, the position of its phase in `PHASES`."""
+        return np.fromiter(map(PHASES.index, self.phases), np.int64, len(self))
 
     def layouts(self, node: int) -> tuple[Layout, ...]:
         """The layout in each slot of the node's rule."""
-        rule = self.signatures[node].rule
-        return rule.layouts(self.placements[self.leaders[node]] or rule.replicated)
+        return _layouts(self.signatures[node], self.placements[self.leaders[node]])
+
+    def all_layouts(self) -> list[tuple[Layout, ...]]:
+        """Those of each node, and one object for equal nodes."""
+        placements = map(self.placements.__getitem__, self.leaders)
+        return list(map(cache(_layouts), self.signatures, placements))
 
     def boundary(self, node: int) -> tuple[tuple[Layout, ...], tuple[Layout, ...]]:
         """The layouts of an op's operands, and those of its results in their order."""
@@ -348,14 +417,8 @@ class Graph:
         self.arguments = self.function.arguments
 
 
-def _reached(roots: Iterable[int], neighbours: Sequence[Sequence[int]]) -> list[bool]:
-    reached, pending = [False] * len(neighbours), list(roots)
-    while pending:
-        node = pending.pop()
-        if not reached[node]:
-            reached[node] = True
-            pending += neighbours[node]
-    return reached
+def _layouts(signature: Signature, placement: Placement | None) -> tuple[Layout, ...]:
+    return signature.rule.layouts(placement or signature.rule.replicated)
 
 
 @lru_cache(maxsize=1 << 12)

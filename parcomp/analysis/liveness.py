@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from parcomp._native.ops import map_alike
+from parcomp._native.timeline import Timeline
 from parcomp.dialects import expert_parallel
 from parcomp.dialects.control import ScanOp
 from parcomp.dialects.dist import MarkerOp, WaitOp
@@ -61,66 +63,43 @@ def values_read(op: Op) -> Sequence[Value]:
     return op.inputs
 
 
-class _Timeline:
-    def __init__(self) -> None:
-        self.now = 0
-        self.sizes: list[int] = []
-        self.starts: list[int] = []
-        self.lasts: list[int] = []
-        self.buffer_of: dict[int, int] = {}
+def _footprint(op: Op) -> tuple[tuple[int, ...], int] | None:
+    if op.has_body or shares_memory(op):
+        return None
+    return op.signature.result_bytes, working_bytes(op.signature)
 
-    def make(self, value: Value, start: int) -> None:
-        self.buffer_of[id(value)] = len(self.sizes)
-        self._allocate(spec_of(value).nbytes, start)
 
-    def _allocate(self, size: int, start: int) -> None:
-        self.sizes.append(size)
-        self.starts.append(start)
-        self.lasts.append(self.now)
+def _run(timeline: Timeline, body: Body) -> None:
+    def run_other(op: Op) -> None:
+        if isinstance(op, ScanOp):
+            _run_loop(timeline, op)
+        else:
+            timeline.read(values_read(op))
+            timeline.share(op.results, op.inputs)
 
-    def read(self, values: Sequence[Value]) -> None:
-        for value in values:
-            self.lasts[self.buffer_of[id(value)]] = self.now
+    timeline.run(body.ops, map_alike(_footprint, body.ops), run_other)
+    timeline.read(body.outputs)
 
-    def share(self, values: Sequence[Value], originals: Sequence[Value]) -> None:
-        for value, original in zip(values, originals):
-            self.buffer_of[id(value)] = self.buffer_of[id(original)]
 
-    def run(self, body: Body) -> None:
-        for op in body.ops:
-            self.now += 1
-            self.read(values_read(op))
-            if isinstance(op, ScanOp):
-                self._run_loop(op)
-            elif shares_memory(op):
-                self.share(op.results, op.inputs)
-            else:
-                for result, size in zip(op.results, op.signature.result_bytes):
-                    self.buffer_of[id(result)] = len(self.sizes)
-                    self._allocate(size, self.now)
-                if size := working_bytes(op.signature):
-                    self._allocate(size, self.now)
-        self.read(body.outputs)
-
-    def _run_loop(self, op: ScanOp) -> None:
-        """A carried value takes over from its operand, and a stack is filled in place."""
-        entry, body = self.now, op.body
-        carried, sliced, invariant = op.roles(body.inputs)
-        for value in (*carried, *sliced):
-            self.make(value, entry + 1)
-        self.share(invariant, op.roles(op.inputs).invariant)
-        self.run(body)
-        self.read(op.inputs[op.carries :])
-        for k, result in enumerate(op.results):
-            self.make(result, self.now + 1 if k < op.carries else entry)
+def _run_loop(timeline: Timeline, op: ScanOp) -> None:
+    """A carried value takes over from its operand, and a stack is filled in place."""
+    entry, body = timeline.now, op.body
+    carried, sliced, invariant = op.roles(body.inputs)
+    for value in (*carried, *sliced):
+        timeline.make(value, spec_of(value).nbytes, entry + 1)
+    timeline.share(invariant, op.roles(op.inputs).invariant)
+    _run(timeline, body)
+    timeline.read(op.inputs[op.carries :])
+    for k, (result, size) in enumerate(zip(op.results, op.signature.result_bytes)):
+        timeline.make(result, size, timeline.now + 1 if k < op.carries else entry)
 
 
 def buffers(function: Function) -> Buffers:
     """An argument stays throughout, unless a result updates it: then it goes after its last use."""
-    timeline = _Timeline()
+    timeline = Timeline()
     for value in function.inputs:
-        timeline.make(value, 0)
-    timeline.run(function)
+        timeline.make(value, spec_of(value).nbytes, 0)
+    _run(timeline, function)
     donated = {result.updates for result in function.results}
     timeline.read([value for i, value in enumerate(function.inputs) if i not in donated])
     return Buffers(

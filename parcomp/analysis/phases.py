@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from functools import cache
 
 import numpy as np
 
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.liveness import memory_profile
+from parcomp.ir.op import Signature
 from parcomp.sharding.spec import FLOATS, Dims
 
 _MOST_DATA_ARGUMENTS = 4
 """A step takes few floats of which it returns no gradient or next value."""
 
 
-@cache
 def _outline(shape: Dims) -> Dims:
     return tuple(sorted(size for size in shape if size > 1))
 
@@ -32,9 +31,7 @@ def _loss_of_one_trip(graph: Graph, loss: int) -> int:
 
 def _end_of_forward(graph: Graph) -> int:
     """The loss, or without one the op at which the most is live."""
-    flops = np.cumsum(
-        [float(s.rule.flops) * trips for s, trips in zip(graph.signatures, graph.trips)]
-    )
+    flops = np.cumsum(graph.of_rules(lambda rule: rule.flops, float) * np.array(graph.trips, float))
     for node, result in zip(graph.outputs, graph.results):
         is_loss = result.partner is None and graph.spec(node) in {((), d) for d in FLOATS}
         # A scalar that comes after nearly all the work is a metric, such as a gradient norm.
@@ -69,20 +66,16 @@ def infer_phases(graph: Graph, assume_step: bool = False) -> None:
         return
     outlines = {(), *(_outline(graph.spec(node).shape) for node in states)}
     end = _end_of_forward(graph)
-    for node in reversed(graph.computed):
-        if node <= end:
-            break
-        if graph.is_port(node):
-            continue
-        signature = graph.signatures[node]
-        shaped = all(
-            _outline(spec.shape) in outlines for spec in (signature.spec, *signature.operands)
-        )
-        last = all(graph.phases[user] == "update" for user, _ in graph.uses[node])
-        last = last and graph.trips[node] == 1 and len(signature.specs) == 1
-        graph.phases[node] = (
-            "update" if shaped and last and not signature.rule.flops else "backward"
-        )
+
+    def may_update(signature: Signature) -> bool:
+        shaped = all(_outline(spec.shape) in outlines for spec in signature.tensors)
+        return shaped and len(signature.specs) == 1 and not signature.rule.flops
+
+    follows_loss = graph.mask(graph.computed) & ~graph.port_mask & (np.arange(len(graph)) > end)
+    candidates = follows_loss & graph.of_signatures(may_update) & (np.array(graph.trips) == 1)
+    precedes_update = graph.edges.ancestors(~candidates).tolist()
+    for node in follows_loss.nonzero()[0].tolist():
+        graph.phases[node] = "backward" if precedes_update[node] else "update"
         graph.op(node).set_attribute("phase", graph.phases[node])
     for node in graph.followers:
         graph.phases[node] = graph.phases[graph.leaders[node]]

@@ -6,9 +6,13 @@ label, and each round mixes in the hashes of its neighbours.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 
 import numpy as np
+
+from parcomp.analysis.edges import Edges
 
 _RADIUS = 6
 """How many edges away two nodes must look alike. Further tells more ops of one layer apart, but
@@ -21,10 +25,10 @@ _LABEL_SALT, _SLOT_SALT = np.uint64(1), np.uint64(3)
 """Zero hashes to zero, so label 0 and the slots -1 and 0 are moved away from it."""
 
 
-def numbered(keys: Sequence[Hashable]) -> np.ndarray:
+def numbered(keys: Iterable[Hashable]) -> np.ndarray:
     """Equal numbers for equal keys, rising by first appearance."""
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+    numbers: dict[Hashable, int] = defaultdict(itertools.count().__next__)
+    return np.fromiter(map(numbers.__getitem__, keys), np.int64)
 
 
 def _hashed(values: np.ndarray) -> np.ndarray:
@@ -33,16 +37,14 @@ def _hashed(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(32))
 
 
-def group_repeated_nodes(
-    labels: Sequence[Hashable], edges: Sequence[tuple[int, int, int]]
-) -> np.ndarray:
+def group_repeated_nodes(labels: Iterable[Hashable], edges: Edges) -> np.ndarray:
     """A group number for each node, rising by first appearance.
 
-    An edge is a producer, a user and the user's slot. The nodes of a group have equal labels, and
-    surroundings that look alike. So a hash collision can make a plan slower, but never illegal.
+    The nodes of a group have equal labels, and surroundings that look alike. So a hash collision
+    can make a plan slower, but never illegal.
     """
     label_numbers = numbered(labels)
-    producers, users, slots = np.array(edges, np.int64).reshape(-1, 3).T
+    producers, users, slots = edges
     slot_hashes = _hashed(slots.astype(np.uint64) + _SLOT_SALT)
     colours = _hashed(label_numbers.astype(np.uint64) + _LABEL_SALT)
     for _ in range(_RADIUS):
@@ -50,4 +52,4 @@ def group_repeated_nodes(
         np.add.at(mixed, users, _hashed(colours[producers] + slot_hashes))
         np.add.at(mixed, producers, _hashed(colours[users] - slot_hashes))
         colours = _hashed(mixed)
-    return numbered(list(zip(label_numbers.tolist(), colours.tolist())))
+    return numbered(zip(label_numbers.tolist(), colours.tolist()))

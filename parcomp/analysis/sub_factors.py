@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from enum import StrEnum
+from functools import cache
 from typing import NamedTuple
 
 from parcomp.analysis.batch import batch_indices
-from parcomp.analysis.factor_groups import Index, Span, factor_groups
+from parcomp.analysis.factor_groups import Group, Index, Span, factor_groups
 from parcomp.analysis.graph import Graph
 
 
@@ -58,9 +59,10 @@ def analyze_sub_factors(graph: Graph) -> SubFactorAnalysis:
     # Many nodes have the same groups, so the work is done once for each distinct tuple.
     node_counts = Counter(groups.of_node)
     indices = {own: groups.indices(own) for own in node_counts}
-    reach: Counter[Index] = Counter()
+    reach: dict[Index, int] = defaultdict(int)
     for own, nodes in node_counts.items():
-        reach.update(dict.fromkeys(indices[own], nodes))
+        for index in indices[own]:
+            reach[index] += nodes
 
     batch_arguments = []
     in_data: set[Index] = set()
@@ -84,11 +86,12 @@ def analyze_sub_factors(graph: Graph) -> SubFactorAnalysis:
             kind = IndexKind.OTHER
         return SubFactor(span.start, span.end, kind, reach[span.index_id])
 
-    sub_factors = {
-        own: tuple(tuple(map(sub_factor, groups.spans(group))) for group in own)
-        for own in node_counts
-    }
-    return SubFactorAnalysis([sub_factors[own] for own in groups.of_node], batch_arguments)
+    @cache
+    def of_group(group: Group) -> tuple[SubFactor, ...]:
+        return tuple(map(sub_factor, groups.spans(group)))
+
+    sub_factors = {own: tuple(map(of_group, own)) for own in node_counts}
+    return SubFactorAnalysis(list(map(sub_factors.__getitem__, groups.of_node)), batch_arguments)
 
 
 def batch_sub_factors(graph: Graph) -> list[dict[int, SubFactor]]:

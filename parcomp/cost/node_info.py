@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import StrEnum
+from functools import cache
 from typing import NamedTuple
 
-from parcomp.analysis.graph import Graph, Use
+import numpy as np
+
+from parcomp.analysis.graph import Graph
 from parcomp.analysis.sub_factors import IndexKind, SubFactors, analyze_sub_factors, single_example
+from parcomp.cost.kernel_fusion import materialized_slots, values_in_memory
 from parcomp.ir.function import Argument
-from parcomp.ir.op import Signature
+from parcomp.ir.op import FORWARD, UPDATE, Signature
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.rule import RESULT, Placement
 from parcomp.sharding.spec import Spec
@@ -77,39 +81,38 @@ class NodeInfo(NamedTuple):
 def node_infos(
     graph: Graph, fixed: Sequence[Placement | None], needed: Sequence[bool]
 ) -> list[NodeInfo]:
-    """One for each node. `needed` says which nodes a result of the program depends on."""
+    """One for each node, and one object for equal ones. `needed` says which nodes a result of the
+    program depends on."""
     analysis = analyze_sub_factors(graph)
     has_batch = graph.descendants(analysis.batch_arguments or single_example(graph))
     # A step on a single sequence has no batch, but its activations still wait for its data.
     data = [node for node, argument in enumerate(graph.arguments) if argument.role == "data"]
     has_data = has_batch if analysis.batch_arguments else graph.descendants(data)
-    roles = _roles(graph, has_batch, needed)
-    in_memory = values_in_memory(graph, graph.uses)
-    may_be_partial = _may_be_partial(graph, fixed)
-    gradients = _gradients(graph)
-    weight_ports = _weight_ports(graph, analysis.of_node)
-    infos = []
-    for node, role in enumerate(roles):
-        is_op, signature = role is Role.OP, graph.signatures[node]
-        is_follower = graph.leaders[node] != node
-        info = NodeInfo(
-            signature=signature,
-            sub_factors=analysis.of_node[node],
-            role=role,
-            phase=graph.phases[node] if is_op else None,
-            materialized=materialized_slots(graph, node, in_memory)
-            if is_op and not is_follower
-            else (),
-            may_be_partial=may_be_partial[node],
-            overlappable=_is_overlappable(graph, node, role, has_data[node], gradients[node]),
-            # A follower has no choice of its own; `StepCostModel` gives it its leader's.
-            fixed=signature.rule.replicated if is_follower else fixed[node],
-            value_slot=graph.slots[node],
-            trips=graph.trips[node],
-            is_weight_port=node in weight_ports,
-        )
-        infos.append(info)
-    return infos
+    is_op = np.array(needed, bool) & ~graph.source_mask
+    is_op[: graph.first_op] = False
+    roles = _roles(graph, has_batch, is_op)
+    materialized = materialized_slots(graph, values_in_memory(graph, graph.edges))
+    phases: list[str | None] = list(graph.phases)
+    for node in (~is_op).nonzero()[0].tolist():
+        phases[node], materialized[node] = None, ()
+    own_fixed = list(fixed)
+    for node in graph.followers:
+        # A follower has no choice of its own; `StepCostModel` gives it its leader's.
+        own_fixed[node], materialized[node] = graph.signatures[node].rule.replicated, ()
+    fields = (
+        graph.signatures,
+        analysis.of_node,
+        roles,
+        phases,
+        materialized,
+        _may_be_partial(graph, fixed).tolist(),
+        _overlappable(graph, roles, is_op, np.array(has_data, bool)).tolist(),
+        own_fixed,
+        graph.slots,
+        graph.trips,
+        graph.mask(_weight_ports(graph, analysis.of_node)).tolist(),
+    )
+    return list(map(cache(NodeInfo), *fields))
 
 
 def argument_role(argument: Argument, has_batch: bool, feeds_contraction: bool) -> Role:
@@ -121,119 +124,35 @@ def argument_role(argument: Argument, has_batch: bool, feeds_contraction: bool) 
     return Role.WEIGHT
 
 
-def _roles(graph: Graph, has_batch: Sequence[bool], needed: Sequence[bool]) -> list[Role]:
-    contractions = (node for node in graph.computed if graph.signatures[node].rule.flops)
-    roles = list(map(argument_role, graph.arguments, has_batch, graph.ancestors(contractions)))
-    for node in range(graph.first_op, len(graph)):
-        roles.append(Role.OP if needed[node] and not graph.is_source(node) else Role.SOURCE)
-    return roles
+def _roles(graph: Graph, has_batch: Sequence[bool], is_op: np.ndarray) -> list[Role]:
+    contractions = graph.of_rules(lambda rule: rule.flops) & graph.mask(graph.computed)
+    feeds_contraction = graph.dependency_edges.ancestors(contractions).tolist()
+    op_roles = map((Role.SOURCE, Role.OP).__getitem__, is_op[graph.first_op :].tolist())
+    return [*map(argument_role, graph.arguments, has_batch, feeds_contraction), *op_roles]
 
 
-def _read_from_memory(graph: Graph, uses: Sequence[Sequence[Use]]) -> list[bool]:
-    """For each value, whether some user cannot take it straight from the kernel that makes it."""
-    is_read = [len(own) > 1 for own in uses]
-    for node in graph.outputs:
-        is_read[node] = True
-    ports = {port for loop in graph.loops for port in (*loop.inputs, *loop.results)}
-    for node in reversed(range(len(graph))):
-        for user, _ in () if is_read[node] else uses[node]:
-            rule = graph.signatures[user].rule
-            reads_memory = (
-                rule.flops or rule.inner or rule.is_kernel or (rule.view and is_read[user])
-            )
-            if reads_memory or user in ports or graph.phases[node] != graph.phases[user]:
-                is_read[node] = True
-    return is_read
-
-
-def values_in_memory(graph: Graph, uses: Sequence[Sequence[Use]]) -> list[bool]:
-    """For each value, whether it is written to memory, if it has these `uses`.
-
-    Engines fuse an op into its only user, unless the op is a reduction, either is a contraction
-    or reduces inside like a norm, or they lie in different phases.
-    """
-    is_read = _read_from_memory(graph, uses)
-    in_memory = [node < graph.first_op for node in range(len(graph))]
-    for node in graph.followers:
-        in_memory[node] = True
-    for node in graph.computed:
-        rule = graph.signatures[node].rule
-        if graph.is_port(node) or len(rule.specs) > 1 or rule.is_kernel:
-            in_memory[node] = True
-        elif rule.view:
-            # A broadcast is not in memory at its own size.
-            viewed = graph.operands[node][0]
-            in_memory[node] = in_memory[viewed] and rule.spec.size == graph.spec(viewed).size
-        else:
-            in_memory[node] = is_read[node] or bool(rule.flops or rule.reduced or rule.inner)
-    return in_memory
-
-
-def _accumulates_contraction(graph: Graph, node: int) -> bool:
-    """Whether it adds a contraction to a loop's running sum.
-
-    The contraction's kernel does that as it writes, so only the reading of the sum is extra.
-    """
-    if graph.trips[node] == 1 or graph.signatures[node].kind.name != "nn.add":
-        return False
-    total, term = sorted(graph.operands[node])  # A port comes before the ops of the body.
-    if any(len(graph.uses[each]) != 1 for each in (total, term, node)):
-        return False
-    ((user, _),) = graph.uses[node]
-    is_carried = graph.is_port(total) and graph.leaders[user] == total
-    contracts = graph.signatures[term].rule.flops > 0 and graph.spec(term) == graph.spec(node)
-    return is_carried and contracts
-
-
-def materialized_slots(graph: Graph, node: int, in_memory: Sequence[bool]) -> tuple[bool, ...]:
-    rule = graph.signatures[node].rule
-    if rule.view:
-        return ()
-    if _accumulates_contraction(graph, node):
-        return (*map(graph.is_port, graph.operands[node]), False)
-    operands = [in_memory[operand] or rule.flops > 0 for operand in graph.operands[node]]
-    return (*operands, *[in_memory[node]] * len(rule.specs))
-
-
-def _may_be_partial(graph: Graph, fixed: Sequence[Placement | None]) -> list[bool]:
+def _may_be_partial(graph: Graph, fixed: Sequence[Placement | None]) -> np.ndarray:
     """A split reduction makes a partial result, and linear ops can pass it on."""
-    partial, pending = [False] * len(graph), []
-    for node, (signature, placement) in enumerate(zip(graph.signatures, fixed)):
-        if signature.rule.reduced or (placement and placement.partial):
-            pending.append(node)
-    while pending:
-        node = pending.pop()
-        if not partial[node]:
-            partial[node] = True
-            pending += [n for n in graph.dependents[node] if graph.signatures[n].rule.linear]
-    return partial
+    pinned = graph.mask(n for n, placement in enumerate(fixed) if placement and placement.partial)
+    edges, is_linear = graph.dependency_edges, graph.of_rules(lambda rule: rule.linear)
+    is_reduction = graph.of_rules(lambda rule: bool(rule.reduced))
+    return edges.where(is_linear[edges.users]).descendants(is_reduction | pinned)
 
 
-def _gradients(graph: Graph) -> list[bool]:
+def _gradients(graph: Graph) -> np.ndarray:
     """For each value, whether only the update waits for it.
 
     The way there may lead through casts and views, and in a loop through the linear ops that sum
     or stack it.
     """
-    urgent = [False] * len(graph)
-    pending: list[int] = []
-
-    def passes_on(node: int) -> bool:
-        in_loop = graph.trips[node] > 1 or graph.is_port(node)
-        signature = graph.signatures[node]
-        only_converts = signature.rule.view or signature.kind.name == "nn.cast"
-        return only_converts or (in_loop and signature.rule.linear)
-
-    for node, operands in enumerate(graph.operands):
-        if graph.phases[node] != "update" and not passes_on(node):
-            pending += operands
-    while pending:
-        node = pending.pop()
-        if not urgent[node]:
-            urgent[node] = True
-            if passes_on(node):
-                pending += graph.dependencies[node]
-    return [not is_urgent for is_urgent in urgent]
+    in_loop = (np.array(graph.trips) > 1) | graph.port_mask
+    only_converts = graph.of_signatures(lambda op: op.rule.view or op.kind.name == "nn.cast")
+    passes_on = only_converts | (in_loop & graph.of_rules(lambda rule: rule.linear))
+    waits = (graph.phase_numbers() != UPDATE) & ~passes_on
+    awaited = np.zeros(len(graph), bool)
+    awaited[graph.edges.values[waits[graph.edges.users]]] = True
+    edges = graph.dependency_edges
+    return ~edges.where(passes_on[edges.users]).ancestors(awaited)
 
 
 def _weight_ports(graph: Graph, sub_factors: Sequence[SubFactors]) -> set[int]:
@@ -254,14 +173,11 @@ def _weight_ports(graph: Graph, sub_factors: Sequence[SubFactors]) -> set[int]:
     return ports
 
 
-def _is_overlappable(
-    graph: Graph, node: int, role: Role, has_data: bool, is_gradient: bool
-) -> bool:
+def _overlappable(
+    graph: Graph, roles: Sequence[Role], is_op: np.ndarray, has_data: np.ndarray
+) -> np.ndarray:
     """Weights can be fetched early and gradients reduced late. Activations are awaited at once."""
-    if not graph.spec(node).shape:
-        return False
-    if not has_data:
-        return True
-    if role is Role.DATA or (role is Role.OP and graph.phases[node] == "forward"):
-        return False
-    return is_gradient
+    is_data = graph.mask(node for node in range(graph.first_op) if roles[node] is Role.DATA)
+    is_activation = is_data | (is_op & (graph.phase_numbers() == FORWARD))
+    is_gradient = ~is_activation & _gradients(graph)
+    return graph.of_specs(lambda spec: spec.ndim > 0) & (~has_data | is_gradient)

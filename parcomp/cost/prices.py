@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
+from itertools import compress
 from typing import NamedTuple
 
 from parcomp.analysis.split_steps import split_steps
@@ -159,6 +160,7 @@ class Prices:
         self.shard_bytes = cache(lambda spec, layout: shard_bytes(held_spec(spec, layout), layout))
         self.op = cache(self._op)
         self.reshard = cache(self._reshard)
+        self._part = cache(self._price_part)
         self._fan_outs = cache(self._count_fan_outs)
         self._groups: dict[Axes, int] = {}
 
@@ -208,28 +210,32 @@ class Prices:
         itemsize = ITEMSIZE[held_spec(spec, source).dtype]
         communication, bytes_sent, parts = 0.0, 0.0, []
         for collective in reshard_traffic(spec.shape, source, target):
-            crossing = self._crossing(collective, itemsize)
-            latency, transfer = crossing.time
-            group_number = self._groups.setdefault(collective.axes, len(self._groups))
-            alone = 0.0, latency + transfer, collective.sent * itemsize, group_number
-            if collective.kind in _REDUCTIONS:
-                share = collective.elements * itemsize / self.bucket_bytes
-                parts.append(Part(*alone, latency, share, crossing.transfer, crossing.waits))
-                if bucketed:
-                    latency *= min(1, max(share, _LEAST_BUCKET_SHARE))
-                    transfer = min(transfer, crossing.transfer + crossing.waits * min(1, share))
-            else:
-                parts.append(Part(*alone))
-            communication += latency + transfer
-            bytes_sent += collective.sent * itemsize
-        steps = plan_reshard(spec.shape, source, target)
-        sizes = [math.prod(step.shape) * itemsize for step in steps]
-        passes = [_COPY_PASSES if s.kind in _COPYING_STEPS else _TOKEN_PASSES for s in steps]
-        compute = sum(size * n for size, n in zip(sizes, passes)) / self.cluster.memory_bandwidth
-        scratch_bytes = max(sizes[:-1], default=0)
-        first, *others = parts or [Part()]
-        parts = [Part(compute, *first[1:]), *others]
-        return Price(compute, communication, bytes_sent, scratch_bytes, tuple(parts))
+            part, seconds = self._part(collective, itemsize, bucketed)
+            parts.append(part)
+            communication += seconds
+            bytes_sent += part.bytes_sent
+        sizes, moved = [], 0.0
+        for kind, _, shape in plan_reshard(spec.shape, source, target):
+            sizes.append(math.prod(shape) * itemsize)
+            moved += sizes[-1] * (_COPY_PASSES if kind in _COPYING_STEPS else _TOKEN_PASSES)
+        compute = moved / self.cluster.memory_bandwidth
+        parts[:1] = [Part(compute, *parts[0][1:]) if parts else Part(compute)]
+        return Price(compute, communication, bytes_sent, max(sizes[:-1], default=0), tuple(parts))
+
+    def _price_part(self, collective: Traffic, itemsize: int, bucketed: bool) -> tuple[Part, float]:
+        """A collective of a reshard as it runs alone, and its seconds as it really runs."""
+        crossing = self._crossing(collective, itemsize)
+        latency, transfer = crossing.time
+        group_number = self._groups.setdefault(collective.axes, len(self._groups))
+        alone = 0.0, latency + transfer, collective.sent * itemsize, group_number
+        if collective.kind not in _REDUCTIONS:
+            return Part(*alone), latency + transfer
+        share = collective.elements * itemsize / self.bucket_bytes
+        part = Part(*alone, latency, share, crossing.transfer, crossing.waits)
+        if bucketed:
+            latency *= min(1, max(share, _LEAST_BUCKET_SHARE))
+            transfer = min(transfer, crossing.transfer + crossing.waits * min(1, share))
+        return part, latency + transfer
 
     def _op(
         self, signature: Signature, placement: Placement, materialized: tuple[bool, ...]
@@ -239,11 +245,12 @@ class Prices:
         `materialized` says which slots go through memory.
         """
         rule, cluster = signature.rule, self.cluster
-        if rule.splits_inner(placement):
+        if rule.inner and rule.splits_inner(placement):
             return self._split_op(signature, placement)
-        layouts = rule.layouts(placement)
-        accessed = zip(self._accessed_bytes(signature, layouts), materialized)
-        seconds = sum(size for size, in_memory in accessed if in_memory) / cluster.memory_bandwidth
+        layouts, seconds = rule.layouts(placement), 0.0
+        if any(materialized):
+            accessed = compress(self._accessed_bytes(signature, layouts), materialized)
+            seconds = sum(accessed) / cluster.memory_bandwidth
         if rule.flops:
             multiplied = signature.operands[0]
             if signature.kind not in MATRIX_PRODUCTS:
@@ -251,13 +258,13 @@ class Prices:
                 multiplied = held_spec(multiplied, layouts[RESULT])
             rate = product_rate(cluster, signature, multiplied.dtype)
             seconds = max(seconds, rule.flops * rule.share(placement) / rate)
-        slots = range(len(signature.operands))
+        slots = range(len(signature.operands)) if rule.halos or rule.reduced else ()
         extras = [self._halos_and_mask(signature, slot, layouts[slot]) for slot in slots]
         if isinstance(rule, AttentionRule):
             extras += self._attention(signature, rule, placement)
         if issubclass(signature.kind, Grouped):
             extras.append(self._routing(signature, placement, seconds))
-        return _total([Price(compute=seconds), *extras])
+        return _total([Price(seconds), *extras]) if extras else Price(seconds)
 
     def _routing(self, signature: Signature, placement: Placement, even_seconds: float) -> Price:
         """What a grouped product takes beyond a dense one of its size.

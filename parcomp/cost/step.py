@@ -12,11 +12,11 @@ import numpy as np
 from parcomp.analysis.graph import Graph
 from parcomp.analysis.repeated_layers import group_repeated_nodes, numbered
 from parcomp.cost.node_info import NodeInfo, node_infos
-from parcomp.cost.priced_plan import PricedPlan, price_plan
+from parcomp.cost.priced_plan import PlanPricer, PricedPlan
 from parcomp.cost.prices import Prices
 from parcomp.cost.step_memory import Peak, StepMemory
 from parcomp.cost.step_time import StepTime, StepTimer
-from parcomp.cost.value_groups import Use, group_values, uses_by_node
+from parcomp.cost.value_groups import Uses, all_uses, group_values
 from parcomp.sharding.rule import RESULT, Placement
 
 _GROUP_ABOVE_NODES = 2500
@@ -46,15 +46,15 @@ class StepCostModel:
         self.graph, self.prices = graph, prices
         needed = graph.ancestors(graph.outputs)
         infos = node_infos(graph, fixed, needed)
-        uses = uses_by_node(graph, needed)
+        uses = all_uses(graph, needed)
         self.group_of = _group_nodes(graph, infos, uses, alone)
         """For each node, its node group."""
         if graph.followers:
             self.group_of = _with_followers_apart(graph, self.group_of.tolist(), infos)
         weights = graph.weights
         # The ends of a folded stack differ a little from the layer that stands for the most.
-        heaviest_first = np.argsort(-weights, kind="stable")
-        first_nodes = heaviest_first[np.unique(self.group_of[heaviest_first], return_index=True)[1]]
+        by_group = np.lexsort((-weights, self.group_of))
+        first_nodes = by_group[np.diff(self.group_of[by_group], prepend=-1) > 0].tolist()
         sizes = np.bincount(self.group_of, weights)
         self.infos = [infos[node] for node in first_nodes]
         """For each node group, what its nodes share."""
@@ -68,13 +68,16 @@ class StepCostModel:
         self.runs = sizes * np.array(runs_per_node, float)
         """For each node group, how many times a step runs one of its nodes."""
         traffic = graph.folding.traffic_weights if graph.folding else weights
-        self.value_groups = group_values(uses, self.group_of.tolist(), self.infos, traffic)
+        self.value_groups = group_values(uses, self.group_of, self.infos, traffic)
         self.memory = StepMemory(graph, uses, self.group_of, self.infos, self.value_groups, prices)
 
     def priced(self, placements: Sequence[Placement]) -> PricedPlan:
         """`placements` has one entry for each node group. Those of followers are ignored."""
-        placements = [placements[leader] for leader in self.leader_of]
-        return price_plan(self.infos, self.value_groups, placements, self.prices)
+        return self._pricer.price(map(placements.__getitem__, self.leader_of))
+
+    @cached_property
+    def _pricer(self) -> PlanPricer:
+        return PlanPricer(self.infos, self.value_groups, self.prices)
 
     def estimate(self, placements: Sequence[Placement]) -> Estimate:
         """With stages, the time is the sum of theirs; `PipelineCostModel` schedules them."""
@@ -100,7 +103,8 @@ class StepCostModel:
         """The same step on other hardware of the same shape."""
         model = copy.copy(self)
         model.prices = prices
-        model.__dict__.pop("timer", None)
+        for priced in ("timer", "_pricer"):
+            model.__dict__.pop(priced, None)
         return model
 
     def op_seconds(self, node: int, placement: Placement) -> float:
@@ -120,7 +124,7 @@ class StepCostModel:
 
 
 def _group_nodes(
-    graph: Graph, infos: Sequence[NodeInfo], uses: Sequence[Sequence[Use]], alone: int | None
+    graph: Graph, infos: Sequence[NodeInfo], uses: Uses, alone: int | None
 ) -> np.ndarray:
     """For each node, the number of its node group."""
     if graph.folding:
@@ -131,13 +135,11 @@ def _group_nodes(
     if len(infos) <= _GROUP_ABOVE_NODES:
         return np.arange(len(infos))
     # A scalar such as the learning rate feeds every layer, and says nothing about any.
-    edges = [
-        (node, use.user, use.slot)
-        for node, info in enumerate(infos)
-        if info.spec.shape
-        for use in uses[node]
-    ]
-    return group_repeated_nodes([(info, node == alone) for node, info in enumerate(infos)], edges)
+    edges = uses.edges.where(graph.of_specs(lambda spec: spec.ndim > 0)[uses.edges.values])
+    labels = list(map(id, infos))  # Equal infos are one object.
+    if alone is not None:
+        labels[alone] = 0
+    return group_repeated_nodes(labels, edges)
 
 
 def _with_followers_apart(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from parcomp.cost.node_info import NodeInfo, Role
 from parcomp.cost.priced_plan import PricedPlan, Resharding
 from parcomp.cost.prices import Prices
 from parcomp.cost.stage_shares import stage_shares
-from parcomp.cost.value_groups import Use, ValueGroup
+from parcomp.cost.value_groups import Uses, ValueGroup
 from parcomp.sharding.layout import held_spec
 
 
@@ -58,7 +58,7 @@ class StepMemory:
     def __init__(
         self,
         graph: Graph,
-        uses: Sequence[Sequence[Use]],
+        uses: Uses,
         group_of: np.ndarray,
         infos: Sequence[NodeInfo],
         value_groups: Sequence[ValueGroup],
@@ -87,8 +87,8 @@ class StepMemory:
             # A carry's last value appears after the loop, while a stack is filled throughout.
             first[loop.results] = loop.results
             first[loop.stacks] = loop.inputs.start
-        until = self._read_until.tolist()
-        last = np.array([self._last_use(n, own, until) for n, own in enumerate(uses)], np.int64)
+        last, until = self._times.copy(), self._read_until[uses.edges.users]
+        np.maximum.at(last, uses.edges.values, np.where(uses.is_result, self._end, until))
         self._last_counted = np.maximum(last, self._read_until)
         """As `last`, but a port stays for as long as its operand. It is for `live_counts`."""
         last[self._kept_by_caller] = self._last_counted[self._kept_by_caller] = self._end
@@ -97,10 +97,8 @@ class StepMemory:
         self.shares = np.max([stage.values for stage in self._stages], axis=0)
         """For each node, how much of its value counts. Without stages, all of it does."""
         self._folding = graph.folding
-
-    def _last_use(self, node: int, uses: Sequence[Use], until: Sequence[int]) -> int:
-        """`until` is `_read_until` as a list, which is quicker to index."""
-        return max([self._end if use.is_result else until[use.user] for use in uses], default=node)
+        self._is_held = np.array([info.role is not Role.SOURCE for info in infos], bool)
+        self._copies: dict[Hashable, list[Lifetimes]] = {}
 
     def live_counts(self, time: int) -> np.ndarray:
         """For each node group, how many of its values are held at `time`.
@@ -142,12 +140,15 @@ class StepMemory:
         last = self.lifetimes.last.copy()
         buffers = list(self._source_buffers(plan))
         for resharding in plan.reshardings:
-            original, *copies = self._copy_lifetimes(resharding)
+            if (course := resharding.course) not in self._copies:
+                self._copies[course] = self._copy_lifetimes(resharding)
+            original, *copies = self._copies[course]
             buffers += self._copy_buffers(resharding, copies)
             # A value is freed as soon as its copies can serve the uses that remain.
-            nodes = resharding.values.nodes
-            last[nodes] = np.where(self._kept_by_caller[nodes], self._end, original.last)
-        value_bytes, scratch_bytes = self._bytes_by_node(plan)
+            last[resharding.values.nodes] = original.last
+        last[self._kept_by_caller] = self._end
+        value_bytes = (plan.ops.shard_bytes * self._is_held)[self._group_of]
+        scratch_bytes = (plan.ops.scratch_bytes * self._is_held)[self._group_of]
         scratch = self._profile(self._times, self._times, scratch_bytes)
         if brief := [each for each in buffers if each.copied is None]:
             scratch += self._profile(*_joined(brief))
@@ -164,6 +165,8 @@ class StepMemory:
     def _held(
         self, first: np.ndarray, last: np.ndarray, sizes: np.ndarray, nodes: np.ndarray
     ) -> np.ndarray:
+        if self._folding is None:
+            return self._profile(first, last, sizes)
         lifetimes, buffers, counts = self._unfolded(first, last, nodes)
         return self._profile(*lifetimes, sizes[buffers] * counts)
 
@@ -197,18 +200,6 @@ class StepMemory:
 
     def _profile(self, first: np.ndarray, last: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         return profile(first, last, sizes, len(self._group_of) + 1)
-
-    def _bytes_by_node(self, plan: PricedPlan) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes of each node's shard, and of its scratch while it runs."""
-        shards, scratch = [], []
-        for info, layouts, price in zip(self._infos, plan.layouts, plan.op_prices):
-            if info.role is Role.SOURCE:
-                shards.append(0)
-                scratch.append(0)
-            else:
-                shards.append(self._prices.shard_bytes(info.spec, layouts[info.value_slot]))
-                scratch.append(price.scratch_bytes)
-        return np.array(shards, float)[self._group_of], np.array(scratch, float)[self._group_of]
 
     def _source_buffers(self, plan: PricedPlan) -> Iterator[_Buffers]:
         """Each use of a source holds its own shard while it runs."""

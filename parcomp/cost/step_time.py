@@ -111,8 +111,8 @@ class StepTimer:
 
     def load(self, plan: PricedPlan) -> Load:
         stretches, nodes = self.stretches, len(self._group_of)
-        per_op = np.array([price[:3] for price in plan.op_prices]).reshape(-1, 3)
-        work, inside, sent = per_op[self._group_of].T * self._node_runs
+        per_op = plan.ops.compute, plan.ops.communication, plan.ops.bytes_sent
+        work, inside, sent = (costs[self._group_of] * self._node_runs for costs in per_op)
 
         spans, prices = [np.zeros((5, 0), int)], [(0, *Part())]
         for resharding in plan.reshardings:
@@ -159,15 +159,12 @@ class StepTimer:
     def _spans_of(self, resharding: Resharding) -> list[np.ndarray]:
         """For each hop a column for each value: when it can run, beside which node, from which
         point, up to which, and the value's node. Many plans share it, as no layout matters."""
-        values, route = resharding.values, resharding.route
-        reduces = bool(resharding.source.partial)
-        parents = tuple([parent for parent, _ in route.hops])
-        key = id(values), reduces, parents, route.served
-        if key not in self._spans:
-            self._spans[key] = self._find_spans(resharding, parents)
-        return self._spans[key]
+        if (course := resharding.course) not in self._spans:
+            self._spans[course] = self._find_spans(resharding)
+        return self._spans[course]
 
-    def _find_spans(self, resharding: Resharding, parents: tuple[int, ...]) -> list[np.ndarray]:
+    def _find_spans(self, resharding: Resharding) -> list[np.ndarray]:
+        parents = [parent for parent, _ in resharding.route.hops]
         stretches, values = self.stretches, resharding.values
         never = len(self._group_of)
         readers = np.full((len(parents) + 1, len(values.nodes)), never)
@@ -305,7 +302,7 @@ def _usual_windows(
 ) -> np.ndarray:
     """An urgent collective queues behind any other, so none hides for longer than the *window*
     between two. For each stretch, this is the work in the window of its mean moment."""
-    borders = np.union1d(stretches.starts, cuts[cuts < stretches.ends[-1]])
+    borders = np.bincount(np.append(stretches.starts, cuts[cuts < stretches.ends[-1]])).nonzero()[0]
     sizes = np.diff(free[np.append(borders, stretches.ends[-1])])
     stretch = np.searchsorted(stretches.starts, borders, side="right") - 1
     moments = np.add.reduceat(np.diff(free) * weights, borders)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from parcomp.analysis.edges import Edges, by_node, offsets
 from parcomp.analysis.graph import Graph, normalized
 from parcomp.cost.node_info import NodeInfo
 from parcomp.sharding.layout import Layout
@@ -50,49 +52,53 @@ class ValueGroup(NamedTuple):
     """How many times a step pays for a reshard of this group."""
 
 
-def uses_by_node(graph: Graph, needed: Sequence[bool]) -> list[list[Use]]:
-    """The uses of each node's value: first as a result, then by the ops that are `needed`."""
-    uses: list[list[Use]] = [[] for _ in range(len(graph))]
-    for node, result in zip(graph.outputs, graph.results):
-        user, pin = node, result.pin or result.layout
-        if pin:
-            pin = normalized(pin, graph.spec(node).shape)
+class Uses(NamedTuple):
+    """The fields of all uses, sorted by value. A value's uses as a result come first."""
+
+    edges: Edges
+    phases: np.ndarray
+    is_result: np.ndarray
+    pins: np.ndarray
+
+
+def all_uses(graph: Graph, needed: Sequence[bool]) -> Uses:
+    """Those as a result, and those by the ops that are `needed`."""
+    by_ops = graph.edges.where(np.array(needed, bool)[graph.edges.users])
+    as_results = np.zeros((3, len(graph.outputs)), np.int64)
+    pins = np.full(len(graph.outputs) + len(by_ops.values), None)
+    for k, (node, result) in enumerate(zip(graph.outputs, graph.results)):
+        user = node
+        if pin := result.pin or result.layout:
+            pins[k] = normalized(pin, graph.spec(node).shape)
         elif result.partner is not None:
             user = result.partner
-        uses[node].append(Use(user, graph.slots[user], graph.phases[node], is_result=True, pin=pin))
-    for node, users in enumerate(graph.uses):
-        uses[node] += [Use(user, slot, graph.phases[user]) for user, slot in users if needed[user]]
-    return uses
+        as_results[:, k] = node, user, graph.slots[user]
+    edges = Edges(*np.concatenate([as_results, by_ops], axis=1))
+    order = np.argsort(edges.values, kind="stable")
+    edges, is_result = edges.where(order), order < len(graph.outputs)
+    phases = np.array(graph.phases, object)[np.where(is_result, edges.values, edges.users)]
+    return Uses(edges, phases, is_result, pins[order])
 
 
 def group_values(
-    uses: Sequence[Sequence[Use]],
-    group_of: Sequence[int],
-    infos: Sequence[NodeInfo],
-    weights: np.ndarray,
+    uses: Uses, group_of: np.ndarray, infos: Sequence[NodeInfo], weights: np.ndarray
 ) -> list[ValueGroup]:
     """Groups all values that a plan might reshard. `infos` has an entry for each node group."""
-    alike: dict[tuple[int, tuple[Use, ...]], list[int]] = {}
-    for node, own in enumerate(uses):
-        info = infos[group_of[node]]
+    (values, users, slots), count = uses.edges, len(group_of)
+    fields = group_of[users], slots, uses.phases, uses.is_result, uses.pins
+    of_nodes = by_node(list(zip(*[field.tolist() for field in fields])), values, count)
+    alike: dict[tuple[int, tuple], list[int]] = defaultdict(list)
+    for node, key in enumerate(zip(group_of.tolist(), of_nodes)):
+        alike[key].append(node)
+    # A result is resharded as soon as it is made.
+    times, starts = np.where(uses.is_result, values, users), offsets(values, count)
+    groups = []
+    for (producer, own), members in alike.items():
+        info = infos[producer]
         # A scalar has only one layout, unless it is partial.
         if own and (info.spec.shape or info.may_be_partial):
-            by_group = tuple(
-                [Use(group_of[u.user], u.slot, u.phase, u.is_result, u.pin) for u in own]
-            )
-            alike.setdefault((group_of[node], by_group), []).append(node)
-
-    def use_times(node: int) -> list[int]:
-        """A result is resharded as soon as it is made."""
-        return [node if use.is_result else use.user for use in uses[node]]
-
-    return [
-        ValueGroup(
-            producer,
-            own,
-            np.array(nodes),
-            np.array(list(map(use_times, nodes))).T,
-            runs=int(weights[nodes].sum()) * infos[producer].trips,
-        )
-        for (producer, own), nodes in alike.items()
-    ]
+            nodes = np.array(members)
+            use_times = times[np.arange(len(own))[:, None] + starts[nodes]]
+            runs = int(weights[nodes].sum()) * info.trips
+            groups.append(ValueGroup(producer, tuple(map(Use._make, own)), nodes, use_times, runs))
+    return groups

@@ -131,7 +131,7 @@ class ScanOp(Op):
         """Brings the signature up to date. What was decided for the old ports no longer holds."""
         signature = loop_signature(self.signature.attrs | changes, self.inputs, self.body.outputs)
         self.properties = dict(signature.properties)
-        self.__dict__["signature"] = signature
+        self.signature = signature
         self.set_attribute("layouts", None)
         self.set_attribute("batch_dims", None)
 

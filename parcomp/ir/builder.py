@@ -14,7 +14,7 @@ from xdsl.ir import Attribute, Block, BlockArgument, Region
 from xdsl.irdl import irdl_op_definition, traits_def
 from xdsl.traits import IsTerminator
 
-from parcomp._native.ops import append_op
+from parcomp._native.ops import append_op, unchecked
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import Value, convert, spec_of, tensor_type
 from parcomp.ir.op import (
@@ -47,14 +47,18 @@ class YieldOp(AbstractYieldOperation[Attribute]):
 
 
 _file_name = lru_cache(maxsize=1 << 8)(StringAttr)
-_number = lru_cache(maxsize=1 << 8)(IntAttr)
+
+
+@lru_cache(maxsize=1 << 8)
+def _number(value: int) -> IntAttr:
+    return unchecked(IntAttr, data=value)
 
 
 def location(file: str, line: int, column: int = 1) -> Attribute:
     """Built without xDSL's checks, as an importer makes one for each op."""
-    place = FileLineColLoc.__new__(FileLineColLoc)
-    vars(place).update(filename=_file_name(file), line=_number(line), column=_number(column))
-    return place
+    return unchecked(
+        FileLineColLoc, filename=_file_name(file), line=_number(line), column=_number(column)
+    )
 
 
 @contextmanager

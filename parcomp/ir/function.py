@@ -12,14 +12,17 @@ from xdsl.dialects.builtin import (
     DictionaryAttr,
     FloatAttr,
     FunctionType,
+    IntAttr,
     IntegerAttr,
     ModuleOp,
     StringAttr,
     i1,
+    i64,
 )
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Region
 
+from parcomp._native.ops import unchecked
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import LayoutAttr, LiteralAttr, Value, convert, spec_of
 from parcomp.ir.builder import Builder
@@ -99,7 +102,7 @@ def to_attribute(value: Any) -> Attribute:
     if isinstance(value, bool):
         return IntegerAttr.from_bool(value)
     if isinstance(value, int) and abs(value) < 1 << 63:
-        return IntegerAttr(value, 64)
+        return unchecked(IntegerAttr, value=unchecked(IntAttr, data=value), type=i64)
     return LiteralAttr(value)
 
 
@@ -121,8 +124,8 @@ def from_attribute(attribute: Attribute) -> Any:
 @lru_cache(maxsize=1 << 15)
 def _encoded_record(record: Argument | Result) -> DictionaryAttr:
     """Each pass that builds a new function writes the same thousands of records again."""
-    defaults = {field.name: field.default for field in fields(record)}
-    given = ((key, value) for key, value in vars(record).items() if value != defaults[key])
+    defaults = vars(type(record))
+    given = ((key, value) for key, value in vars(record).items() if value != defaults.get(key))
     return DictionaryAttr({_FIELDS[key][0]: _shared_attribute(value) for key, value in given})
 
 

@@ -15,7 +15,7 @@ from xdsl.irdl import traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
-from parcomp._native.ops import make_op, ops_in
+from parcomp._native.ops import OpFields, make_op, ops_in, unchecked
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import (
     LiteralAttr,
@@ -57,6 +57,7 @@ ATTRIBUTES = {
 """What users and passes may write on any op, beside its own attributes."""
 
 PHASES = ("forward", "backward", "update")
+FORWARD, BACKWARD, UPDATE = range(len(PHASES))
 _FROM_RESULT_TYPE = ("shape", "dtype", "results")
 
 
@@ -188,7 +189,9 @@ def _shared_literal(key: str, value: Any) -> LiteralAttr:
 
 
 def literal_attribute(key: str, value: Any) -> LiteralAttr:
-    return LiteralAttr(value) if key in ("name", "origin") else _shared_literal(key, value)
+    if key in ("name", "origin"):
+        return unchecked(LiteralAttr, data=value)
+    return _shared_literal(key, value)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -208,7 +211,7 @@ class _OpKind(ABCMeta):
     __instancecheck__ = type.__instancecheck__
 
 
-class Op(Operation, metaclass=_OpKind):
+class Op(OpFields, Operation, metaclass=_OpKind):
     """An op with tensor results, written `nn.kind %a, %b key value ... : (types) -> type`.
 
     The attributes `shape`, `dtype` and `results` are read off the result types and never printed.
@@ -245,23 +248,9 @@ class Op(Operation, metaclass=_OpKind):
         """What `create` gives, in a fraction of its time."""
         return make_op(signature, operands, attributes, location or UNKNOWN_LOC)
 
-    @cached_property
-    def signature(self) -> Signature:
-        return self._fresh_signature()
-
     def _fresh_signature(self) -> Signature:
         attrs = {key: getattr(value, "data", value) for key, value in self.properties.items()}
         return signature_of(type(self), tuple(map(spec_of, self.inputs)), attrs)
-
-    @property
-    def inputs(self) -> tuple[Value, ...]:
-        """The operands as a plain tuple, which is far quicker to walk than `operands`."""
-        return self._operands
-
-    @property
-    def result(self) -> Value:
-        """The first result, which for most ops is the only one."""
-        return tuple.__getitem__(self.results, 0)  # xDSL's own indexing is written in Python.
 
     @property
     def body(self) -> Body:
@@ -280,10 +269,6 @@ class Op(Operation, metaclass=_OpKind):
         each = self.attribute("pending_each")
         return self.attribute("pending", ()) if each is None else each[result]
 
-    def attribute(self, key: str, default: Any = None) -> Any:
-        attribute = self.attributes.get(key)
-        return default if attribute is None else attribute.data  # type: ignore[attr-defined]
-
     def set_attribute(self, key: str, value: Any) -> None:
         if value is None:
             self.attributes.pop(key, None)
@@ -291,20 +276,9 @@ class Op(Operation, metaclass=_OpKind):
             self.attributes[key] = literal_attribute(key, value)
 
     @property
-    def label(self) -> str:
-        """The name by which pins and plans know the op."""
-        name: Any = self.attributes.get("name")
-        return "" if name is None else name.data
-
-    @property
     def origin(self) -> str:
         """The name of the op or parameter in the user's program that this op is or came from."""
         return self.attribute("origin") or self.label
-
-    @property
-    def phase(self) -> str:
-        phase: Any = self.attributes.get("phase")
-        return "forward" if phase is None else phase.data
 
     @property
     def placement(self) -> Placement | None:
@@ -328,7 +302,7 @@ class Op(Operation, metaclass=_OpKind):
                 require(blocks == [1] and not self.successors, "takes one region of one block")
             else:
                 require(not self.regions and not self.successors, "takes no regions or successors")
-            self.__dict__["signature"] = signature = self._fresh_signature()
+            self.signature = signature = self._fresh_signature()
             _check_results(signature, tuple(map(spec_of, self.results)))
             for key, attribute in self.attributes.items():
                 require(isinstance(attribute, LiteralAttr), f"{key} must be a #nn.literal")
@@ -340,16 +314,22 @@ class Op(Operation, metaclass=_OpKind):
             raise self.error(error.message) from None
 
     def operands_text(self, names: Mapping[Value, str]) -> str:
-        return ",".join([f" {names[operand]}" for operand in self.inputs])
+        return " " + ", ".join(map(names.__getitem__, self.inputs)) if self.inputs else ""
 
     def text(self, names: Mapping[Value, str], with_name: bool) -> str:
         """All that follows the op's kind, but for a body."""
-        attributes = "".join(
-            [_attribute_text(key, self.attribute(key)) for key in self.attributes if key != "name"]
-        )
-        name = f" name {quoted(self.label)}" if with_name and self.label else ""
-        signature, operands = self.signature, self.operands_text(names)
-        return f"{operands}{signature.attrs_text}{name}{attributes}{signature.type_text}"
+        signature = self.signature
+        text = self.operands_text(names) + signature.attrs_text
+        if with_name and self.label:
+            text += f" name {quoted(self.label)}"
+        return text + self._attributes_text() + signature.type_text
+
+    def _attributes_text(self) -> str:
+        text = ""
+        for key in self.attributes:
+            if key != "name":
+                text += _attribute_text(key, self.attribute(key))
+        return text
 
     def print_operands(self, printer: Printer) -> None:
         for position, operand in enumerate(self.inputs):
@@ -360,12 +340,8 @@ class Op(Operation, metaclass=_OpKind):
         self.print_operands(printer)
         if self.label:
             printer.print_string(f" name {quoted(self.label)}")
-        attributes = (
-            _attribute_text(key, self.attribute(key)) for key in self.attributes if key != "name"
-        )
-        printer.print_string(
-            self.signature.attrs_text + "".join(attributes) + self.signature.type_text
-        )
+        signature = self.signature
+        printer.print_string(signature.attrs_text + self._attributes_text() + signature.type_text)
         for region in self.regions:
             printer.print_string(" ")
             printer.print_region(region)

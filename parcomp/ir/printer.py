@@ -91,7 +91,7 @@ def _inputs_text(body: Body, names: dict[Value, str]) -> list[str]:
 def _body_lines(body: Body, names: dict[Value, str], indent: str, locations: bool) -> list[str]:
     lines = []
     for op in body.ops:
-        results = ", ".join([names[result] for result in op.results])
+        results = ", ".join(map(names.__getitem__, op.results))
         text = op.text(names, with_name=results[1].isdigit())
         lines.append(f"{indent}{results} = {op.name}{text}")
         if op.has_body:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
+from parcomp._native.ops import append_copy
 from parcomp.ir import import_forms, weights
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
@@ -41,12 +42,10 @@ class Rewriter:
     def copy(self, op: Op, rewrite: Callable[[Body], Rewriter] | None = None) -> Op:
         """If the op has a body, `rewrite` makes the new one; by default that is copied too."""
         self.b.location = op.location
-        parts = op.signature, self.operands(op), op.attributes
-        if op.has_body:
-            inner = (rewrite or copied)(op.body)
-            copy = self.b.emit_with_body(*parts, inner.b, inner.outputs)
-        else:
-            copy = self.b.emit_op(*parts)
+        if not op.has_body:
+            return append_copy(self.b.block, op, self.values)
+        operands, inner = self.operands(op), (rewrite or copied)(op.body)
+        copy = self.b.emit_with_body(op.signature, operands, op.attributes, inner.b, inner.outputs)
         self.define(op, *copy.results)
         return copy
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
+from itertools import count
+from operator import attrgetter
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import ReturnOp
@@ -163,18 +166,17 @@ def name_ops(function: Function) -> None:
     taken = {argument.name for argument in function.arguments}
     labelled: set[str] = set()
     ops = list(function.walk())
-    for op in ops:
+    for op in filter(attrgetter("label"), ops):
         if op.label in labelled:
             raise op.error("another op has this name; rename one")
-        if op.label:
-            labelled.add(op.label)
+        labelled.add(op.label)
     taken |= labelled
-    positions: Counter[str] = Counter()
+    positions: dict[str, Iterator[int]] = defaultdict(count)
     for op in ops:
         if op.inputs or op.has_body:
-            positions[op.name] += 1
+            position = next(positions[op.name])
             if not op.label:
-                name = f"{op.name.partition('.')[2]}_{positions[op.name] - 1}"
+                name = f"{op.name.partition('.')[2]}_{position}"
                 while name in taken:
                     name += "_"
                 op.set_attribute("name", name)

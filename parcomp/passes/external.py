@@ -19,6 +19,7 @@ from xdsl.utils.exceptions import ArgSpecParseError, DiagnosticException
 
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
+from parcomp.ir.op import Op
 from parcomp.ir.parser import context
 from parcomp.passes.base import Pass
 from parcomp.passes.builtin import AUTO_PARALLEL, PASSES
@@ -159,4 +160,5 @@ class ExternalPass(Pass):
             raise ParcompError(f"the pass {self.name} failed: {error}", function.place) from None
         # xDSL's rewriter changes operands and properties without telling the op.
         for op in function.module.walk():
-            op.__dict__.pop("signature", None)
+            if isinstance(op, Op):
+                del op.signature

@@ -129,19 +129,17 @@ def _through_view(
     fine: Dims,
     moves: tuple[tuple[ReshardStep, Layout, Layout], ...],
 ) -> Iterator[ReshardStep]:
-    local = source.local_shape(padded)
-    if local != source.local_shape(shape):
-        yield ReshardStep("resize", {}, local)
-    for step, before, after in moves:
-        if local != before.local_shape(fine):
-            yield ReshardStep("reshape", {}, before.local_shape(fine))
-        local = after.local_shape(fine)
+    if padded != shape and source.local_shape(padded) != source.local_shape(shape):
+        yield ReshardStep("resize", {}, source.local_shape(padded))
+    first = moves[0][1].local_shape(fine) if moves and fine != padded else None
+    if first and first != source.local_shape(padded):
+        yield ReshardStep("reshape", {}, first)
+    for step, _, after in moves:
         attrs = {**step.attrs, "whole": fine} if step.kind == "exchange" else step.attrs
-        yield ReshardStep(step.kind, attrs, local)
-    if local != target.local_shape(padded):
-        local = target.local_shape(padded)
-        yield ReshardStep("reshape", {}, local)
-    if local != target.local_shape(shape):
+        yield ReshardStep(step.kind, attrs, after.local_shape(fine))
+    if first and moves[-1][2].local_shape(fine) != target.local_shape(padded):
+        yield ReshardStep("reshape", {}, target.local_shape(padded))
+    if padded != shape and target.local_shape(padded) != target.local_shape(shape):
         yield ReshardStep("resize", {}, target.local_shape(shape))
 
 

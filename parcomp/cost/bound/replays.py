@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from parcomp.analysis.graph import Graph
-from parcomp.cost.node_info import values_in_memory
+from parcomp.cost.kernel_fusion import values_in_memory
 from parcomp.sharding.spec import ITEMSIZE
 
 
@@ -23,11 +25,10 @@ class AnyReplays:
         """Whether a result of the forward pass needs it, so that it runs there in any case."""
         self.optional = self._optional_values()
         """Whether it is of the forward pass and could fuse into a reader, or views such a value."""
-        uses = [
-            [use for use in own if self.early[use[0]]] if is_optional else own
-            for own, is_optional in zip(graph.uses, self.optional)
-        ]
-        self.in_memory = values_in_memory(graph, uses)
+        edges = graph.edges
+        optional, early = np.array([self.optional, self.early], bool)
+        is_late = optional[edges.values] & ~early[edges.users]
+        self.in_memory = values_in_memory(graph, edges.where(~is_late))
         """Whether it is stored even if no later op reads an optional value."""
         self.read_late = self._values_read_late()
         """Whether later ops read it from memory, be it the first value or its replay."""

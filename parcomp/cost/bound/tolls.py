@@ -11,7 +11,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from parcomp._native.tolls import Flow
+from parcomp.analysis.edges import offsets
 from parcomp.analysis.graph import Graph
+from parcomp.ir.op import UPDATE
 
 
 class Tolls(NamedTuple):
@@ -19,8 +24,8 @@ class Tolls(NamedTuple):
 
     operands: dict[int, list[float]]
     """For each product, the toll of each operand."""
-    repeats: dict[int, float]
-    """For each product, what later tolls have claimed of the cost of each repetition."""
+    repeats: list[float]
+    """For each op, what later tolls have claimed of the cost of each repetition."""
     pending: dict[int, float]
     """For each result of a product, the price of each part of its sum beyond the first."""
 
@@ -32,84 +37,46 @@ class TollNetwork:
         self, graph: Graph, needed: Sequence[bool], work: Sequence[float], products: set[int]
     ) -> None:
         self._graph, self._work, self._products = graph, work, products
-        self._bytes = [
-            0 if graph.is_source(node) else graph.trips[node] * graph.spec(node).nbytes
-            for node in range(len(graph))
-        ]
+        sizes = graph.of_specs(lambda spec: spec.nbytes, float) * np.array(graph.trips, float)
+        self._bytes = np.where(graph.source_mask, 0, sizes)
         # A further result of an op has the copies that the op has. That of a loop reads a value.
-        self._makers = [n if graph.operands[n] else graph.leaders[n] for n in range(len(graph))]
-        self._operands = [
-            # Old weights are paid for by the new ones, so the update asks nothing of them.
-            [x for x in operands if x >= graph.first_op]
-            if phase == "update" and node not in products
-            else operands
-            for node, (operands, phase) in enumerate(zip(graph.operands, graph.phases))
-        ]
-        self._next_values = [
+        self._makers = list(graph.leaders)
+        for node in graph.followers:
+            if graph.operands[node]:
+                self._makers[node] = node
+        # Old weights are paid for by the new ones, so the update asks nothing of them.
+        edges, is_product = graph.edges, graph.mask(products)
+        in_update = graph.phase_numbers() == UPDATE
+        is_free = (in_update & ~is_product)[edges.users] & (edges.values < graph.first_op)
+        asking = edges.where(~is_free)
+        used_before_update = set(edges.values[~in_update[edges.users]].tolist())
+        next_values = [
             (node, result.partner)
             for node, result in zip(graph.outputs, graph.results)
             if result.partner is not None
+            and result.partner in used_before_update
             and not (result.pin or result.layout)
-            and any(graph.phases[user] != "update" for user, _ in graph.uses[result.partner])
         ]
         """A result that is laid out as an argument, and that argument."""
+        self._flow = Flow(
+            graph.first_op,
+            offsets(asking.users, len(graph)).tolist(),
+            asking.values.tolist(),
+            self._makers,
+            is_product.tolist(),
+            work,
+            next_values,
+        )
         self._passing = self._sums_passed_on(needed)
 
     def tolls(self, seconds_a_byte: float) -> Tolls:
-        limits = [seconds_a_byte * size for size in self._bytes]
-        asked, asks, repeats = self._demands(limits)
-        nodes = [node for node, amount in enumerate(asked) if amount or asks[node]]
-        granted = [0.0] * len(limits)
-        """For each value, the share of what its uses ask that it can give."""
-        for _ in range(2):  # The first round finds what the new weights can pay for the old.
-            self._grant(nodes, limits, asked, asks, granted)
+        limits = (seconds_a_byte * self._bytes).tolist()
+        granted, repeats = self._flow.run(limits)
         operands = {
             node: [limits[x] * granted[x] for x in self._graph.operands[node]]
             for node in self._products
         }
         return Tolls(operands, repeats, self._pending(limits))
-
-    def _demands(self, limits: list[float]) -> tuple[list[float], list[float], dict[int, float]]:
-        """What is asked of each value, what each op asks of each operand, and the `repeats`."""
-        asked, asks, repeats = [0.0] * len(limits), [0.0] * len(limits), {}
-        for node, _ in self._next_values:
-            asked[node] += limits[node]
-        for node in reversed(range(self._graph.first_op, len(limits))):
-            asks[self._makers[node]] += min(asked[node], limits[node])
-            if node in self._products:
-                repeats[node] = min(asks[node], self._work[node])
-                for x in self._operands[node]:
-                    asked[x] += limits[x]
-            elif (rest := asks[node] - self._work[node]) > 0:
-                for x in self._operands[node]:
-                    asked[x] += min(rest, limits[x])
-        return asked, asks, repeats
-
-    def _grant(
-        self,
-        nodes: Sequence[int],
-        limits: Sequence[float],
-        asked: Sequence[float],
-        asks: Sequence[float],
-        granted: list[float],
-    ) -> None:
-        """Each value shares out what it gets in proportion to what its uses ask."""
-        from_results = [0.0] * self._graph.first_op
-        for node, argument in self._next_values:
-            from_results[argument] += limits[node] * granted[node]
-        met: dict[int, float] = {}
-        for node in nodes:
-            if node < self._graph.first_op:
-                granted[node] = min(from_results[node], limits[node]) / asked[node]
-                continue
-            if asks[node]:
-                supply = self._work[node]
-                if (rest := asks[node] - supply) > 0 and node not in self._products:
-                    supply += sum([min(rest, limits[x]) * granted[x] for x in self._operands[node]])
-                met[node] = min(supply / asks[node], 1)
-            if asked[node]:
-                wanted = min(asked[node], limits[node])
-                granted[node] = wanted * met.get(self._makers[node], 0) / asked[node]
 
     def _sums_passed_on(self, needed: Sequence[bool]) -> dict[int, list[int]]:
         """The values that a product may leave pending, in order. Each has the linear ops that

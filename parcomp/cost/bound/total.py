@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
 from parcomp.analysis.strategies import divisors
@@ -11,7 +12,7 @@ from parcomp.cost.bound.products import ProductSplits, is_product
 from parcomp.cost.bound.tolls import TollNetwork
 from parcomp.cost.bound.work import LeastWork
 from parcomp.cost.cluster import Cluster
-from parcomp.ir.op import Signature
+from parcomp.sharding.rule import Rule
 
 _WORK_WEIGHTS = (0.5, 0.15, 0.03)
 """A step takes at least its work plus its exposed traffic, and at least all its traffic. These are
@@ -43,10 +44,8 @@ def _levels(cluster: Cluster, devices: int, fewest: int) -> list[_Level]:
     return levels
 
 
-@lru_cache(maxsize=1 << 12)
-def _most_shards(signature: Signature) -> float:
+def _most_shards(rule: Rule) -> float:
     """Beyond that many devices, an op has only padding to give them."""
-    rule = signature.rule
     if rule.halos or rule.flops:
         return math.inf
     return math.prod(max(factor.size, 1) for factor in rule.factors)
@@ -58,13 +57,13 @@ class _Relaxation:
     def __init__(self, work: LeastWork, devices: int) -> None:
         graph = self._graph = work.graph
         self._cluster = work.prices.cluster
-        products = {node for node in work.ops if is_product(graph.signatures[node])}
+        products = set(itertools.compress(work.ops, graph.of_signatures(is_product)[work.ops]))
         self._others = work.total - sum(work.own[node] for node in products)
         repeatable = list(work.own)
-        for node in work.ops:
-            if (shards := _most_shards(graph.signatures[node])) < devices:
-                self._others += work.own[node] * (devices / shards - 1)
-                repeatable[node] = 0
+        shards = graph.of_rules(_most_shards, float)
+        for node in (shards < devices).nonzero()[0].tolist():
+            self._others += work.own[node] * (devices / shards.item(node) - 1)
+            repeatable[node] = 0
         self._network = TollNetwork(graph, work.needed, repeatable, products)
         self._splits = cache(lambda signature, sets: ProductSplits(signature, sets, self._cluster))
 

@@ -6,7 +6,7 @@ from functools import cache
 
 from parcomp.analysis.graph import Graph
 from parcomp.cost.bound.replays import AnyReplays
-from parcomp.cost.node_info import materialized_slots, values_in_memory
+from parcomp.cost.kernel_fusion import materialized_slots, values_in_memory
 from parcomp.cost.prices import Prices
 from parcomp.ir.op import Signature
 from parcomp.sharding.rule import RESULT
@@ -29,9 +29,9 @@ class LeastWork:
         if may_replay:
             self._price_with(AnyReplays(graph, self.ops))
         else:
-            in_memory = values_in_memory(graph, graph.uses)
+            materialized = materialized_slots(graph, values_in_memory(graph, graph.edges))
             for node in self.ops:
-                self._price(node, materialized_slots(graph, node, in_memory))
+                self._price(node, materialized[node])
         self.total = sum(self.own) + sum(self.movable)
 
     def _unsplit_seconds(self, signature: Signature, slots: tuple[bool, ...]) -> float:
@@ -43,11 +43,12 @@ class LeastWork:
 
     def _price_with(self, replays: AnyReplays) -> None:
         graph, optional = self.graph, replays.optional
+        materialized = materialized_slots(graph, replays.in_memory)
         for node in self.ops:
             signature, operands = graph.signatures[node], graph.operands[node]
             if signature.rule.view:
                 continue
-            slots = list(materialized_slots(graph, node, replays.in_memory))
+            slots = list(materialized[node])
             shares = {}
             if replays.read_late[node] and not slots[-1]:
                 shares[len(operands)] = 1.0

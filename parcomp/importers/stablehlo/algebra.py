@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import Any
+from functools import lru_cache, partialmethod
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.importers.stablehlo.graph import Node, splat
 from parcomp.importers.stablehlo.views import Views
+from parcomp.ir.builder import KINDS
 from parcomp.sharding.spec import BOOL, FLOATS, ITEMSIZE, Dims, DType, identity
 
 ON_BOOLEANS = {"add": "bit_or", "maximum": "bit_or", "mul": "bit_and", "minimum": "bit_and"}
@@ -38,8 +40,9 @@ def _identities(kind: str, dtype: DType) -> tuple[Any, Any]:
 class Algebra(Views):
     """Each elementwise `nn` op is a method. Numbers take the dtype of the last other operand."""
 
-    def __getattr__(self, kind: str) -> Callable[..., Node]:
-        return partial(self.map, kind)
+    if TYPE_CHECKING:  # A real one would slow down every other attribute.
+
+        def __getattr__(self, kind: str) -> Callable[..., Node]: ...
 
     def map(self, kind: str, *operands: Any, **attrs: Any) -> Node:
         """An elementwise op with NumPy broadcasting."""
@@ -108,3 +111,9 @@ class Algebra(Views):
         if any(x.shape[d] != 1 for d in axes):
             x = self.op(f"reduce_{how}", x, axes=tuple(sorted(axes)))
         return self.reshape(x, shape)
+
+
+for _name, _kind in KINDS.items():
+    _method = _name.removeprefix("nn.")
+    if issubclass(_kind, Elementwise) and not hasattr(Algebra, _method):
+        setattr(Algebra, _method, partialmethod(Algebra.map, _method))

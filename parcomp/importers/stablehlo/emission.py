@@ -39,7 +39,7 @@ def _emit_body(b: Builder, values: dict[Node, Any], outputs: Sequence[Node]) -> 
             values[node] = trip_index(b)
         elif uses[node] and node not in values:
             b.location = locate(*node.place)
-            op = b.emit_op(node.signed(), [values[x] for x in node.operands])
+            op = b.emit_op(node.signed(), list(map(values.__getitem__, node.operands)))
             values[node] = op.result if len(op.results) == 1 else op.results
             if node.placement:
                 op.placement = node.placement

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -93,7 +94,7 @@ def ancestors(
                 if operand not in seen and operand.depth > above_depth:
                     seen.add(operand)
                     pending.append(operand)
-    return sorted(seen, key=lambda node: node.number)
+    return sorted(seen, key=attrgetter("number"))
 
 
 class NodeTable:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from parcomp.dialects.custom import CustomOp
@@ -45,6 +46,8 @@ _METADATA = "mhlo.frontend_attributes"
 _PLACING_CALLS = {"_xla_compute_type", "_xla_stream_annotation"}
 """Metadata that says where a whole call runs."""
 _NO_WORK = (*MOVING, "stablehlo.constant", "stablehlo.iota", "stablehlo.optimization_barrier")
+_WITHOUT_REQUESTS = frozenset((*_CONTROL, *_NO_WORK, *_CONSTRAINTS, "stablehlo.custom_call"))
+_SPEC = attrgetter("spec")
 
 Values = dict[str, Any]
 """What each name of the text stands for: a node, or a packed value."""
@@ -63,7 +66,7 @@ def _has_requests(op: Form) -> bool:
     """Whether the op asks XLA for something that no `nn` op can say."""
     if op.name in _CALLS:
         return not _PLACING_CALLS.isdisjoint(op.attrs.get(_METADATA, ()))
-    if op.name in (*_CONTROL, *_NO_WORK, *_CONSTRAINTS, "stablehlo.custom_call"):
+    if op.name in _WITHOUT_REQUESTS:
         return False
     accuracy = op.attrs.get("result_accuracy", {})
     return bool(op.attrs.get(_METADATA)) or "DEFAULT" not in str(accuracy.get("mode", "DEFAULT"))
@@ -115,10 +118,12 @@ class Inliner:
         named_scope, scopes = self.g.named_scope, self._scopes
         try:
             for statement in region.statements:
-                place = statement.location and self.source.locations.place(statement.location)
+                place, own = None, ""
+                if statement.location:
+                    place = self.source.locations.place(statement.location)
+                    own, _ = self.source.locations.name_stack(statement.location)
                 self._caller = place or outer[1]
                 self.g.place = self._caller or (self.source.name, statement.line, 1)
-                own, _ = self.source.locations.name_stack(statement.location)
                 self.g.named_scope = f"{scopes}/{own}" if scopes and own else scopes or own
                 values.update(zip(statement.results, self._statement(statement, values)))
         finally:
@@ -143,7 +148,7 @@ class Inliner:
 
     def _looked_up(self, names: list[str], values: Values, line: int) -> list[Any]:
         try:
-            return [values[name] for name in names]
+            return list(map(values.__getitem__, names))
         except KeyError as error:
             message = f"{error.args[0]} is not defined above its use; define it"
             raise ParcompError(message, self._place(line)) from None
@@ -188,7 +193,7 @@ class Inliner:
         self, statement: Statement, values: Values, operands: list[Any]
     ) -> Sequence[Operand]:
         op = statement.form
-        if op.operands is not None and op.operands != tuple([x.spec for x in operands]):
+        if op.operands is not None and op.operands != tuple(map(_SPEC, operands)):
             listed = ", ".join(str(x.spec) for x in operands)
             raise ParcompError(f"its operands are ({listed}); fix its type")
         if statement.regions:
@@ -199,7 +204,7 @@ class Inliner:
             results = self._lowered(statement, op, operands)
         except Refusal:
             results = self._passed_through(statement, values)
-        if op.results != tuple([x.spec for x in results]):
+        if op.results != tuple(map(_SPEC, results)):
             listed = ", ".join(str(x.spec) for x in results)
             raise ParcompError(f"it gives ({listed}); fix its type")
         # That of a callback says which device runs it.
@@ -228,7 +233,7 @@ class Inliner:
 
     def _lowered(self, statement: Statement, op: Form, operands: list[Any]) -> Sequence[Operand]:
         """The results, or a `Refusal` if the op must pass through."""
-        if _has_requests(op):
+        if op.attrs and _has_requests(op):
             raise Refusal
         if op.name in _CALLS:
             return self._called(statement, op, operands)

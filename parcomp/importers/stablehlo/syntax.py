@@ -1,7 +1,7 @@
 """Reads StableHLO text a line at a time.
 
 A large model repeats a few hundred kinds of line, which differ only in the names of their values.
-So each kind is parsed once, and a line costs one regular expression and one look-up.
+So each kind is parsed once, and a line costs one scan for names and one look-up.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from parcomp._native.statements import read_repeats
 from parcomp.errors import ParcompError
 from parcomp.importers.stablehlo.forms import Form, read_form
 from parcomp.importers.stablehlo.places import Locations
@@ -28,7 +29,8 @@ _MESH = re.compile(r"sdy\.mesh @(\S+) = <(.*?)>")
 _MANUAL = re.compile(
     r"(.*?\)) in_shardings=(\[.*\]) out_shardings=(\[.*\]) manual_axes=(\{.*?\}) (\(.*\)) \{"
 )
-_PRECISION = re.compile(r"\b(HIGH(?:EST)?(?=[,\]>])|lhs_precision_type)")
+_PRECISION = re.compile(r"HIGH(?<!\wHIGH)(?:EST)?(?=[,\]>])")
+"""It starts with its letters and not with `\\b`, which makes a search many times quicker."""
 _VISIBILITY = re.compile(r"public|private|nested")
 _REGION_WORD = re.compile(r"(?:cond|reducer)\b")
 _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
@@ -79,11 +81,14 @@ class Source:
         self.has_one_device = "mhlo.num_partitions = 1 : i32, mhlo.num_replicas = 1 :" in text
         self.offloads = "@annotate_device_placement" in text
         asked = set(_PRECISION.findall(text))
-        self.precision = "highest" if asked - {"HIGH"} else "high" if asked else None
+        is_highest = "HIGHEST" in asked or "lhs_precision_type" in text
+        self.precision = "highest" if is_highest else "high" if asked else None
         """The most that any product asks for."""
         self._lines = text.split("\n")
         self._at = self._first = 0
         self._forms: dict[str, Form] = {}
+        self._plain_forms: dict[str, Form] = {}
+        """Those that have one result, and whose statements end with their line."""
         try:
             if self._block(Region(1), 0):
                 raise ParcompError("this '}' closes nothing; remove it")
@@ -123,6 +128,8 @@ class Source:
                     line += " " + more
             else:
                 raise ParcompError("an op above is left open; close its brackets")
+            known = self._plain_forms
+            self._at = read_repeats(self._lines, self._at, known, region.statements, Statement)
         require(line or not depth, "the text ends inside a region; is the file cut short?")
         region.lines = range(first, self._at - 1)
         return line
@@ -211,6 +218,8 @@ class Source:
             if form.name in ("stablehlo.while", "stablehlo.reduce") and not regions:
                 operands, regions, closer = self._pretty_regions(form, operands, depth)
                 location = _located(closer)[1] or location
+            elif not regions and text[0] == "%" and len(form.groups) == len(form.results) == 1:
+                self._plain_forms[text] = form
             lines = range(first, self._at)
             statement = Statement(form, results, operands, tuple(regions), number, location, lines)
             region.statements.append(statement)

@@ -7,7 +7,6 @@ A *replay* is a repeat that stands behind a barrier, with the repeats that follo
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
 
 from parcomp.analysis.liveness import is_view
 from parcomp.dialects.control import IndexOp, ScanOp
@@ -65,7 +64,7 @@ class _Guard:
 
     def _note_constant(self, op: Op, operands: list[int]) -> None:
         """Compilers fold these, so they need no guard, but equal ones make their readers equal."""
-        computation = op.signature, *[self.first_equal.get(x, x) for x in operands]
+        computation = op.signature, *map(self.first_equal.get, operands, operands)
         first = self.latest.setdefault(computation, op)
         self.first_equal.update(zip(map(id, op.results), map(id, first.results)))
         self.constants.update(map(id, op.results))
@@ -82,7 +81,7 @@ class _Guard:
             self.recent[id(value)] = value
 
     def _visit(self, op: Op, operands: list[int], time: int) -> None:
-        computation = op.signature, *[self.first_equal.get(x, x) for x in operands]
+        computation = op.signature, *map(self.first_equal.get, operands, operands)
         original = self.latest.get(computation)
         self.latest[computation] = op
         invariant = bool(self.invariants) and self._is_invariant(op, operands)
@@ -154,14 +153,15 @@ def _insert(body: Body, barriers: Sequence[tuple[Op, list[Value]]]) -> None:
     """All later uses of a value that passes a barrier read the barrier's result."""
     passing = dict(barriers)
     renamed: dict[int, Value] = {}
-    ops: list[Any] = [*body.ops, body.block.last_op]
-    for op in ops:
+    for op in body.ops:
         if values := passing.get(op):
             barrier = BarrierOp.serving(op, [renamed.get(id(x), x) for x in values])
             body.block.insert_op_before(barrier, op)
             renamed.update(zip(map(id, values), barrier.results))
-        if renamed and not renamed.keys().isdisjoint(map(id, op.operands)):
-            op.operands = [renamed.get(id(x), x) for x in op.operands]
+        if not renamed.keys().isdisjoint(map(id, op.inputs)):
+            op.operands = [renamed.get(id(x), x) for x in op.inputs]
+    assert body.block.last_op is not None
+    body.block.last_op.operands = [renamed.get(id(x), x) for x in body.outputs]
 
 
 def place_barriers(body: Body, invariants: Sequence[Value] = ()) -> None:

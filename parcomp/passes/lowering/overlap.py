@@ -7,11 +7,11 @@ whenever the link would stand idle it starts the most pressing collective that s
 from __future__ import annotations
 
 import bisect
-import itertools
 import math
 
 from xdsl.ir import Operation
 
+from parcomp._native.ops import relink
 from parcomp.cost.prices import Prices
 from parcomp.cost.streams import Streams
 from parcomp.dialects.dist import WaitOp
@@ -262,7 +262,8 @@ class _Scheduler:
                 work_at_start[number] = work
             elif kind is not Kind.FREE and not self.slack.deferrable[number]:
                 work += 1
-        _reorder(self.body, ops)
+        assert self.body.block.last_op is not None
+        relink(self.body.block, [*ops, self.body.block.last_op])
 
 
 def _wait_for(collective: Op) -> Op:
@@ -270,17 +271,6 @@ def _wait_for(collective: Op) -> Op:
     wait = WaitOp.serving(collective, [collective.result])
     collective.result.replace_uses_with_if(wait.result, lambda use: use.operation is not wait)
     return wait
-
-
-def _reorder(body: Body, ops: list[Operation]) -> None:
-    """Moves only the ops that are out of place."""
-    block, end = body.block, body.block.last_op
-    assert end is not None
-    for op, following in reversed(list(itertools.pairwise([*ops, end]))):
-        if op.next_op is not following:
-            if op.parent:
-                op.detach()
-            block.insert_op_before(op, following)
 
 
 def overlap_collectives(function: Function, prices: Prices, memory_limit: int | None) -> None:

@@ -19,7 +19,7 @@ from parcomp.dialects.xla import OWN_PRECISION
 from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
 from parcomp.ir.function import Function
-from parcomp.ir.op import Op, Signature, literal_attribute
+from parcomp.ir.op import PHASES, Op, Signature, literal_attribute
 from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.lowering.base import LoweringPass
@@ -36,32 +36,49 @@ from parcomp.sharding.spec import Spec
 _KEPT_ATTRIBUTES = ("name", "phase", "chunk", "named_scope", OWN_PRECISION)
 
 
+_OF_PHASE = {
+    phase: {} if phase == "forward" else {"phase": literal_attribute("phase", phase)}
+    for phase in PHASES
+}
+
+
 def _kept(op: Op) -> dict[str, Attribute]:
-    return {key: op.attributes[key] for key in _KEPT_ATTRIBUTES if key in op.attributes}
+    attributes = op.attributes
+    return {key: attributes[key] for key in _KEPT_ATTRIBUTES if key in attributes}
+
+
+class _PlacedProgram:
+    """What all blocks of the per-device program are built from."""
+
+    def __init__(self, graph: Graph, regather: bool) -> None:
+        self.graph, self.regather = graph, regather
+        self.needed = graph.ancestors(graph.outputs)
+        self.layouts = graph.all_layouts()
+        nodes = zip(self.layouts, graph.slots, graph.source_mask.tolist())
+        self.held = [None if is_source else layouts[slot] for layouts, slot, is_source in nodes]
+        """The layout of each value. A source has none, as each use makes its own shard."""
+        self.plain: dict[tuple[Signature, int], tuple[Signature, dict[str, Attribute]]] = {}
+        """For an op that needs no other around it, the local op and its further attributes. The
+        keys are its signature and the `id` of its layouts."""
 
 
 class _Sharder:
     """Builds one block of the per-device program: the function's, or a loop's body."""
 
-    def __init__(self, graph: Graph, needed: Sequence[bool], regather: bool, b: Builder) -> None:
-        self.graph, self.needed, self.regather, self.b = graph, needed, regather, b
+    def __init__(self, program: _PlacedProgram, b: Builder) -> None:
+        self.program, self.graph, self.needed, self.b = program, program.graph, program.needed, b
         self.shards: dict[int, Value] = {}
         self._copies: dict[tuple[int, Layout, str], Value] = {}
-        self._plain: dict[tuple[Signature, tuple[Layout, ...]], Signature] = {}
-        """The local op of each global one that needs no other op around it."""
 
     def _stand_in_for(self, node: int) -> None:
-        phase = self.graph.phases[node]
         self.b.location = self.graph.op(node).location
-        self.b.attributes = (
-            {} if phase == "forward" else {"phase": literal_attribute("phase", phase)}
-        )
+        self.b.attributes = _OF_PHASE[self.graph.phases[node]]
 
     def laid_out(self, node: int, layout: Layout, phase: str, user: str) -> Value:
         """The shard of a value under `layout`, for a use in `phase`."""
-        if self.graph.is_source(node):
+        held = self.program.held[node]
+        if held is None:
             return self._held(node, self._source(node, layout, phase, user), layout)
-        held = self.graph.layout(node)
         if held == layout:
             return self.shards[node]
         if (node, layout, phase) not in self._copies:
@@ -97,31 +114,49 @@ class _Sharder:
             source=source,
             target=target,
             reason=reason,
-            scope=phase if self.regather else None,
+            scope=phase if self.program.regather else None,
         )
 
     def _operands(self, node: int) -> list[Value]:
-        graph, phase, user = self.graph, self.graph.phases[node], self.graph.name(node)
+        graph, held, shards = self.graph, self.program.held, []
         self._stand_in_for(node)
-        needs = zip(graph.operands[node], graph.layouts(node))
-        return [self.laid_out(operand, layout, phase, user) for operand, layout in needs]
+        for operand, layout in zip(graph.operands[node], self.program.layouts[node]):
+            if held[operand] == layout:
+                shards.append(self.shards[operand])
+            else:
+                shards.append(self.laid_out(operand, layout, graph.phases[node], graph.name(node)))
+        return shards
 
     def add(self, op: Op) -> Sequence[int]:
         """Appends what a result needs of an op, and gives the nodes of the op's results."""
-        graph = self.graph
         if op.has_body:
-            return self._add_loop(graph.loop_of(op))
-        node = graph.node_of(op.result)
+            return self._add_loop(self.graph.loop_of(op))
+        node = self.graph.node_of(op.result)
         nodes = range(node, node + len(op.results))
         if self.needed[node] and op.inputs:
-            placement, operands = graph.placements[node], self._operands(node)
-            if placement and op.signature.rule.splits_inner(placement):
-                shards = self._in_steps(op, placement, operands)
+            operands, key = self._operands(node), (op.signature, id(self.program.layouts[node]))
+            if key in self.program.plain:
+                local, attributes = self.program.plain[key]
+                shards = self.b.emit_op(local, operands, _kept(op) | attributes).results
             else:
-                shards = self._local(op.signature, _kept(op), graph.layouts(node), operands)
-            for result, shard in zip(nodes, shards):
-                self.shards[result] = self._held(result, shard, graph.layout(result))
+                shards = self._first_of_its_kind(op, nodes, operands)
+            self.shards.update(zip(nodes, shards))
         return nodes
+
+    def _first_of_its_kind(self, op: Op, nodes: range, operands: list[Value]) -> Any:
+        graph, previous = self.graph, self.b.block.last_op
+        placement, layouts = graph.placements[nodes[0]], self.program.layouts[nodes[0]]
+        if placement and op.signature.rule.splits_inner(placement):
+            shards = self._in_steps(op, placement, list(operands))
+        else:
+            shards = self._local(op.signature, _kept(op), layouts, operands)
+        shards = tuple([self._held(n, shard, graph.layout(n)) for n, shard in zip(nodes, shards)])
+        made: Any = self.b.block.last_op
+        is_alone = made is not previous and made.prev_op is previous
+        if is_alone and (made.inputs, made.results) == (tuple(operands), shards):
+            own = {key: x for key, x in made.attributes.items() if key not in _KEPT_ATTRIBUTES}
+            self.program.plain[op.signature, id(layouts)] = made.signature, own
+        return shards
 
     def _in_steps(self, op: Op, placement: Placement, shards: list[Value]) -> Sequence[Value]:
         """A fused op as its decomposition, whose reductions are then completed across devices."""
@@ -162,9 +197,6 @@ class _Sharder:
         build = wide_part if runs_in_f32(signature, layouts) else local_op
         if build is local_op and any(pending) and signature.kind is not CastOp:
             shards = [b.to(x, spec.dtype) for x, spec in zip(shards, signature.operands)]
-        if local := self._plain.get((signature, layouts)):
-            return b.emit_op(local, shards, attributes).results
-        previous = b.block.last_op
         values = signature.results_of(build(b, signature, layouts, shards))
         for value, layout, spec in zip(values, results, signature.specs):
             assert spec_of(value).shape == layout.local_shape(spec.shape), signature.kind.name
@@ -175,8 +207,6 @@ class _Sharder:
         for k, axes in enumerate(pending):
             assert not axes or made.results[k] is values[k], signature.kind.name
         made.attributes.update(attributes)
-        if made.prev_op is previous and made.inputs == tuple(shards):
-            self._plain[signature, layouts] = made.signature
         return values
 
     def _add_loop(self, loop: Loop) -> Sequence[int]:
@@ -185,7 +215,7 @@ class _Sharder:
         results = [node for node in loop.results if self.needed[node]]
         if not results:
             return ()
-        inner = _Sharder(self.graph, self.needed, self.regather, builder.b)
+        inner = _Sharder(self.program, builder.b)
         entries = builder.carry, builder.slice, builder.invariant
         for enter, ports in zip(entries, op.roles(loop.inputs)):
             for port in ports:
@@ -240,7 +270,7 @@ class ShardPass(LoweringPass):
         graph.arrive_as_first_used()
         arrivals = [(graph.spec(n), graph.layout(n)) for n in range(graph.first_op)]
         b = Builder(Spec(held.local_shape(spec.shape), spec.dtype) for spec, held in arrivals)
-        sharder = _Sharder(graph, graph.ancestors(graph.outputs), lowering.regather, b)
+        sharder = _Sharder(_PlacedProgram(graph, lowering.regather), b)
         sharder.shards.update(enumerate(b.block.args))
         plain = self.plain_boundaries or lowering.plain_boundaries
         layouts = [_output_layout(graph, k, plain) for k in range(len(graph.outputs))]

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import bisect
 import itertools
+from collections.abc import Sequence
 from enum import Enum
 from functools import cache
 from typing import NamedTuple
 
+from parcomp._native.ops import maker_positions, map_alike
 from parcomp.analysis.liveness import is_view
 from parcomp.cost.prices import Prices, product_rate
 from parcomp.dialects.dist import DistOp, ExchangeOp, is_collective, traffic_of
 from parcomp.ir.attributes import Value, spec_of
-from parcomp.ir.op import Body, Op, Signature
+from parcomp.ir.op import Body, Op
 from parcomp.sharding.layout import Axes, Layout, as_set
 
 _PREPARING = {"nn.cast", "nn.pad", "nn.slice", "dist.slice"}
@@ -54,22 +56,23 @@ class Traits:
 
     def __init__(self, prices: Prices) -> None:
         self._prices = prices
-        self._known: dict[Signature, OpTraits] = {}
-        self.of_loop = cache(self._of_loop)
+        self._of_loop = cache(self._price_loop)
 
-    def of(self, op: Op) -> OpTraits:
-        if op.has_body:
-            return self.of_loop(op)
-        if (known := self._known.get(op.signature)) is None:
-            known = self._known[op.signature] = self._of_op(op)
-        return known
+    def of_all(self, ops: Sequence[Op]) -> list[OpTraits]:
+        loops = [i for i, op in enumerate(ops) if op.has_body]
+        traits = map_alike(self._of_op, ops)
+        for i in loops:  # Those with one signature may differ in their bodies.
+            traits[i] = self._of_loop(ops[i])
+        return traits
 
-    def _of_loop(self, loop: Op) -> OpTraits:
-        trip = sum([self.of(op).seconds for op in loop.body.ops])
+    def _price_loop(self, loop: Op) -> OpTraits:
+        trip = sum([each.seconds for each in self.of_all(loop.body.ops)])
         return OpTraits(Kind.LOOP, loop.signature.attrs["trips"] * trip, False, False)
 
     def _of_op(self, op: Op) -> OpTraits:
         signature, cluster = op.signature, self._prices.cluster
+        if op.has_body:
+            return self._of_loop(op)
         if is_collective(op):
             seconds = self._prices.collective(*traffic_of(op)).seconds
             seconds *= max(cluster.overlap, _LEAST_OVERLAP)
@@ -104,12 +107,11 @@ class Slack:
 
     def __init__(self, body: Body, traits: Traits) -> None:
         self.ops = ops = body.ops
-        self.traits = list(map(traits.of, ops))
+        self.traits = traits.of_all(ops)
         self.kinds = [each.kind for each in self.traits]
-        maker_of = {id(result): i for i, op in enumerate(ops) for result in op.results}
-        self.makers = [[maker_of[x] for x in map(id, op.inputs) if x in maker_of] for op in ops]
+        self.makers = maker_positions(ops)
         self.collectives = [i for i, kind in enumerate(self.kinds) if kind is Kind.COLLECTIVE]
-        self.deferrable = self._find_deferrable(maker_of)
+        self.deferrable = self._find_deferrable()
         """Whether the op is a collective, or only unpacks what collectives give."""
         self.due = self._find_deadlines()
         """The first op that really needs what the op gives."""
@@ -131,20 +133,16 @@ class Slack:
         awaited = [i for i in self.urgent if self.products_between(self.due[i], len(ops))]
         self._window_ends = sorted([*awaited, *talking, len(ops)])
 
-    def _find_deferrable(self, maker_of: dict[int, int]) -> list[bool]:
-        deferrable = [False] * len(self.ops)
+    def _find_deferrable(self) -> list[bool]:
+        deferrable = [kind is Kind.COLLECTIVE for kind in self.kinds]
 
-        def is_at_hand(value: Value) -> bool:
-            maker = maker_of.get(id(value))
-            if maker is None or deferrable[maker]:
-                return True
-            return not self.ops[maker].inputs or not spec_of(value).shape
+        def is_at_hand(value: Value, maker: int) -> bool:
+            return deferrable[maker] or not self.ops[maker].inputs or not spec_of(value).shape
 
-        for i, (kind, _, _, unpacks) in enumerate(self.traits):
-            if kind is Kind.COLLECTIVE:
-                deferrable[i] = True
-            elif unpacks and any([deferrable[maker] for maker in self.makers[i]]):
-                deferrable[i] = all(map(is_at_hand, self.ops[i].inputs))
+        for i, (traits, makers) in enumerate(zip(self.traits, self.makers)):
+            if traits.unpacks and not deferrable[i] and any(map(deferrable.__getitem__, makers)):
+                made = [x for x in self.ops[i].inputs if isinstance(x.owner, Op)]
+                deferrable[i] = all(map(is_at_hand, made, makers))
         return deferrable
 
     def _find_deadlines(self) -> list[int]:
@@ -152,14 +150,14 @@ class Slack:
         for i in reversed(range(len(self.ops))):
             needed_at = due[i] if self.deferrable[i] else i
             for maker in self.makers[i]:
-                due[maker] = min(due[maker], needed_at)
+                if needed_at < due[maker]:
+                    due[maker] = needed_at
         return due
 
     def _find_releases(self) -> None:
-        ready: list[int] = []
-        for makers in self.makers:
-            after = [ready[maker] if self.traits[maker].prepares else maker + 1 for maker in makers]
-            ready.append(max(after, default=0))
+        ready: list[int] = []  # For each op, the first position at which its result can be had.
+        for i, (traits, makers) in enumerate(zip(self.traits, self.makers)):
+            ready.append(max([0, *map(ready.__getitem__, makers)]) if traits.prepares else i + 1)
         for i in self.collectives:
             can_move_up = self.products_between(ready[i], i) > 0
             if not can_move_up and self.products_between(i, self.due[i]) <= _PRODUCTS_AFTER_URGENT:

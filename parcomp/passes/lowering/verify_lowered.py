@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
+from parcomp._native.ops import map_alike
 from parcomp.dialects.control import ScanOp
 from parcomp.dialects.dist import (
     REDUCING_COLLECTIVES,
@@ -20,6 +22,7 @@ from parcomp.dialects.nn.elementwise import SelectOp
 from parcomp.dialects.nn.slicing import ConcatOp, SliceOp
 from parcomp.dialects.nn.sources import is_zero
 from parcomp.errors import ParcompError
+from parcomp.ir.attributes import Value
 from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Function
 from parcomp.ir.op import Body, Op, Signature
@@ -106,21 +109,34 @@ def _check_groups(op: Op, devices: int, rank: int | None) -> None:
         raise op.error("lists a group that differs from the other ranks' group; remove it")
 
 
+def _is_local(op: Op) -> bool:
+    """Whether it concerns no other device, as long as its operands are settled."""
+    leaves_pending = "pending" in op.attributes or "pending_each" in op.attributes
+    return not leaves_pending and not isinstance(op, DistOp | ScanOp)
+
+
 def _check_body(body: Body, inputs: list[Pending], devices: int, rank: int | None) -> list[Pending]:
     """What is pending in the body's outputs, given what is in its inputs."""
-    pending = dict(zip(map(id, body.inputs), inputs))
-    for op in body.ops:
-        operands = [pending[id(operand)] for operand in op.inputs]
+    pending: dict[int, Pending] = {}  # It leaves out what is settled.
+
+    def note(values: Iterable[Value], states: Iterable[Pending]) -> None:
+        pending.update((id(x), state) for x, state in zip(values, states) if state != _SETTLED)
+
+    note(body.inputs, inputs)
+    for op, is_local in zip(body.ops, map_alike(_is_local, body.ops, "pending", "pending_each")):
+        if is_local and pending.keys().isdisjoint(map(id, op.inputs)):
+            continue
+        operands = [pending.get(id(operand), _SETTLED) for operand in op.inputs]
         if isinstance(op, ScanOp):
             yielded = _check_body(op.body, operands, devices, rank)
             if yielded[: op.carries] != operands[: op.carries]:
                 raise op.error(
                     "an iteration changes the pending reduction of a carried value; all-reduce it"
                 )
-            pending.update(zip(map(id, op.results), yielded))
+            note(op.results, yielded)
             continue
         if isinstance(op, BarrierOp):
-            pending.update(zip(map(id, op.results), operands))
+            note(op.results, operands)
             continue
         if isinstance(op, DistOp):
             _check_groups(op, devices, rank)
@@ -128,10 +144,9 @@ def _check_body(body: Body, inputs: list[Pending], devices: int, rank: int | Non
         reduces = isinstance(op, REDUCING_COLLECTIVES)
         if reduces or operands.count(_SETTLED) < len(operands):
             state = _passed_through(op, operands)
-        for k, result in enumerate(op.results):
-            axes = op.pending_axes(k)
-            pending[id(result)] = _with_added(op, state, axes, devices) if axes else state
-    return [pending[id(output)] for output in body.outputs]
+        added = map(op.pending_axes, range(len(op.results)))
+        note(op.results, [_with_added(op, state, x, devices) if x else state for x in added])
+    return [pending.get(id(output), _SETTLED) for output in body.outputs]
 
 
 def check_waits(function: Function) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import BlockArgument
 
+from parcomp._native.ops import map_alike
 from parcomp.dialects.control import IndexOp, ScanOp
 from parcomp.dialects.nn.base import TensorOp, inverse
 from parcomp.dialects.nn.elementwise import CastOp
@@ -51,6 +52,12 @@ def _depth(parent: Any) -> int:
     return 1 + _depth(parent.parent_op()) if isinstance(parent, ScanOp) else 0
 
 
+def _can_evaluate(op: Op) -> bool:
+    if not isinstance(op, TensorOp) or isinstance(op, OpaqueOp) or len(op.results) != 1:
+        return False
+    return isinstance(op, ConstantOp) or op.signature.spec.size <= LARGEST_EVALUATED
+
+
 class Values:
     """Numbers a function's values so that those with one number are equal.
 
@@ -72,9 +79,9 @@ class Values:
             self._define(value, value)
         self._number_ops(function, depth=0)
 
-    def _define(self, value: Value, recipe: Hashable) -> None:
+    def _define(self, value: Value, recipe: Hashable, loop: Any = None) -> None:
         self._numbers[value] = number = self._by_recipe.setdefault(recipe, len(self._by_recipe))
-        self._copies[number, _loop_of(value)].append(value)
+        self._copies[number, loop or _loop_of(value)].append(value)
 
     def _alias(self, value: Value, source: Value) -> None:
         self._origins[value] = self.origin(source)
@@ -82,17 +89,16 @@ class Values:
         self._copies[self._numbers[source], _loop_of(value)].append(value)
 
     def _number_ops(self, body: Body, depth: int) -> None:
-        for op in body.ops:
+        loop = body.block.parent_op()
+        for op, can_evaluate in zip(body.ops, map_alike(_can_evaluate, body.ops)):
             if isinstance(op, ScanOp):
                 self._number_loop(op, depth + 1)
                 continue
-            operands = tuple([self._numbers[x] for x in op.inputs])
+            operands = tuple(map(self._numbers.__getitem__, op.inputs))
             for k, result in enumerate(op.results):
-                self._define(result, (op.signature, operands, k, depth * isinstance(op, IndexOp)))
-            is_small = isinstance(op, ConstantOp) or op.signature.spec.size <= LARGEST_EVALUATED
-            runs_on_numpy = isinstance(op, TensorOp) and not isinstance(op, OpaqueOp)
-            can_evaluate = is_small and runs_on_numpy and len(op.results) == 1
-            if can_evaluate and all(self.origin(x) in self._static for x in op.inputs):
+                recipe = op.signature, operands, k, depth and depth * isinstance(op, IndexOp)
+                self._define(result, recipe, loop)
+            if can_evaluate and self._static.issuperset(map(self.origin, op.inputs)):
                 self._static.add(op.result)
 
     def _number_loop(self, loop: ScanOp, depth: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -12,6 +13,8 @@ from parcomp.ir.attributes import Value
 from parcomp.ir.function import Function
 from parcomp.ir.op import Body
 from parcomp.passes.simplifying.base import Effects, SimplifyingPass, erase, function_bodies
+
+_FIRST_USE = attrgetter("first_use")
 
 
 def _needed_by(body: Body, roots: Iterable[Value], effects: Effects) -> set[Value]:
@@ -65,7 +68,7 @@ def _trim_loop(loop: ScanOp, effects: Effects) -> None:
 
 def _sweep(body: Body, effects: Effects) -> None:
     for op in reversed(body.ops):
-        if all(result.first_use is None for result in op.results) and not effects.has_effect(op):
+        if not any(map(_FIRST_USE, op.results)) and not effects.has_effect(op):
             erase(op)
         elif isinstance(op, ScanOp) and op.attribute("layouts") is None:
             _trim_loop(op, effects)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from parcomp.analysis.repeated_layers import numbered
 from parcomp.cost.node_info import Role
 from parcomp.cost.step import StepCostModel
 from parcomp.cost.value_groups import Use, ValueGroup
@@ -106,7 +107,14 @@ class CostGraph:
         self._is_source = [info.role is Role.SOURCE for info in self.infos]
         generator = CandidateGenerator(self.infos, model.prices, plain_boundaries)
         self.candidates, self.carried_over = generator.generate, generator.carried_over
-        self._edge_table = cache(self._price_edge)
+        reshards = [(x.spec, x.bucketed, x.demand._replace(slot=0)) for x in kinds]
+        self._reshards = list(dict.fromkeys(reshards))
+        self._reshard_of = numbered(reshards).tolist()
+        """Kinds of edge that differ only in how they count have one table of reshards."""
+        counts = [(x.runs, x.runs * x.overlappable, x.runs * (not x.overlappable)) for x in kinds]
+        self._counts = np.array(counts, float).reshape(-1, 3)
+        """For each kind, how often a step pays its local work, and its communication as
+        overlappable and as other."""
         self._reshard_table = cache(self._price_reshards)
 
     def __len__(self) -> int:
@@ -214,13 +222,13 @@ class CostGraph:
             live[self._is_source] = 0
             usages = shard_bytes * np.repeat(live, counts)
             self._charge_followers_to_leaders(usages, candidates, starts, live)
-        table_numbers, tables = self._edge_tables(candidates)
-        table_seconds = _stacked(tables) @ (weights.compute, weights.overlappable, 1)
+        table_numbers, table_sizes, tables = self._edge_tables(candidates)
+        table_seconds = tables @ (weights.compute, weights.overlappable, 1)
         return Problem(
             node_start=starts,
             node_costs=_integers(seconds * _UNITS_PER_SECOND),
-            edges=np.column_stack([self._edges, np.array(table_numbers, np.int32)]),
-            table_start=_offsets(list(map(len, tables))),
+            edges=np.column_stack([self._edges, table_numbers]),
+            table_start=_offsets(table_sizes),
             table_costs=_integers(table_seconds * _UNITS_PER_SECOND),
             usages=None if usages is None else _integers(usages),
         )
@@ -244,26 +252,26 @@ class CostGraph:
 
     def _edge_tables(
         self, candidates: Sequence[AxisCandidates]
-    ) -> tuple[list[int], list[np.ndarray]]:
-        """The number of each edge's table, and the tables, which edges share."""
+    ) -> tuple[np.ndarray, list[int], np.ndarray]:
+        """The number of each edge's table, and the lengths and rows of the tables, which edges
+        share. A row is for one pair of candidates, and has a step's seconds of local work, of
+        overlappable communication and of other communication."""
         slots = [own.slots for own in candidates]
-        numbers: dict[tuple[SlotLayouts, SlotLayouts, int], int] = {}
-        of_edges = [
-            numbers.setdefault((slots[source][made], slots[target][needed], kind), len(numbers))
+        keys = [
+            (slots[source][made], slots[target][needed], kind)
             for source, made, target, needed, kind in self._ends
         ]
-        return of_edges, list(itertools.starmap(self._edge_table, numbers))
+        distinct = dict.fromkeys(keys)
+        tables = [
+            self._reshard_table(made, needed, self._reshard_of[kind])
+            for made, needed, kind in distinct
+        ]
+        sizes = list(map(len, tables))
+        counts = np.repeat(self._counts[[kind for _, _, kind in distinct]], sizes, axis=0)
+        return numbered(keys), sizes, _stacked(tables) * counts
 
-    def _price_edge(self, made: SlotLayouts, needed: SlotLayouts, kind: int) -> np.ndarray:
-        """For each pair of candidates, a step's seconds of local work, of overlappable
-        communication and of other communication."""
-        spec, _, overlappable, bucketed, demand, runs = self._edge_kinds[kind]
-        table = self._reshard_table(spec, made, needed, bucketed, demand._replace(slot=0))
-        return table * (runs, runs * overlappable, runs * (not overlappable))
-
-    def _price_reshards(
-        self, spec: Spec, made: SlotLayouts, needed: SlotLayouts, bucketed: bool, demand: _Demand
-    ) -> np.ndarray:
+    def _price_reshards(self, made: SlotLayouts, needed: SlotLayouts, number: int) -> np.ndarray:
+        spec, bucketed, demand = self._reshards[number]
         targets = needed.layouts
         if demand.is_result:
             targets = tuple(demand.pin or layout.without_partial for layout in targets)
