@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import copy
 import errno
 import gc
@@ -113,6 +114,14 @@ def guarded(work: Callable[[], int]) -> int:
             if collecting:
                 gc.enable()
     return 1
+
+
+def exit_at_once(code: int) -> NoReturn:
+    """Ends the process without freeing its objects one by one, which takes long after a plan."""
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 def check_outputs(outputs: dict[str, str | None], inputs: Iterable[str | None]) -> None:
