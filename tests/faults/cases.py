@@ -74,6 +74,13 @@ def mean_of_unequal_pieces(s, rows):
     return [(s.reduce_mean(x, axes=(0, 1), strategy=strategy), {3: 5.5, 1: 1.5}[rows])]
 
 
+@case(4)
+def mean_with_an_empty_piece(s):
+    """A dim of 1 is gathered first, so this takes a longer one to reduce an empty piece."""
+    x = s.given(np.arange(12.0).reshape(3, 4), (4, 1))
+    return [(s.reduce_mean(x, axes=(0, 1), strategy=[[4, 1]]), 5.5)]
+
+
 @case(2, "literal", "tensor")
 def constant_added_to_a_pending_sum(s, form):
     x = s.reduce_sum(s.given(np.arange(10.0)[:, None], (2, 1)), axes=(0, 1), strategy=[[2, 1]])
@@ -166,6 +173,15 @@ def clipping_by_the_global_norm(s):
     s.arguments[0] = replace(s.arguments[0], role="parameter")
     s.options = {"train": True, "optimizer": parcomp.SGD(learning_rate=1, clip_norm=1)}
     return [(loss, 6), (None, 1 - slope / math.sqrt(10))]
+
+
+@case(2)
+def clipping_a_gradient_as_small_as_epsilon(s):
+    slope = 1e-6 * np.array([[1.0, 1], [2, 2]])
+    loss = total(s, s.mul(s.given(np.ones((2, 2)), (2, 1)), s.given(slope), strategy=[[2, 1]] * 2))
+    s.arguments[0] = replace(s.arguments[0], role="parameter")
+    s.options = {"train": True, "optimizer": parcomp.SGD(learning_rate=1e6, clip_norm=1e-6)}
+    return [(loss, 6e-6), (None, 1 - 1e6 * slope / (math.sqrt(10) + 1))]
 
 
 @case(2)
@@ -269,11 +285,14 @@ def gradient_that_pads_the_front_of_a_dim(s):
     return [(total(s, s.mul(third, s.given(weights))), (x[..., 24:] * weights).sum())]
 
 
-@case(8)
-def parameter_read_directly_and_through_a_reshape(s):
+@case(8, "free", "apart")
+def parameter_read_directly_and_through_a_reshape(s, readers):
+    """Left free, so small a program is not split at all."""
     p, x = s.random(4, 1024, 1), s.random(4, 1024, 1)
     held = s.given(p, gradient=2 * (p + x) + (p > 0) + 3)
-    shifted, flat = s.add(held, s.given(x)), s.reshape(held, shape=(4, 1024))
+    by_rows, by_columns = ([[4, 2, 1]] * 2, [[1, 8, 1]]) if readers == "apart" else (None, None)
+    shifted = s.add(held, s.given(x), strategy=by_rows)
+    flat = s.reshape(held, shape=(4, 1024), strategy=by_columns)
     loss = s.add(total(s, s.mul(shifted, shifted)), total(s, s.add(s.relu(flat), s.mul(flat, 3))))
     s.options = {"mode": "auto"}
     return [(loss, ((p + x) ** 2 + np.maximum(p, 0) + 3 * p).sum())]
@@ -316,13 +335,14 @@ def labels_shifted_across_a_balanced_sequence(s):
     return [(y, [[11], [12], [13], [-100]])]
 
 
-@case(2)
-def causal_attention_over_an_odd_length(s):
-    shares = 1 / np.arange(1.0, 8)
-    q, k = s.given(np.zeros((7, 1)), (2, 1)), s.given(s.random(7, 1), (2, 1))
-    v = s.given(np.arange(7.0)[:, None], (2, 1), gradient=shares[::-1].cumsum()[::-1, None])
+@case(2, 7, 6)
+def causal_attention_over_a_length_that_does_not_divide(s, length):
+    """Of 7 tokens the pieces are unequal, and of 6 the halves of each piece are."""
+    shares, values = 1 / np.arange(1.0, length + 1), np.arange(float(length))[:, None]
+    q, k = s.given(np.zeros((length, 1)), (2, 1)), s.given(s.random(length, 1), (2, 1))
+    v = s.given(values, (2, 1), gradient=shares[::-1].cumsum()[::-1, None])
     y = s.attention(q, k, v, scale=1.0, causal=True, strategy=[[2, 1], [1, 1], [1, 1]])
-    return [(total(s, y), 10.5), (y, np.arange(7.0)[:, None] / 2)]
+    return [(total(s, y), values.sum() / 2), (y, values / 2)]
 
 
 def prepared(name, **options):

@@ -8,15 +8,23 @@ import pytest
 
 import parcomp
 from parcomp import checkpoint
+from parcomp.analysis.graph import Graph
 from parcomp.cost.cluster import PRESETS
+from parcomp.cost.node_info import node_infos
 from parcomp.cost.prices import Prices
+from parcomp.cost.timeline import LINK
 from parcomp.initializers import Normal
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.function import Function
+from parcomp.search.timed import recipes
+from parcomp.search.timed.axis_candidates import CandidateGenerator
+from parcomp.search.timed.choices import all_replicated
+from parcomp.search.timed.mesh import mesh_of
 from parcomp.sharding.layout import Axis, Layout, grid
 from parcomp.sharding.routes import Traffic
 from parcomp.sharding.shards import assemble, cut, transfers
 from tests.faults.cases import prepared
+from tests.search.test_timed import slow
 
 MODELS = pytest.mark.parametrize("cost_model", ["classic", "time"])
 
@@ -71,8 +79,20 @@ def test_a_pin_that_does_not_divide_gives_unequal_pieces(cost_model):
 
 
 @MODELS
+def test_a_pin_among_the_options_that_does_not_divide_is_kept_too(cost_model):
+    model = module(lambda b, x: b.relu(x), x=((17, 16), "f32", "data"))
+    plan = parcomp.parallelize(model, devices=8, pins={"x": (8, 1)}, cost_model=cost_model).plan
+    assert plan.slices["x"] == (3, 16)
+
+
+@MODELS
 @pytest.mark.parametrize(
-    "name", ["tied_table-update", "parameter_read_directly_and_through_a_reshape"]
+    "name",
+    [
+        "tied_table-update",
+        "parameter_read_directly_and_through_a_reshape-free",
+        "parameter_read_directly_and_through_a_reshape-apart",
+    ],
 )
 def test_a_parameter_with_two_uses_is_stored_once(name, cost_model):
     function = Function(prepared(name, cost_model=cost_model)[0].lowered)
@@ -101,13 +121,53 @@ def test_a_lookup_is_split_and_no_dim_has_more_pieces_than_elements():
             assert all(count <= size for count, size in zip(counts, spec.shape))
 
 
+def lookup(width):
+    return module(
+        lambda b, ids, table: b.gather(table, ids, dims=(0,), name="lookup"),
+        ids=((32, 4096), "i32", "data"),
+        table=((1000, width), "bf16", "parameter"),
+    )
+
+
+@pytest.mark.parametrize("pieces", [1, 32])
+def test_a_lookup_takes_the_time_and_the_memory_of_what_it_writes(pieces):
+    """The search starts from a split batch, so it would keep that even if lookups were free."""
+    cluster, pins = parcomp.Cluster.named("h100:4x8"), {"lookup": ((1, 1), (pieces, 1))}
+    plan = parcomp.parallelize(lookup(4096), cluster=cluster, pins=pins).plan
+    written = 32 * 4096 * 4096 * 2 // pieces
+    assert not plan.collectives
+    assert 1 <= plan.step_seconds * cluster.memory_bandwidth / written <= 2
+    assert plan.peak_memory >= written
+
+
+@pytest.mark.parametrize("width", [4096, 100])
+def test_the_search_is_offered_no_more_pieces_than_elements(width):
+    graph = Graph(Function(parcomp.PassManager("infer-batch").run(lookup(width)).lowered))
+    infos = node_infos(graph, graph.placements, graph.ancestors(graph.outputs))
+    generator = CandidateGenerator(infos, Prices(parcomp.Cluster.named("h100:32x8")), False)
+    mesh = mesh_of(256)
+    current = [all_replicated(mesh)] * len(infos)
+    *_, offered = generator.generate(mesh, current, {0: recipes.anything}, keep_current=False)
+    counts = {layout.counts for layout in offered.slots[-1].layouts}
+    assert counts == {(1, 1, 1), (1, 256, 1), (1, 1, 256 if width >= 256 else 1)}
+
+
 def test_the_step_time_includes_the_gradient_all_reduce():
-    cluster = parcomp.Cluster.named("a100:1x2")
+    """The link is so slow that local work cannot make up for a missing collective."""
+    cluster = slow(2, bandwidth=1e6)
     options = {"cluster": cluster, "mode": "data-parallel", "train": True}
     plan = parcomp.parallelize(dense(8, 1024), **options).plan
     gradient = 1024 * 1024 * 4
     assert plan.bytes_sent >= gradient
-    assert plan.step_seconds >= gradient / cluster.links[0].bandwidth
+    sending = plan.bytes_sent / cluster.links[0].bandwidth
+    assert sending <= plan.step_seconds <= 1.1 * sending
+
+
+def test_the_search_avoids_a_gradient_all_reduce_that_costs_more_than_it_saves():
+    options = {"cluster": slow(2, bandwidth=1e7), "pins": {"w": (1, 1)}, "train": True}
+    plan = parcomp.parallelize(dense(8, 1024), fully_use_devices=False, **options).plan
+    activations = 8 * 1024 * 4
+    assert plan.bytes_sent < 2 * activations
 
 
 def test_a_larger_all_gather_never_costs_less():
@@ -116,10 +176,10 @@ def test_a_larger_all_gather_never_costs_less():
         options = {"cluster": "h100:8x8", "pins": {"x": (64,)}}
         plan = parcomp.parallelize(model, **options).plan
         assert [collective.kind for collective in plan.collectives] == ["all_gather"]
-        return plan.step_seconds
+        return plan.step_seconds, plan.rows.timing.stages[0].busy(LINK)
 
-    times = [seconds(1 << power) for power in range(8, 28)]
-    assert all(less < more for less, more in itertools.pairwise(times))
+    for times in zip(*(seconds(1 << power) for power in range(8, 28))):
+        assert all(less < more for less, more in itertools.pairwise(times))
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -131,6 +191,15 @@ def test_the_price_of_a_collective_itself_rises_with_its_size(kind, preset):
         sizes = [round(2 ** (eighths / 8)) for eighths in range(64, 256)]
         times = [prices.collective(Traffic(kind, (axis,), n, axis.size), 1).seconds for n in sizes]
         assert all(less < more for less, more in itertools.pairwise(times))
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("axis", [Axis(8, 8), Axis(64, 1)], ids=str)
+def test_the_search_pays_more_for_a_larger_all_gather_across_eight_nodes(axis, preset):
+    prices, split = Prices(parcomp.Cluster.named(f"{preset}:8x8")), Layout(((axis,),))
+    specs = [parcomp.Spec((size // 4,), "f32") for size in (10**6, 1 << 20, 2 * 10**6, 2 << 20)]
+    times = [prices.reshard(x, split, Layout.whole(1), False).communication for x in specs]
+    assert all(less < more for less, more in itertools.pairwise(times))
 
 
 def test_a_checkpoint_with_an_empty_piece_loads(tmp_path):
