@@ -28,6 +28,7 @@ from tests.torch.beside_ddp import (
     assert_same_step,
     assert_same_weights,
     built,
+    fallbacks,
     own_loss,
     pair,
     rows,
@@ -112,6 +113,31 @@ def test_the_model_keeps_its_class_hooks_ties_and_marks():
         under_ddp(model)
     with pytest.raises(ParcompError, match="is sharded already"):
         auto_shard(model)
+
+
+def with_backward_hook(net):
+    net.last.register_full_backward_hook(lambda _, old, new: (-old[0],))
+    return net
+
+
+@on_ranks(2)
+def test_a_backward_hook_from_before_sharding_acts():
+    with fallbacks():
+        assert_same_step(*pair(lambda: with_backward_hook(Net()), rows(), **MIXED), rows())
+
+
+class Counted(Net):
+    def forward(self, x, count):
+        return super().forward(x) / count
+
+
+@on_ranks(2)
+def test_each_rank_may_divide_by_its_own_count_of_tokens():
+    count = torch.tensor(3 + dist.get_rank())
+    with all_planned():
+        model, reference = pair(Counted, rows(), count, **MIXED)
+        for loss_of in (lambda loss: loss, lambda loss: loss * count / 7):
+            assert_same_step(model, reference, rows(), count, loss_of=loss_of)
 
 
 @on_ranks(2)

@@ -14,7 +14,14 @@ from parcomp.errors import ParcompError
 from parcomp.passes.planning.strategies import SearchStrategiesPass
 from parcomp.torch import auto_shard, forward_backward, plan_of
 from parcomp.torch.rank_program import RankProgram
-from tests.torch.beside_ddp import all_planned, assert_same_gradients, assert_same_step, built, pair
+from tests.torch.beside_ddp import (
+    all_planned,
+    assert_same_gradients,
+    assert_same_step,
+    built,
+    pair,
+    whole,
+)
 from tests.torch.ranks import on_ranks
 
 WORDS = 30
@@ -134,6 +141,30 @@ def test_micro_batches_keep_each_ranks_own_mean():
             assert_whole_step_matches(model, reference, *batch)
             assert plan_of(model).micro_batches == 2
         assert_same_step(model, reference, *text(), loss_of=loss_only)
+
+
+class Product(nn.Module):
+    """Two products, so that each of two stages has one."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Parameter(torch.ones(1, 1)) for _ in range(2))
+
+    def forward(self, x):
+        return (x[..., None] @ self.first @ self.second).sum(1).mean()
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize(("steps", "gradient"), [([[1], [1]], 2), ([[1, 2], [3, 4, 5]], 15)])
+@on_ranks(2)
+def test_a_further_step_of_any_length_adds_to_what_was_accumulated(steps, gradient, stages):
+    batches = [torch.tensor([row] * 2, dtype=torch.float32) for row in steps]
+    with all_planned():
+        model = auto_shard(Product(), batches[0], stages=stages, micro_batches=2)
+        for batch in batches:
+            forward_backward(model, batch)
+            assert (plan_of(model).stages, plan_of(model).micro_batches) == (stages, 2)
+    assert [whole(x.grad).item() for x in model.parameters()] == [gradient] * 2
 
 
 @on_ranks(2)

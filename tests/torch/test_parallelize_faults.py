@@ -17,7 +17,7 @@ from parcomp.torch.together import from_all
 from tests.torch.beside_ddp import Net, fallbacks, rows, under_ddp
 from tests.torch.models import made
 from tests.torch.ranks import on_ranks
-from tests.torch.test_auto_shard import MIXED, TwoHeads
+from tests.torch.test_auto_shard import MIXED, Counted, TwoHeads, with_backward_hook
 from tests.torch.test_dynamic import counting, reversing, straight_through
 from tests.torch.test_module import assert_same_gradients
 
@@ -64,9 +64,27 @@ def test_hooks_marks_and_later_changes_act():
     model.scale = plain.scale = 3.0
     assert_same_step(model, plain)
     for each in (model, plain):
-        each.last.register_full_backward_hook(lambda _, old, new: (-old[0],))
+        with_backward_hook(each)
     with fallbacks():
         assert_same_step(model, plain)
+
+
+@on_ranks(2)
+def test_a_backward_hook_from_before_the_copy_acts():
+    plain = with_backward_hook(made(Net))
+    with fallbacks():
+        assert_same_step(parallelize(plain, X, **MIXED), plain)
+
+
+@pytest.mark.parametrize("padding", [6, 1])
+@on_ranks(2)
+def test_only_the_padding_row_of_a_split_table_has_no_gradient(padding):
+    table, ids = nn.Sequential(nn.Embedding(8, 4, padding_idx=padding)), torch.arange(8)
+    model = parallelize(table, ids, pins={"0.weight": (2, 1)})
+    model(ids).sum().backward()
+    (shard,) = model.parameters()
+    assert shard.shape == (4, 4)
+    assert_close(model.whole("0.weight", shard.grad), (ids != padding)[:, None] * torch.ones(4))
 
 
 @on_ranks(2)
@@ -122,11 +140,6 @@ def test_what_cannot_be_right_is_refused(tmp_path):
         dcp.save(model.state_dict(), checkpoint_id=tmp_path)
     plain(X).backward()
     too_early.step()
-
-
-class Counted(Net):
-    def forward(self, x, count):
-        return super().forward(x) / count
 
 
 @on_ranks(2)
