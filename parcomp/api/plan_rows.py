@@ -139,10 +139,14 @@ class PlanRows:
     def lowered(self) -> Function:
         return with_collectives(self._graph, self._final)
 
+    @property
+    def stages(self) -> int:
+        return self._graph.function.stages
+
     @cached_property
     def pipeline(self) -> Pipeline | None:
         """None without stages."""
-        if self._graph.function.stages == 1:
+        if self.stages == 1:
             return None
         return Pipeline(self.lowered.module)
 
@@ -231,7 +235,10 @@ class PlanRows:
         for name, ops in ops_of.items():
             main = max(ops, key=lambda op: (op.phase == "forward", op.is_major, op.cost))
             row = ModuleRow(name, 1, main, sum(op.cost for op in ops))
-            families.setdefault((pattern_of(name), main.likeness), []).append(row)
+            # Which small op costs the most turns on what is fused, so only their results count.
+            spec, layout = main.results[0]
+            likeness = main.likeness if main.is_major else (spec.shape, layout)
+            families.setdefault((pattern_of(name), likeness), []).append(row)
         rows = [
             ModuleRow(
                 folded([row.name for row in family]),

@@ -154,9 +154,10 @@ def _gathering(kinds: TensorKinds) -> str | None:
         return None
     if shares[0][1] > 1 - _NOTABLE_SHARE:
         return f"weights gathered {shares[0][0]}"
-    parts = [f"{share:.0%} {words}" for words, share in shares if share >= _VISIBLE_SHARE]
-    rest = ["the rest never"] * _leave_a_rest(shares)
-    return f"weights gathered for products, {listed(parts + rest)}"
+    (words, share), *others = (each for each in shares if each[1] >= _VISIBLE_SHARE)
+    parts = [f"{share:.0%} of the weights gathered {words}"]
+    parts += [f"{share:.0%} {words}" for words, share in others]
+    return listed(parts + ["the rest never"] * _leave_a_rest(shares))
 
 
 def _state(kinds: TensorKinds) -> Iterator[str]:
@@ -236,12 +237,15 @@ def _recomputed(graph: Graph, names: ModuleNames) -> Iterator[str]:
             short = f"part of {short}"
         parts.append(f"{short} x{len(members)}" if len(members) > 1 else short)
     if len(sizes) > _MOST_NAMED:
-        parts.append(f"{len(sizes) - _MOST_NAMED} more")
+        parts.append(counted(len(sizes) - _MOST_NAMED, "smaller part"))
     extra = sum(graph.signatures[node].rule.flops * graph.trips[node] for node in replays)
     share = extra / (model_flops(graph).total() or 1)
     price = f" ({share:.1%} more arithmetic)" if extra else ""
     by_rule = {"full": "whole layers", "selective": "all but the products of each layer"}
-    yield f"{by_rule.get(graph.function.setting(RECOMPUTE), listed(parts))} recomputed{price}"
+    if what := by_rule.get(graph.function.setting(RECOMPUTE)):
+        yield f"{what} recomputed{price}"
+    else:
+        yield f"recomputed: {listed(parts)}{price}"
 
 
 def workload(graph: Graph, options: Options) -> str | None:

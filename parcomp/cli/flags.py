@@ -46,6 +46,8 @@ def add_options(parser: ArgumentParser) -> None:
         if name == "pins":
             about = "arg0=4,2 fixes how an argument arrives, and 'fc1=[[8,1],[1,1]]' fixes an op"
             action = add("--pin", action="append", metavar="NAME=COUNTS", help=about)
+        elif name == "recipe":
+            action = add(flag, action="append", help=shown, metavar="RECIPE")
         elif isinstance(default, bool):
             action = add(flag, action=argparse.BooleanOptionalAction, help=shown)
         elif option.metadata.get("flag", True):
@@ -70,6 +72,7 @@ def _pin(text: str) -> tuple[str, Any]:
 def options_of(args: argparse.Namespace) -> Options:
     chosen = {name: getattr(args, name, None) for name in FIELDS}
     chosen["pins"] = dict(map(_pin, args.pin)) if args.pin else None
+    chosen["recipe"] = chosen["recipe"] and ",".join(chosen["recipe"])
     return Options(**{name: value for name, value in chosen.items() if value is not None})
 
 

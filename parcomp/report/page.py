@@ -36,11 +36,19 @@ _COLLECTIVE_COLUMN = {
 """For each unit that collectives are ranked in, the title of their column and how to write it."""
 _SPAN_WORDS = {EXPOSED: "waiting for a collective", SEND: "sends between stages"}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_LONGEST_TEXT = 300
 
 
 def _text(words: object) -> str:
     """Every name and path passes through here."""
-    return html.escape(printable(str(words)[:300]))
+    text = str(words)
+    return html.escape(printable(text[:_LONGEST_TEXT] + "..." * (len(text) > _LONGEST_TEXT)))
+
+
+def _flags(settings: str) -> str:
+    """A line may break only between two words, and not after the dashes of a flag."""
+    words = (f'<span class="flag">{_text(word)}</span>' for word in settings.split(" "))
+    return f"<code>{' '.join(words)}</code>"
 
 
 def _table(header: Sequence[str], styles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -111,9 +119,7 @@ def _baselines(plan: Plan) -> str:
         rows.append((name, mesh, bar, show_seconds(seconds), show_bytes(sent), memory))
     header = "plan", "mesh", "modelled step", "", "sent by a device", "peak memory"
     table = _table(header, ("word", "word", "track", *["number"] * 3), rows)
-    settings = [
-        (_text(tool), f"<code>{_text(x)}</code>") for tool, x in facts.best_recipe(plan).items()
-    ]
+    settings = [(_text(tool), _flags(x)) for tool, x in facts.best_recipe(plan).items()]
     if settings:
         table += _table(("best recipe for", "settings"), ("word", "text"), settings)
     return f'<section id="baselines"><h2>Beside the expert recipes</h2>{table}</section>'

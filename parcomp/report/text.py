@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from parcomp.api.plan import Collective, Plan
-from parcomp.api.plan_rows import OpRow
+from parcomp.api.plan_rows import OpRow, Unit
 from parcomp.errors import printable
 from parcomp.report import facts
 from parcomp.report.facts import WORDING, counted, kind_text, repeated, shape_text
@@ -102,7 +102,11 @@ def _baselines(plan: Plan) -> list[str]:
         for name, baseline in plan.baselines.items()
     ]
     header = ("baseline", "step", "vs plan", "sent", "memory", "fits", "mesh")
-    return _table(header, rows, "step,vs plan,sent,memory") if rows else []
+    if not rows:
+        return []
+    has_stages = any("stages" in baseline.mesh for baseline in plan.baselines.values())
+    note = ["A baseline also gets pipeline stages where they make it fit or run faster."]
+    return _table(header, rows, "step,vs plan,sent,memory") + note * has_stages
 
 
 def _best_recipe(plan: Plan) -> list[str]:
@@ -138,7 +142,20 @@ def _modules(plan: Plan) -> list[str]:
         rows.append((repeated(name, times), kind, strategy, *figures))
     header = ("module", "main op", "strategy", "local result", "a step", "share")
     rest = max(total - sum(module.cost for module in shown), 0)
-    return [*_table(header, rows, "a step,share"), _left_out(len(modules) - len(shown), show(rest))]
+    left_out = _left_out(len(modules) - len(shown), show(rest))
+    return [*_table(header, rows, "a step,share"), left_out, *_beside_step(plan)]
+
+
+def _beside_step(plan: Plan) -> list[str]:
+    """Why the modules' times do not add up to the step's."""
+    if plan.rows.cost_unit is not Unit.SECONDS:
+        return []
+    stages = plan.rows.stages
+    work = show_seconds(sum(module.cost for module in plan.rows.modules) / stages)
+    whose = f"the mean of {stages} stages" if stages > 1 else "a device"
+    return [
+        f"The ops keep {whose} busy for {work} of the step. The rest is resharding and waiting."
+    ]
 
 
 def _ops(plan: Plan, fold: bool) -> list[str]:

@@ -139,6 +139,12 @@ def test_the_search_stands_beside_a_recipe_and_the_difference_adds_up():
     assert plan.searched.recipe is None and plan.searched.searched is None
 
 
+def test_repeated_flags_add_to_the_recipe():
+    line = f"parcomp plan {MLP} --train --cluster h100:1x4 --json --recipe tp=2 --recipe"
+    assert json.loads(call(f"{line} micro_batch=2").out)["recipe"] == "dp=2,tp=2,micro_batch=2"
+    assert "the recipe gives tp twice" in call(f"{line} tp=4").err
+
+
 def test_the_command_prints_both_plans(tmp_path):
     line = f"parcomp plan {MLP} --train --cluster h100:1x4 --recipe 'tp = 2, Micro-Batch=2'"
     text = call(f"{line} --report {tmp_path / 'plan.html'}").out

@@ -75,6 +75,7 @@ def test_large_model_folds_into_a_short_page(tmp_path):
     # The first layer and the last may be split in ways of their own.
     assert "It fits" in page.text and re.search("repeated 3[012] times", page.text)
     assert all(name in page.text for name in plan.baselines)
+    assert all(str(flags) in page.text for flags in plan.best_recipe_settings.values())
 
 
 def test_classic_plan_has_no_baselines():

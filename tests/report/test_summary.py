@@ -64,7 +64,7 @@ def test_replays_are_named_by_module_and_are_no_part_of_mfu():
             op.set_attribute("recompute", True)
     plan = planned(module, cluster="h100:1x2", train=True, mode="data-parallel")
     assert flops_behind(plan) == pytest.approx((3 * 4 - 1) * 2 * 16 * 32 * 64 * 64)
-    assert "; fc x2 recomputed (18.2% more arithmetic)" in plan.summary
+    assert "; recomputed: fc x2 (18.2% more arithmetic)" in plan.summary
 
 
 def test_a_module_whose_products_are_kept_is_recomputed_in_part():
@@ -73,7 +73,7 @@ def test_a_module_whose_products_are_kept_is_recomputed_in_part():
     y = b.tanh(b.matmul(x, weight, name="net.matmul"), name="net.tanh", recompute=True)
     arguments = [Argument("x", batch_dim=0), Argument("net.weight", "parameter")]
     module = parcomp.build(b, arguments, [b.reduce_mean(b.mul(y, y), axes=(0, 1))])
-    assert "; part of net recomputed" in planned(module, cluster="h100:1x2", train=True).summary
+    assert "; recomputed: part of net" in planned(module, cluster="h100:1x2", train=True).summary
 
 
 def test_a_loop_that_only_counts_labels_is_not_named():
@@ -194,7 +194,7 @@ def test_shares_account_for_the_rest():
     pins = {f"net.{n}.fc.matmul": [[8, 1, 1], [1, 1]] for n in range(2)}
     pins |= {"net.0.fc.weight": [8, 1], "net.1.fc.weight": [1, 1]}
     summary = planned(layers(2), cost_model="time", pins=pins).summary
-    assert "gathered for products, 50% for each use (FSDP) and the rest never" in summary
+    assert "50% of the weights gathered for each use (FSDP) and the rest never" in summary
 
 
 def test_traffic_counts_the_runs_of_collectives_in_loops():
@@ -209,7 +209,7 @@ def test_a_module_that_is_only_a_number_is_not_named():
     for n, op in enumerate(op for op in Function(module).ops if op.name == "nn.matmul"):
         op.set_attribute("name", f"{n}.0.matmul")
         op.set_attribute("recompute", True)
-    assert "; matmul x4 recomputed" in planned(module, cluster="h100:1x2", train=True).summary
+    assert "; recomputed: matmul x4" in planned(module, cluster="h100:1x2", train=True).summary
 
 
 def test_a_plan_prints_its_words():

@@ -34,6 +34,14 @@ def test_a_long_table_is_folded():
     assert "fc299" in plan_text(plan, fold=False)
 
 
+def test_the_modules_account_for_a_step_without_traffic():
+    module = chain((f"fc{i}" for i in range(70)), rows=8192, width=8192)
+    plan = parcomp.parallelize(module, cluster="h100:1x2").plan
+    busy = re.search(r"busy for ([\d.]+) ms of the step", plan_text(plan))[1]
+    assert plan.bytes_sent == 0
+    assert float(busy) / 1e3 == pytest.approx(plan.step_seconds, rel=0.01)
+
+
 def test_folding_keeps_the_most_expensive_rows():
     b = parcomp.Builder()
     sizes = range(8, 8 * 251, 8)
