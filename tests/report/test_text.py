@@ -34,6 +34,7 @@ def test_a_long_table_is_folded():
     assert "fc299" in plan_text(plan, fold=False)
 
 
+@pytest.mark.filterwarnings("error::parcomp.ParcompWarning")
 def test_the_modules_account_for_a_step_without_traffic():
     module = chain((f"fc{i}" for i in range(70)), rows=8192, width=8192)
     plan = parcomp.parallelize(module, cluster="h100:1x2").plan

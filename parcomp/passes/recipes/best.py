@@ -152,7 +152,9 @@ class RecipeSearch:
     @cached_property
     def _candidates(self) -> list[_Candidate]:
         forecast, asked = RecipeForecast(self.pricer), self._options.recompute
-        replays = ("none", *FIXED_REPLAYS) if asked == AUTO else (asked,)
+        replays = [asked]
+        if asked == AUTO:
+            replays = ["none", *FIXED_REPLAYS] if self.pricer.has_backward_pass() else ["none"]
         found = []
         for stages in self._stage_counts():
             for layout, (schedule, chunks) in itertools.product(

@@ -66,6 +66,13 @@ class RecipePricer:
             clone.set("dist.stages", stages)
         return clone
 
+    def has_backward_pass(self) -> bool:
+        if any(op.phase == "backward" for op in self.function.walk()):
+            return True
+        graph = Graph(Function(cloned(self.function.module)))
+        infer_phases(graph, assume_step=True)
+        return "backward" in graph.phases
+
     def _unsplit(self, recompute: str) -> StepCostModel:
         """The step in one piece, with only its replays."""
         function = self._rewritten(self.function.setting(MICRO_BATCHES, 1), recompute, False)
