@@ -8,12 +8,15 @@ cdef class ResultFields:
 
 cdef class OpFields:
     cdef readonly tuple inputs
-    cdef tuple outputs
     cdef public dict attributes
     cdef public object location, parent, _next_op, _prev_op
-    cdef object _signature, _properties, _uses
+    cdef object _signature, _properties, _uses, _results
 
     cdef object signed(self)
+
+    cdef inline tuple outputs(self):
+        """The results are of a subclass of tuple whose indexing is written in Python."""
+        return <tuple>self._results
 
 
 cdef inline object identity(object value):

@@ -51,11 +51,11 @@ cdef class OpFields:
 
     @property
     def results(self):
-        return self.outputs
+        return self._results
 
     @results.setter
     def results(self, results):
-        self.outputs = <tuple>filled_tuple(SSAValues, results)
+        self._results = filled_tuple(SSAValues, results)
 
     @property
     def _operand_uses(self):
@@ -94,7 +94,7 @@ cdef class OpFields:
 
     @property
     def result(self):
-        return self.outputs[0]
+        return self.outputs()[0]
 
     def attribute(self, key, default=None):
         attribute = self.attributes.get(key)
@@ -135,7 +135,7 @@ cpdef OpFields make_op(signature, operands, attributes, location):
         result = ResultFields.__new__(result_type)
         result._type, result.op, result.index = type_, op, len(results)
         results.append(result)
-    op.outputs = <tuple>filled_tuple(SSAValues, results)
+    op._results = filled_tuple(SSAValues, results)
     op.attributes, op.location, op._signature = dict(attributes), location, signature
     return op
 
@@ -154,8 +154,8 @@ cpdef OpFields append_op(block, signature, operands, attributes, location):
 def append_copy(block, OpFields op not None, dict values not None):
     cdef list operands = [values[identity(operand)] for operand in op.inputs]
     cdef OpFields copy = append_op(block, op.signed(), operands, op.attributes, op.location)
-    for k in range(len(op.outputs)):
-        values[identity(op.outputs[k])] = copy.outputs[k]
+    for k in range(len(op.outputs())):
+        values[identity(op.outputs()[k])] = copy.outputs()[k]
     return copy
 
 
@@ -207,7 +207,7 @@ def number_results(ops, dict numbers not None):
     cdef OpFields op
     for op in ops:
         read = tuple([numbers[identity(operand)] for operand in op.inputs])
-        for result in op.outputs:
+        for result in op.outputs():
             numbers[identity(result)] = len(numbers)
             results.append(result)
             makers.append(op)
@@ -225,7 +225,7 @@ def maker_positions(ops):
         for operand in op.inputs:
             if (maker := positions.get(identity(operand))) is not None:
                 own.append(maker)
-        for result in op.outputs:
+        for result in op.outputs():
             positions[identity(result)] = len(makers)
         makers.append(own)
     return makers

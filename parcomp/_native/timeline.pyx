@@ -40,6 +40,6 @@ cdef class Timeline:
                 continue
             sizes, working_bytes = footprint
             for k in range(len(sizes)):
-                self.make(op.outputs[k], sizes[k], self.now)
+                self.make(op.outputs()[k], sizes[k], self.now)
             if working_bytes:
                 self.allocate(working_bytes, self.now)

@@ -20,11 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def script() -> NoReturn:
-    code = main()
-    # A plugin may have open files, which only the usual exit closes.
-    if any(argument.startswith("--load-pass-plugin") for argument in sys.argv):
+    if code := main():
         sys.exit(code)
-    exit_at_once(code)
+    from parcomp.passes.external import REGISTERED
+
+    if REGISTERED:
+        sys.exit()  # A user's pass may have open files, which only the usual exit closes.
+    exit_at_once()
 
 
 if __name__ == "__main__":

@@ -116,12 +116,12 @@ def guarded(work: Callable[[], int]) -> int:
     return 1
 
 
-def exit_at_once(code: int) -> NoReturn:
+def exit_at_once() -> NoReturn:
     """Ends the process without freeing its objects one by one, which takes long after a plan."""
     atexit._run_exitfuncs()
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(code)
+    os._exit(0)
 
 
 def check_outputs(outputs: dict[str, str | None], inputs: Iterable[str | None]) -> None:

@@ -43,6 +43,28 @@ def test_a_full_disk_is_one_line(line):
     ]
 
 
+LOGGING_PASS = """
+from xdsl.passes import ModulePass
+
+log = open("log.txt", "w")
+
+class Log(ModulePass):
+    name = "log"
+
+    def apply(self, ctx, module):
+        log.write("ran")
+"""
+
+
+def test_the_exit_loses_no_output():
+    done = process("opt", "--auto-parallel", "net.mlir")
+    assert done.returncode == 0
+    assert done.stdout.decode() == call("parcomp-opt --auto-parallel net.mlir").out
+    Path("logging_pass.py").write_text(LOGGING_PASS)
+    done = process("opt", "--load-pass-plugin", "logging_pass.py", "-p", "log", "net.mlir")
+    assert done.returncode == 0 and Path("log.txt").read_text() == "ran"
+
+
 @pytest.mark.parametrize("named", [True, False])
 def test_accents_in_an_ascii_locale(named):
     name = 'name = "größe"\n' if named else ""

@@ -1,10 +1,17 @@
 """Ops and locations are made past xDSL's constructors, and must be what those would make."""
 
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
-from xdsl.ir import Block
+import copy
+import dataclasses
+import pickle
 
+import pytest
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
+from xdsl.ir import Block, Operation
+
+import parcomp
 from parcomp import Builder, Spec
 from parcomp.ir.builder import location
+from tests.commands import SMALL
 
 SPEC = Spec((2, 3), "f32")
 
@@ -22,7 +29,7 @@ def test_an_op_has_every_field_that_xdsl_would_give_it():
     )
     block.add_op(theirs)
     assert b.block.is_structurally_equivalent(block)
-    for field in vars(theirs):
+    for field in (each.name for each in dataclasses.fields(Operation)):
         assert type(getattr(ours, field)) is type(getattr(theirs, field)), field
     assert [(use.operation, use.index) for use in x.uses] == [(ours, 1), (ours, 0)]
 
@@ -43,3 +50,11 @@ def test_a_location_is_the_one_that_xdsl_would_make():
     theirs = FileLineColLoc(StringAttr("m.py"), IntAttr(3), IntAttr(7))
     assert location("m.py", 3, 7) == theirs
     assert vars(location("m.py", 3, 7)) == vars(theirs)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_python_can_copy_a_module(copied):
+    module = parcomp.parse(SMALL)
+    twin = copied(module)
+    assert twin.is_structurally_equivalent(module)
+    assert parcomp.parallelize(twin, devices=2).verify().ok
