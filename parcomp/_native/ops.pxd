@@ -8,7 +8,7 @@ cdef class ResultFields:
 
 cdef class OpFields:
     cdef readonly tuple inputs
-    cdef public dict attributes
+    cdef dict _attributes
     cdef public object location, parent, _next_op, _prev_op
     cdef object _signature, _properties, _uses, _results
 

@@ -66,6 +66,14 @@ cdef class OpFields:
         self._uses = uses
 
     @property
+    def attributes(self):
+        return self._attributes
+
+    @attributes.setter
+    def attributes(self, attributes):
+        self._attributes = attributes if type(attributes) is dict else dict(attributes)
+
+    @property
     def properties(self):
         if self._properties is None:  # Few ops are ever asked.
             self._properties = dict(self._signature.properties) if self._signature else {}
@@ -97,17 +105,17 @@ cdef class OpFields:
         return self.outputs()[0]
 
     def attribute(self, key, default=None):
-        attribute = self.attributes.get(key)
+        attribute = self._attributes.get(key)
         return default if attribute is None else attribute.data
 
     @property
     def label(self):
-        name = self.attributes.get("name")
+        name = self._attributes.get("name")
         return "" if name is None else name.data
 
     @property
     def phase(self):
-        phase = self.attributes.get("phase")
+        phase = self._attributes.get("phase")
         return "forward" if phase is None else phase.data
 
 
@@ -136,7 +144,7 @@ cpdef OpFields make_op(signature, operands, attributes, location):
         result._type, result.op, result.index = type_, op, len(results)
         results.append(result)
     op._results = filled_tuple(SSAValues, results)
-    op.attributes, op.location, op._signature = dict(attributes), location, signature
+    op._attributes, op.location, op._signature = dict(attributes), location, signature
     return op
 
 
@@ -153,7 +161,7 @@ cpdef OpFields append_op(block, signature, operands, attributes, location):
 
 def append_copy(block, OpFields op not None, dict values not None):
     cdef list operands = [values[identity(operand)] for operand in op.inputs]
-    cdef OpFields copy = append_op(block, op.signed(), operands, op.attributes, op.location)
+    cdef OpFields copy = append_op(block, op.signed(), operands, op._attributes, op.location)
     for k in range(len(op.outputs())):
         values[identity(op.outputs()[k])] = copy.outputs()[k]
     return copy
@@ -194,7 +202,7 @@ def map_alike(function, ops, *keys):
     for op in ops:
         likeness = op.signed()
         for key in keys:
-            if (attribute := op.attributes.get(key)) is not None:
+            if (attribute := op._attributes.get(key)) is not None:
                 likeness = likeness, key, identity(attribute)
         if (answer := known.get(likeness, known)) is known:
             answer = known[likeness] = function(op)

@@ -225,7 +225,7 @@ class _Evidence:
     def _contractions(self) -> list[tuple[int, int]]:
         """The node of each, and its arithmetic in a whole step."""
         graph = self._graph
-        is_contraction = graph.of_rules(lambda rule: rule.flops) & graph.mask(graph.computed)
+        is_contraction = graph.contraction_mask & graph.mask(graph.computed)
         nodes = is_contraction.nonzero()[0].tolist()
         return [(node, graph.signatures[node].rule.flops * graph.trips[node]) for node in nodes]
 

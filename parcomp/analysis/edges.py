@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -44,6 +45,12 @@ def _reached(roots: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> np.
     marked = roots.astype(np.uint8)
     spread(marked, sources, targets)
     return marked.view(bool)
+
+
+def numbered(keys: Iterable[Hashable]) -> np.ndarray:
+    """Equal numbers for equal keys, rising by first appearance."""
+    numbers: dict[Hashable, int] = defaultdict(itertools.count().__next__)
+    return np.fromiter(map(numbers.__getitem__, keys), np.int64)
 
 
 def offsets(nodes: np.ndarray, count: int) -> np.ndarray:

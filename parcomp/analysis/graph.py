@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parcomp._native.ops import map_alike, number_results
-from parcomp.analysis.edges import Edges
+from parcomp.analysis.edges import Edges, numbered
 from parcomp.analysis.ports import CarryPort, InvariantPort, SlicePort, StackPort, arrival
-from parcomp.analysis.repeated_layers import numbered
 from parcomp.analysis.strategies import placement_of
 from parcomp.dialects.control import CallOp, ScanOp
 from parcomp.errors import ParcompError, ParcompWarning
 from parcomp.ir.attributes import Value, quoted, spec_of
 from parcomp.ir.function import Function
-from parcomp.ir.op import PHASES, Body, Op, Signature, signature_of
+from parcomp.ir.op import Body, Op, Signature, signature_of
 from parcomp.sharding.layout import Axis, Layout, canonical, nests
 from parcomp.sharding.rule import RESULT, Placement, Rule
 from parcomp.sharding.spec import Dims, Spec
@@ -362,9 +361,12 @@ class Graph:
         facts[self.followers] = [fact(self.spec(node)) for node in self.followers]
         return facts
 
-    def phase_numbers(self) -> np.ndarray:
-        """For each node, the position of its phase in `PHASES`."""
-        return np.fromiter(map(PHASES.index, self.phases), np.int64, len(self))
+    @cached_property
+    def contraction_mask(self) -> np.ndarray:
+        return self.of_rules(lambda rule: rule.flops > 0)
+
+    def in_phase(self, phase: str) -> np.ndarray:
+        return np.array(self.phases, object) == phase
 
     def layouts(self, node: int) -> tuple[Layout, ...]:
         """The layout in each slot of the node's rule."""

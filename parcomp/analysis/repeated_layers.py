@@ -6,13 +6,11 @@ label, and each round mixes in the hashes of its neighbours.
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from parcomp.analysis.edges import Edges
+from parcomp.analysis.edges import Edges, numbered
 
 _RADIUS = 6
 """How many edges away two nodes must look alike. Further tells more ops of one layer apart, but
@@ -23,12 +21,6 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 _LABEL_SALT, _SLOT_SALT = np.uint64(1), np.uint64(3)
 """Zero hashes to zero, so label 0 and the slots -1 and 0 are moved away from it."""
-
-
-def numbered(keys: Iterable[Hashable]) -> np.ndarray:
-    """Equal numbers for equal keys, rising by first appearance."""
-    numbers: dict[Hashable, int] = defaultdict(itertools.count().__next__)
-    return np.fromiter(map(numbers.__getitem__, keys), np.int64)
 
 
 def _hashed(values: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -20,13 +21,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def script() -> NoReturn:
-    if code := main():
-        sys.exit(code)
-    from parcomp.passes.external import REGISTERED
-
-    if REGISTERED:
-        sys.exit()  # A user's pass may have open files, which only the usual exit closes.
-    exit_at_once()
+    code = main()
+    external = sys.modules.get("parcomp.passes.external")  # Ctrl-C may have stopped its import.
+    if external and external.REGISTERED:
+        gc.unfreeze()  # A user's pass may have open files, which only a last collection closes.
+    elif code == 0 and not (sys.getprofile() or sys.gettrace()):
+        exit_at_once()
+    sys.exit(code)
 
 
 if __name__ == "__main__":

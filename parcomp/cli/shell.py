@@ -119,8 +119,8 @@ def guarded(work: Callable[[], int]) -> int:
 def exit_at_once() -> NoReturn:
     """Ends the process without freeing its objects one by one, which takes long after a plan."""
     atexit._run_exitfuncs()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
     os._exit(0)
 
 

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from parcomp.analysis.edges import Edges, by_node
+from parcomp.analysis.edges import Edges, by_node, numbered
 from parcomp.analysis.graph import Graph
 from parcomp.ir.op import Signature
 
@@ -15,7 +15,7 @@ def _read_from_memory(graph: Graph, uses: Edges) -> np.ndarray:
     """For each value, whether some user cannot take it straight from the kernel that makes it."""
     is_read = (np.bincount(uses.values, minlength=len(graph)) > 1) | graph.mask(graph.outputs)
     is_kernel = graph.of_rules(lambda rule: bool(rule.flops or rule.inner or rule.is_kernel))
-    phases = graph.phase_numbers()
+    phases = numbered(graph.phases)
     is_apart = (is_kernel | graph.port_mask)[uses.users] | (
         phases[uses.values] != phases[uses.users]
     )
@@ -64,7 +64,7 @@ def _slots(signature: Signature, read: tuple[bool, ...], written: bool) -> tuple
 
 def materialized_slots(graph: Graph, in_memory: np.ndarray) -> list[tuple[bool, ...]]:
     """For each op, whether each slot goes through memory. A view has none."""
-    edges, is_contraction = graph.edges, graph.of_rules(lambda rule: rule.flops)
+    edges, is_contraction = graph.edges, graph.contraction_mask
     is_read = in_memory[edges.values] | is_contraction[edges.users]
     read = by_node(is_read.tolist(), edges.users, len(graph))
     slots = list(map(cache(_slots), graph.signatures, read, in_memory.tolist()))

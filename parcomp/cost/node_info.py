@@ -13,7 +13,7 @@ from parcomp.analysis.graph import Graph
 from parcomp.analysis.sub_factors import IndexKind, SubFactors, analyze_sub_factors, single_example
 from parcomp.cost.kernel_fusion import materialized_slots, values_in_memory
 from parcomp.ir.function import Argument
-from parcomp.ir.op import FORWARD, UPDATE, Signature
+from parcomp.ir.op import Signature
 from parcomp.sharding.layout import Layout
 from parcomp.sharding.rule import RESULT, Placement
 from parcomp.sharding.spec import Spec
@@ -125,7 +125,7 @@ def argument_role(argument: Argument, has_batch: bool, feeds_contraction: bool) 
 
 
 def _roles(graph: Graph, has_batch: Sequence[bool], is_op: np.ndarray) -> list[Role]:
-    contractions = graph.of_rules(lambda rule: rule.flops) & graph.mask(graph.computed)
+    contractions = graph.contraction_mask & graph.mask(graph.computed)
     feeds_contraction = graph.dependency_edges.ancestors(contractions).tolist()
     op_roles = map((Role.SOURCE, Role.OP).__getitem__, is_op[graph.first_op :].tolist())
     return [*map(argument_role, graph.arguments, has_batch, feeds_contraction), *op_roles]
@@ -148,7 +148,7 @@ def _gradients(graph: Graph) -> np.ndarray:
     in_loop = (np.array(graph.trips) > 1) | graph.port_mask
     only_converts = graph.of_signatures(lambda op: op.rule.view or op.kind.name == "nn.cast")
     passes_on = only_converts | (in_loop & graph.of_rules(lambda rule: rule.linear))
-    waits = (graph.phase_numbers() != UPDATE) & ~passes_on
+    waits = ~graph.in_phase("update") & ~passes_on
     awaited = np.zeros(len(graph), bool)
     awaited[graph.edges.values[waits[graph.edges.users]]] = True
     edges = graph.dependency_edges
@@ -178,6 +178,6 @@ def _overlappable(
 ) -> np.ndarray:
     """Weights can be fetched early and gradients reduced late. Activations are awaited at once."""
     is_data = graph.mask(node for node in range(graph.first_op) if roles[node] is Role.DATA)
-    is_activation = is_data | (is_op & (graph.phase_numbers() == FORWARD))
+    is_activation = is_data | (is_op & graph.in_phase("forward"))
     is_gradient = ~is_activation & _gradients(graph)
     return graph.of_specs(lambda spec: spec.ndim > 0) & (~has_data | is_gradient)

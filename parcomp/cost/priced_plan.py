@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parcomp.analysis.repeated_layers import numbered
+from parcomp.analysis.edges import numbered
 from parcomp.cost.node_info import NodeInfo, Role
 from parcomp.cost.prices import Price, Prices
 from parcomp.cost.value_groups import GroupLayouts, ValueGroup

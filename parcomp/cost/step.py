@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from parcomp.analysis.edges import numbered
 from parcomp.analysis.graph import Graph
-from parcomp.analysis.repeated_layers import group_repeated_nodes, numbered
+from parcomp.analysis.repeated_layers import group_repeated_nodes
 from parcomp.cost.node_info import NodeInfo, node_infos
 from parcomp.cost.priced_plan import PlanPricer, PricedPlan
 from parcomp.cost.prices import Prices

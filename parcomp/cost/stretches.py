@@ -8,7 +8,6 @@ from __future__ import annotations
 import numpy as np
 
 from parcomp.analysis.graph import Graph
-from parcomp.ir.op import FORWARD, UPDATE
 
 
 class Stretches:
@@ -50,7 +49,7 @@ class Stretches:
         self.parts = parts[self.order][self.starts]
         self.bodies = self.parts * (len(graph.loops) + 1) + bodies[self.order][self.starts]
         """A number for the task and the loop that it lies in. A bucket stays within those."""
-        is_product = graph.of_rules(lambda rule: rule.flops)
+        is_product = graph.contraction_mask
         products = np.append(0, is_product[self.order].cumsum())
         self.has_products = products[self.ends] > products[self.starts]
         self.products_before = products[position] - products[self.starts][self.of_node]
@@ -69,14 +68,13 @@ def _changes(values: np.ndarray) -> np.ndarray:
 def _phases(graph: Graph, order: np.ndarray) -> np.ndarray:
     """Only products count, and after the last of them the update. Other nodes follow along, as
     constants have no phase and an imported step may mix in some of another."""
-    numbers = graph.phase_numbers()[order]
-    phases = (numbers != FORWARD).astype(int)
-    is_product = graph.of_rules(lambda rule: rule.flops)[order]
+    phases = (~graph.in_phase("forward")).astype(int)[order]
+    is_product = graph.contraction_mask[order]
     if not is_product.any():
         return np.zeros_like(phases)
     products = np.flatnonzero(is_product)
     latest = products[np.maximum(is_product.cumsum() - 1, 0)]
     found = phases[latest]
-    updates = numbers == UPDATE
+    updates = graph.in_phase("update")[order]
     updates[: products[-1] + 1] = False
     return np.where(np.maximum.accumulate(updates), -1, found)

@@ -57,7 +57,6 @@ ATTRIBUTES = {
 """What users and passes may write on any op, beside its own attributes."""
 
 PHASES = ("forward", "backward", "update")
-FORWARD, BACKWARD, UPDATE = range(len(PHASES))
 _FROM_RESULT_TYPE = ("shape", "dtype", "results")
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import pickle
 
 import pytest
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
+from xdsl.dialects.builtin import DictionaryAttr, FileLineColLoc, IntAttr, StringAttr
 from xdsl.ir import Block, Operation
 
 import parcomp
@@ -44,6 +44,8 @@ def test_xdsl_can_edit_the_ops_of_a_builder():
     assert list(b.block.ops) == [first.owner, third.owner]
     assert list(reversed(b.block.ops)) == [third.owner, first.owner]
     assert third.owner.inputs == (first,)
+    third.owner.attributes = DictionaryAttr({"note": StringAttr("kept")}).data
+    assert third.owner.attribute("note") == "kept"
 
 
 def test_a_location_is_the_one_that_xdsl_would_make():

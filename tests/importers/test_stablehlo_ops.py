@@ -1,12 +1,15 @@
 """Each family of ops against XLA, from the pretty text and from the generic one."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parcomp.engines.interpreter import interpret
-from parcomp.importers.stablehlo import from_stablehlo
+from parcomp.importers.stablehlo import algebra, from_stablehlo
 from parcomp.ir.verifier import verify
 
 jax = pytest.importorskip("jax")
@@ -282,3 +285,10 @@ def test_any_chain_of_views(seed):
         return chain[2::2]
 
     check(fn, X[:, :4].reshape(2, 3, 4))
+
+
+def test_the_lowerings_call_only_methods_that_the_graph_has():
+    """Its elementwise methods are made from the dialect, so the type checker accepts any name."""
+    sources = Path(algebra.__file__).parent.rglob("*.py")
+    used = {name for path in sources for name in re.findall(r"\bg\.(\w+)", path.read_text())}
+    assert len(used) > 50 and not [name for name in used if not hasattr(algebra.Algebra(), name)]

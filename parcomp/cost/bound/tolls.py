@@ -16,7 +16,6 @@ import numpy as np
 from parcomp._native.tolls import Flow
 from parcomp.analysis.edges import offsets
 from parcomp.analysis.graph import Graph
-from parcomp.ir.op import UPDATE
 
 
 class Tolls(NamedTuple):
@@ -46,10 +45,11 @@ class TollNetwork:
                 self._makers[node] = node
         # Old weights are paid for by the new ones, so the update asks nothing of them.
         edges, is_product = graph.edges, graph.mask(products)
-        in_update = graph.phase_numbers() == UPDATE
+        in_update = graph.in_phase("update")
         is_free = (in_update & ~is_product)[edges.users] & (edges.values < graph.first_op)
         asking = edges.where(~is_free)
         used_before_update = set(edges.values[~in_update[edges.users]].tolist())
+        # Each result that is laid out as an argument, with that argument.
         next_values = [
             (node, result.partner)
             for node, result in zip(graph.outputs, graph.results)
@@ -57,7 +57,6 @@ class TollNetwork:
             and result.partner in used_before_update
             and not (result.pin or result.layout)
         ]
-        """A result that is laid out as an argument, and that argument."""
         self._flow = Flow(
             graph.first_op,
             offsets(asking.users, len(graph)).tolist(),

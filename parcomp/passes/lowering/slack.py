@@ -59,11 +59,9 @@ class Traits:
         self._of_loop = cache(self._price_loop)
 
     def of_all(self, ops: Sequence[Op]) -> list[OpTraits]:
-        loops = [i for i, op in enumerate(ops) if op.has_body]
-        traits = map_alike(self._of_op, ops)
-        for i in loops:  # Those with one signature may differ in their bodies.
-            traits[i] = self._of_loop(ops[i])
-        return traits
+        # Loops with one signature may differ in their bodies.
+        plain = iter(map_alike(self._of_op, [op for op in ops if not op.has_body]))
+        return [self._of_loop(op) if op.has_body else next(plain) for op in ops]
 
     def _price_loop(self, loop: Op) -> OpTraits:
         trip = sum([each.seconds for each in self.of_all(loop.body.ops)])
@@ -71,8 +69,6 @@ class Traits:
 
     def _of_op(self, op: Op) -> OpTraits:
         signature, cluster = op.signature, self._prices.cluster
-        if op.has_body:
-            return self._of_loop(op)
         if is_collective(op):
             seconds = self._prices.collective(*traffic_of(op)).seconds
             seconds *= max(cluster.overlap, _LEAST_OVERLAP)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parcomp.analysis.repeated_layers import numbered
+from parcomp.analysis.edges import numbered
 from parcomp.cost.node_info import Role
 from parcomp.cost.step import StepCostModel
 from parcomp.cost.value_groups import Use, ValueGroup
