@@ -40,8 +40,13 @@ def append_copy(block: Block, op: Op, values: dict[int, SSAValue]) -> Op:
     """`values` has the new value for the `id` of each old one, and gains the op's results."""
 
 def ops_in(block: Block) -> list[Any]: ...
+def instances(ops: list[Op], kinds: Any) -> list[Op]: ...
+def having(ops: list[Op], keys: Iterable[str]) -> list[Op]:
+    """Those that have any of these attributes."""
+
+def any_has_body(ops: list[Op]) -> bool: ...
 def relink(block: Block, ops: list[Operation]) -> None:
-    """Makes `ops` the ops of the block. They are all that it had in any order, and new ones."""
+    """Makes `ops` the ops of the block. The caller sees to any that are left out."""
 
 def unchecked(kind: type[T], **fields: Any) -> T:
     """An attribute with these fields, which xDSL has not verified."""

@@ -176,6 +176,34 @@ def ops_in(block):
     return ops
 
 
+def instances(list ops not None, kinds):
+    """Types are asked once each, as `isinstance` is slow to say no."""
+    cdef dict known = {}
+    cdef list found = []
+    for op in ops:
+        if (is_wanted := known.get(type(op))) is None:
+            is_wanted = known[type(op)] = isinstance(op, kinds)
+        if is_wanted:
+            found.append(op)
+    return found
+
+
+def having(list ops not None, keys):
+    cdef list found = []
+    cdef OpFields op
+    for op in ops:
+        for key in keys:
+            if key in op._attributes:
+                found.append(op)
+                break
+    return found
+
+
+def any_has_body(list ops not None):
+    kinds = {type(op) for op in ops}
+    return any([getattr(kind, "has_body", False) for kind in kinds])
+
+
 def relink(block, list ops not None):
     previous = None
     for op in ops:

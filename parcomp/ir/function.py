@@ -130,7 +130,7 @@ def _encoded_record(record: Argument | Result) -> DictionaryAttr:
 
 
 def _encoded(records: Iterable[Argument | Result]) -> ArrayAttr[DictionaryAttr]:
-    return ArrayAttr(map(_encoded_record, records))
+    return unchecked(ArrayAttr, data=tuple(map(_encoded_record, records)))
 
 
 def _decoded(kind: Any, attributes: Mapping[str, Attribute], **defaults: Any) -> Any:

@@ -37,7 +37,7 @@ class Rewrites(NamedTuple):
 
     @staticmethod
     def of(function: Function) -> Rewrites:
-        replayed = (op.attribute("replays") for op in function.walk())
+        replayed = (op.attribute("replays") for op in function.having("replays"))
         return Rewrites(
             function.setting(MICRO_BATCHES, 1),
             function.setting(LOSS_PARTS, 1),

@@ -15,7 +15,15 @@ from xdsl.irdl import traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
-from parcomp._native.ops import OpFields, make_op, ops_in, unchecked
+from parcomp._native.ops import (
+    OpFields,
+    any_has_body,
+    having,
+    instances,
+    make_op,
+    ops_in,
+    unchecked,
+)
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.attributes import (
     LiteralAttr,
@@ -398,12 +406,30 @@ class Body:
         assert self.block.last_op is not None
         return tuple(self.block.last_op.operands)
 
+    @cached_property
+    def has_loops(self) -> bool:
+        return any_has_body(self.ops)
+
     def walk(self) -> Iterator[Op]:
         """All ops in order, each loop followed by the ops of its body."""
+        return self._walk_into_loops() if self.has_loops else iter(self.ops)
+
+    def _walk_into_loops(self) -> Iterator[Op]:
         for op in self.ops:
             yield op
             if op.has_body:
                 yield from op.body.walk()
+
+    def find(self, kinds: Any) -> list[Op]:
+        """Those ops of `walk` that are instances of `kinds`."""
+        return instances(self._all_ops(), kinds)
+
+    def having(self, *keys: str) -> list[Op]:
+        """Those ops of `walk` that have any of these attributes."""
+        return having(self._all_ops(), keys)
+
+    def _all_ops(self) -> list[Op]:
+        return list(self.walk()) if self.has_loops else self.ops
 
 
 def _check_results(signature: Signature, written: tuple[Spec, ...]) -> None:

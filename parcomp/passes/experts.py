@@ -39,7 +39,7 @@ _HOME = 1
 
 
 def has_experts(function: Function) -> bool:
-    return any(isinstance(op, Grouped) for op in without_calls(function.module).walk())
+    return bool(without_calls(function.module).find(Grouped))
 
 
 def _order(b: Builder, ids: Value, *, grouping: Grouping, experts: int) -> list[Value]:

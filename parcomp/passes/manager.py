@@ -196,9 +196,7 @@ def run_in_place(
         import_forms.take(module, form)
     function = Function(module)
     verifier.name_ops(function)
-    composites = {
-        op.label: op.signature for op in function.walk() if isinstance(op, Composite | Fused)
-    }
+    composites = {op.label: op.signature for op in function.find(Composite | Fused)}
     run = _Run(module, manager.options)
     for step in _steps(manager, module, run.options):
         if before_pass:

@@ -196,6 +196,8 @@ class Rule:
                 return None
             layouts.append(Layout(tuple(axes), placement.partial))  # type: ignore[arg-type]
         for k, reduced in enumerate(self._reduced_in):
+            if not reduced and not placement.partial:
+                continue
             summed = (axis for f in reduced for axis in placement.factors[f])
             if pending := as_set([*placement.partial, *summed]):
                 layouts[RESULT - k] = Layout(layouts[RESULT - k].dims, pending, self.reduce)

@@ -40,7 +40,7 @@ class Shortfall(NamedTuple):
 
 
 def has_experts(function: Function) -> bool:
-    return any(isinstance(op, Grouped) for op in function.walk()) or any(group_masks(function))
+    return bool(function.find(Grouped)) or any(group_masks(function))
 
 
 def route_experts(function: Function) -> list[Shortfall]:

@@ -134,10 +134,8 @@ def _dim_of_groups(starts: Value, ends: Value) -> int | None:
 
 def group_masks(body: Body) -> Iterator[Op]:
     """The ops that make the mask of a ragged product, in loops too."""
-    for op in body.walk():
-        if isinstance(op, BitAndOp) and _groups(
-            _labelled(op.result, range(op.signature.spec.ndim))
-        ):
+    for op in body.find(BitAndOp):
+        if _groups(_labelled(op.result, range(op.signature.spec.ndim))):
             yield op
 
 

@@ -63,7 +63,7 @@ def _imported(text: str, name: str, rolls: bool, dense: bool = False) -> ModuleO
             message = f"the attributes of @{entry} are not valid ({error}); fix them"
             raise ParcompError(message, place) from error
     function, unrolled = Function(module), partial(_imported, text, name, rolls=False)
-    if any(op.has_body for op in function.ops):
+    if function.has_loops:
         import_forms.offer(module, import_forms.UNROLLED, unrolled)
     if has_experts(function):
         import_forms.offer(module, import_forms.DENSE, partial(unrolled, dense=True))
@@ -112,7 +112,7 @@ def _module(source: Source, entry: str, place: str, rolls: bool, dense: bool) ->
     if devices := inliner.shardings.devices:
         check_devices(devices)
         function.set("dist.devices", devices)
-    has_loops = any(op.has_body for op in function.ops)
+    has_loops = function.has_loops
     if not dense and has_experts(function):
         if not has_loops:
             name_ops(function)  # So that the name in a pin never passes to another op.

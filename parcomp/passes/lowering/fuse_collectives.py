@@ -6,16 +6,18 @@ import itertools
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from parcomp.analysis.liveness import memory_profile
 from parcomp.dialects.dist import REDUCING_COLLECTIVES, ReduceScatterOp, is_async
 from parcomp.dialects.nn.base import inverse
 from parcomp.dialects.nn.slicing import sliced
 from parcomp.errors import ParcompWarning
-from parcomp.ir.attributes import spec_of
+from parcomp.ir.attributes import Value, spec_of
+from parcomp.ir.builder import Builder
+from parcomp.ir.editing import Edit
 from parcomp.ir.function import Function
 from parcomp.ir.op import Body, Op, literal_attribute
-from parcomp.ir.rewriting import Rewriter
 from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import InlinePass
 from parcomp.passes.lowering.base import LoweringPass
@@ -82,12 +84,9 @@ def _buckets(function: Function, reductions: dict[Op, int], limit: int | None) -
     return buckets
 
 
-def _merge(rewriter: Rewriter, members: list[Op]) -> None:
+def _merged(b: Builder, members: list[Op]) -> list[Value]:
     """One collective on one flat buffer, which has a row for each device that gets a part."""
-    if len(members) == 1:
-        rewriter.copy(members[0])
-        return
-    b, last = rewriter.b, members[-1]
+    last = members[-1]
     attrs = dict(last.signature.attrs)
     b.location, b.attributes = last.location, {"phase": literal_attribute("phase", last.phase)}
     scatters = isinstance(last, ReduceScatterOp)
@@ -96,50 +95,62 @@ def _merge(rewriter: Rewriter, members: list[Op]) -> None:
     for op in members:
         dims, first = range(spec_of(op.result).ndim), op.signature.attrs.get("dim", 0)
         perms.append(sorted(dims, key=lambda d: d != first))
-        moved = b.permuted(rewriter.operands(op)[0], perms[-1])
+        moved = b.permuted(op.inputs[0], perms[-1])
         parts.append(b.shaped(moved, (*rows, spec_of(op.result).size)))
     reason = f"{len(members)} gradients, up to {last.attribute('reason', 'the last')}"
     attrs |= {"dim": 0} if scatters else {}
     flat = b.op(type(last), b.concat(*parts, dim=len(rows)), reason=reason, **attrs)
     ends = itertools.accumulate((spec_of(op.result).size for op in members), initial=0)
+    results = []
     for op, perm, span in zip(members, perms, itertools.pairwise(ends)):
         shape = [spec_of(op.result).shape[d] for d in perm]
         part = b.shaped(sliced(b, flat, len(rows), *span), shape)
-        rewriter.define(op, b.permuted(part, inverse(perm)))
+        results.append(b.permuted(part, inverse(perm)))
+    return results
 
 
-def _fused(body: Body, buckets: list[list[Op]]) -> Rewriter:
+def _fuse(edit: Edit, body: Body, buckets: list[list[Op]]) -> None:
     """An op that needs a reduction waits for its bucket; a bucket that needs itself is cut."""
-    rewriter = Rewriter(body)
-    bucket_of = {id(op): i for i, members in enumerate(buckets) for op in members}
+    bucket_of = {op: i for i, members in enumerate(buckets) for op in members}
+    order: list[Op] = []
     waiting: list[Op] = []
     filling: dict[int, list[Op]] = {}
+    unmade: set[int] = set()  # The results of the ops that wait or fill a bucket.
 
     def ready(op: Op) -> bool:
-        return all(map(rewriter.values.__contains__, map(id, op.inputs)))
-
-    def offer(op: Op) -> None:
-        if not filling or ready(op):
-            rewriter.copy(op, lambda inner: _fused(inner, buckets))
-        else:
-            waiting.append(op)
+        return unmade.isdisjoint(map(id, op.inputs))
 
     def close(bucket: int) -> None:
-        _merge(rewriter, filling.pop(bucket))
+        members = filling.pop(bucket)
+        unmade.difference_update(id(op.result) for op in members)
+        if len(members) == 1:
+            order.extend(members)
+        else:
+            order.extend(edit.replace(members, partial(_merged, members=members)))
         blocked, waiting[:] = list(waiting), []
         for op in blocked:
-            offer(op)
+            if ready(op):
+                order.append(op)
+                unmade.difference_update(map(id, op.results))
+            else:
+                waiting.append(op)
 
     for op in body.ops:
-        if (bucket := bucket_of.get(id(op))) is None:
-            offer(op)
-            continue
-        while not ready(op):
-            close(next(iter(filling)))
-        filling.setdefault(bucket, []).append(op)
-        if op is buckets[bucket][-1]:
-            close(bucket)
-    return rewriter
+        if op.has_body:
+            _fuse(edit, op.body, buckets)
+        if (bucket := bucket_of.get(op)) is not None:
+            while not ready(op):
+                close(next(iter(filling)))
+            filling.setdefault(bucket, []).append(op)
+            unmade.add(id(op.result))
+            if op is buckets[bucket][-1]:
+                close(bucket)
+        elif not filling or ready(op):
+            order.append(op)
+        else:
+            waiting.append(op)
+            unmade.update(map(id, op.results))
+    edit.reorder(body, order)
 
 
 def _warn_of_cut_groups(function: Function, limit: int) -> None:
@@ -193,11 +204,13 @@ class FuseCollectivesPass(LoweringPass):
             if all(len(members) == 1 for members in buckets):
                 function.annotate(arguments, function.results)
                 return
-            rewriter = _fused(function, buckets)
-            module = Function.build(rewriter.b, arguments, rewriter.outputs, function.results)
-            if not limit or memory_profile(Function(module)).max() <= limit:
-                function.take_body(Function(module))
+            edit = Edit()
+            _fuse(edit, function, buckets)
+            if not limit or memory_profile(Function(function.module)).max() <= limit:
+                edit.keep()
+                function.annotate(arguments, function.results)
                 return
+            edit.undo()
             sizes = [
                 sum(op.signature.operands[0].nbytes for op in ops) for ops in buckets if ops[1:]
             ]

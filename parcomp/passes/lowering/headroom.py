@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
 from parcomp.analysis.liveness import buffers
-from parcomp.dialects.dist import is_collective
+from parcomp.dialects.dist import DistOp, is_collective
 from parcomp.ir.function import Function
 from parcomp.ir.op import Op
 
@@ -24,13 +25,13 @@ class Headroom:
     def __init__(self, function: Function, memory_limit: int | None) -> None:
         self._buffers = buffers(function)
         self._held = self._buffers.profile()
-        self._times = {op: time for time, op in enumerate(function.walk(), 1)}
+        self._times = dict(zip(function.walk(), itertools.count(1)))
         self._readers: Counter[int] = Counter()
         """For each buffer, how many unfinished ops keep it."""
         self._kept_bytes = 0.0
         self.peak = self.ceiling = float(self._held.max())
         if memory_limit:
-            moved = (op.signature.tensors for op in self._times if is_collective(op))
+            moved = (op.signature.tensors for op in function.find(DistOp) if is_collective(op))
             largest = max([spec.nbytes for specs in moved for spec in specs], default=0)
             self.ceiling = min(self.peak + _BUFFERS_IN_FLIGHT * largest, memory_limit)
 
@@ -60,7 +61,7 @@ class Headroom:
         """The buffers that the op reads, but for those that stay to the end anyway. Its own count
         too if nothing reads them, as the profile has those only where the op stood."""
         _, _, lasts, end, buffer_of = self._buffers
-        unread = [result for result in op.results if not result.uses]
+        unread = [result for result in op.results if result.first_use is None]
         kept = {buffer_of[id(value)] for value in (*op.inputs, *unread)}
         return {buffer for buffer in kept if lasts[buffer] < end}
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from parcomp._native.ops import instances
 from parcomp.dialects.dist import ReshardOp
 from parcomp.dialects.nn.base import replaced
 from parcomp.dialects.nn.slicing import sliced
@@ -94,12 +95,12 @@ class InsertCollectivesPass(LoweringPass):
 
 def _carried_out(body: Body, devices: int) -> Rewriter:
     requests: dict[int, list[Op]] = {}
-    for op in body.ops:
-        if isinstance(op, ReshardOp):
-            same = requests.setdefault(id(op.inputs[0]), [])
-            same.append(op)
-            _check(op, same[0], devices)
+    for op in instances(body.ops, ReshardOp):
+        same = requests.setdefault(id(op.inputs[0]), [])
+        same.append(op)
+        _check(op, same[0], devices)
     held = {key: _Copies(ops) for key, ops in requests.items()}
+    makers = {ops[0].inputs[0].owner for ops in requests.values()}
     rewriter, in_loops = Rewriter(body), partial(_carried_out, devices=devices)
     for op in body.ops:
         if isinstance(op, ReshardOp):
@@ -110,6 +111,8 @@ def _carried_out(body: Body, devices: int) -> Rewriter:
             rewriter.define(op, copies.make(rewriter.b, served, op))
             continue
         copy = rewriter.copy(op, in_loops)
+        if op not in makers:
+            continue
         for old, new in zip(op.results, copy.results):
             if (made := held.get(id(old))) and made.source.partial and made.route.hops:
                 made.values[0] = new

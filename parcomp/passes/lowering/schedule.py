@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.cost.prices import Prices
-from parcomp.dialects.dist import MarkerOp, ReshardOp, is_async, is_collective
+from parcomp.dialects.dist import DistOp, MarkerOp, ReshardOp, is_async, is_collective
 from parcomp.errors import ParcompError
 from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Function
@@ -45,15 +45,14 @@ class SchedulePass(LoweringPass):
     def transform(self, function: Function) -> None:
         if not function.is_local:
             raise ParcompError("this is a single-device program; run shard first", function.place)
-        for op in function.walk():
-            if isinstance(op, ReshardOp):
-                raise op.error("has not been lowered to collectives; run insert-collectives")
+        for op in function.find(ReshardOp):
+            raise op.error("has not been lowered to collectives; run insert-collectives")
         if function.stages == 1:
             _schedule(function, self.memory_limit or Lowering.of(function).memory_limit)
 
 
 def _schedule(function: Function, memory_limit: int | None) -> None:
-    collectives = [op for op in function.walk() if is_collective(op)]
+    collectives = list(filter(is_collective, function.find(DistOp)))
     if collectives and not any(map(is_async, collectives)):
         prices = Prices(Lowering.of(function).cluster_for(function))
         overlap_collectives(function, prices, memory_limit)
@@ -70,7 +69,7 @@ def with_schedule(lowered: ModuleOp) -> Function:
         message = "this program has stages, so it is not one function for all devices"
         raise ParcompError(f"{message}; use Program.run or --emit torch, or plan without stages")
     check_waits(function)
-    if any(isinstance(op, MarkerOp | ReshardOp) for op in function.walk()):
+    if function.find(MarkerOp | ReshardOp):
         return function
     module = cloned(function.module)
     _schedule(Function(module), memory_limit=None)

@@ -151,13 +151,11 @@ def _check_body(body: Body, inputs: list[Pending], devices: int, rank: int | Non
 
 def check_waits(function: Function) -> None:
     """Each `async` collective must be read by one `dist.wait`, and by nothing else."""
-    for op in function.walk():
-        if isinstance(op, WaitOp):
-            started = op.inputs[0].owner
-            if not isinstance(started, Op) or not is_async(started):
-                raise op.error("its operand is not the result of an async collective; remove it")
-        if not is_async(op):
-            continue
+    for op in function.find(WaitOp):
+        started = op.inputs[0].owner
+        if not isinstance(started, Op) or not is_async(started):
+            raise op.error("its operand is not the result of an async collective; remove it")
+    for op in filter(is_async, function.having("async")):
         if not is_collective(op):
             raise op.error("only a collective can be async; remove the attribute")
         readers = [use.operation for use in op.result.uses]

@@ -183,7 +183,7 @@ def replay_marked(function: Function) -> None:
 
 
 def has_marks(function: Function) -> bool:
-    return any(map(_is_marked, function.walk()))
+    return any(map(_is_marked, function.having("recompute")))
 
 
 @dataclass(frozen=True)

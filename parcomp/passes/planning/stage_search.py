@@ -60,10 +60,11 @@ def _bytes_of(function: Function, *roles: str) -> int:
 
 
 def has_pins(function: Function) -> bool:
+    pinned = function.having("placement", "strategy")
     return (
         any(argument.pin for argument in function.arguments)
         or any(result.pin for result in function.results)
-        or any(op.placement or op.attribute("strategy") for op in function.walk())
+        or any(op.placement or op.attribute("strategy") for op in pinned)
     )
 
 

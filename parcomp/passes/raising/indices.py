@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ from parcomp.ir.builder import Builder
 from parcomp.ir.op import Op
 from parcomp.sharding.rule import RESULT
 from parcomp.sharding.spec import Dims
+
+_REMEMBERED = 1 << 10
+"""Equal layers ask the same questions about the same indices."""
 
 
 class Mismatch(Exception):
@@ -68,7 +72,8 @@ def _quotient(number: int, divisor: int) -> int:
     return number // divisor
 
 
-def by_dim(index: Index, shape: Dims) -> list[Index]:
+@lru_cache(maxsize=_REMEMBERED)
+def by_dim(index: Index, shape: Dims) -> tuple[Index, ...]:
     rest, dims = list(reversed(index)), []
     for size in shape:
         digits = []
@@ -80,9 +85,10 @@ def by_dim(index: Index, shape: Dims) -> list[Index]:
             digits.append(digit)
             size = _quotient(size, digit.size)
         dims.append(tuple(digits))
-    return dims
+    return tuple(dims)
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def refined(index: Index, *others: Index) -> Index:
     """`index`, cut wherever a digit of the others begins or ends."""
     cuts = {(d.is_feature, cut) for other in others for d in other for cut in (d.stride, d.end)}
@@ -100,6 +106,7 @@ def _meet(a: Digit, b: Digit) -> bool:
     return a.is_feature == b.is_feature and a.stride < b.end and b.stride < a.end
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def overlap(index: Index, other: Index) -> bool:
     return any(_meet(a, b) for a in index for b in other)
 
@@ -109,6 +116,7 @@ def within(index: Index, other: Index) -> Index:
     return tuple(digit for digit in refined(index, other) if overlap((digit,), other))
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def without(index: Index, other: Index) -> Index:
     return tuple(digit for digit in refined(index, other) if not overlap((digit,), other))
 
@@ -121,7 +129,8 @@ def features(index: Index) -> Index:
     return tuple(digit for digit in index if digit.is_feature)
 
 
-def transposed(index: Index, shape: Dims, perm: Sequence[int]) -> Index:
+@lru_cache(maxsize=_REMEMBERED)
+def transposed(index: Index, shape: Dims, perm: Dims) -> Index:
     dims = by_dim(index, shape)
     return joined(dims[d] for d in perm)
 

@@ -83,7 +83,7 @@ def _looks_like_long_attention(product: Op) -> bool:
 def _matches(
     function: Function, values: Values, refused: dict[Op, str]
 ) -> Iterator[tuple[Op, Match]]:
-    for op in function.walk():
+    for op in function.find(AttentionOp):
         if _is_plain(op):
             try:
                 match = match_op(values, op)
@@ -120,7 +120,7 @@ def _warn(ops: Sequence[Op], message: str) -> None:
 
 
 def raise_attention(function: Function, pins: _Pins) -> None:
-    if not any(map(_is_plain, function.walk())) and not any(score_products(function)):
+    if not any(map(_is_plain, function.find(AttentionOp))) and not any(score_products(function)):
         return
     values = Values(function, pins.holds)
     refused: dict[Op, str] = {}

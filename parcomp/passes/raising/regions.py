@@ -13,7 +13,7 @@ from parcomp.dialects.nn.dropout import DropoutOp
 from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.dialects.nn.indexing import GatherOp
 from parcomp.dialects.nn.reductions import ArgmaxOp, Reduce, ReduceSumOp
-from parcomp.dialects.nn.slicing import ConcatOp
+from parcomp.dialects.nn.slicing import ConcatOp, SliceOp
 from parcomp.dialects.nn.softmax import AlongDim, AlongDimGradient, SoftmaxOp
 from parcomp.dialects.nn.unary import ExpOp
 from parcomp.dialects.nn.views import BroadcastOp, Reshaping, TransposeOp
@@ -54,7 +54,7 @@ def is_empty(op: Op) -> bool:
 def score_products(function: Function) -> Iterator[Op]:
     """The products from which only elementwise ops and views lead to an exponential."""
     seen: set[Op] = set()
-    for end in function.walk():
+    for end in function.find(ExpOp | SoftmaxOp | SliceOp):
         pending: list[Any] = [end] if isinstance(end, ExpOp | SoftmaxOp) else []
         if sink := sink_ending_in(end):
             pending.append(sink.join.inputs[0].owner)

@@ -79,7 +79,7 @@ def _sweep(body: Body, effects: Effects) -> None:
 
 def _drop_uncalled(function: Function) -> None:
     uncalled, pending = dict(function.callees), [function.func]
-    while pending:
+    while pending and uncalled:
         for op in Body(pending.pop().body.block).walk():
             if isinstance(op, CallOp) and op.callee in uncalled:
                 pending.append(uncalled.pop(op.callee))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from parcomp._native.ops import map_alike
 from parcomp.analysis.graph import Graph
 from parcomp.api.options import default_of
 from parcomp.dialects.nn.attention import AttentionForwardOp, AttentionOp
@@ -56,10 +55,10 @@ def _gains_log_sum(op: Op, training: bool, opened: bool) -> bool:
 
 
 def _has_work(function: Function, training: bool, opened: bool) -> bool:
-    def is_changed(op: Op) -> bool:
-        return _is_decomposed(op, training, opened) or _gains_log_sum(op, training, opened)
-
-    return any(map_alike(is_changed, function.walk()))
+    return any(
+        _is_decomposed(op, training, opened) or _gains_log_sum(op, training, opened)
+        for op in function.find(Composite | Fused | AttentionOp)
+    )
 
 
 def _advances_buffers(op: Op) -> bool:
