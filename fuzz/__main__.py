@@ -12,35 +12,39 @@ from functools import partial
 from pathlib import Path
 
 from fuzz import differential
-from fuzz.programs import SEARCHED, Case, random_case
+from fuzz.programs import FOLLOW_A_RECIPE, SEARCHED, Case, random_case
 from fuzz.shrink import shrink
 
 KEPT_OF_A_KIND = 10
 MEMORY_CAP = 4 << 30
 
 
-def _programs(args):
+def _programs(args, coverage):
     check = partial(differential.check, engine=args.engine)
     for seed in range(args.first, args.first + args.count):
-        case = random_case(seed, args.searched)
-        yield f"program-{seed}.mlir", check(case), lambda c=case: shrink(c, check).text().encode()
+        case = random_case(seed, args.searched, args.recipes)
+        outcome = check(case, coverage=coverage)
+        yield f"program-{seed}.mlir", outcome, lambda c=case: shrink(c, check).text().encode()
 
 
-def _readers(args):
+def _readers(args, coverage):
     from fuzz import readers
 
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     names = args.reader or list(readers.READERS)
     for seed in range(args.first, args.first + args.count):
-        name = names[seed % len(names)]
+        name = readers.random_reader(names, seed)
         data = readers.random_file(name, seed)
-        yield f"{name}-{seed}", readers.check(name, data), lambda data=data: data
+        outcome = readers.check(name, data)
+        if not outcome.failed:
+            coverage[f"{name}, {outcome.kind}"] += 1
+        yield f"{name}-{seed}", outcome, lambda data=data: data
 
 
-def _replay(args):
+def _replay(args, coverage):
     for path in args.files:
-        outcome = differential.check(Case.read(path.read_text(), str(path)), args.engine)
-        yield path.name, outcome, None
+        case = Case.read(path.read_text(), str(path))
+        yield path.name, differential.check(case, args.engine, coverage), None
 
 
 def _arguments():
@@ -49,6 +53,9 @@ def _arguments():
     programs = commands.add_parser("programs", help="random programs, against one device")
     programs.add_argument(
         "--searched", type=float, default=SEARCHED, help="share of searched plans"
+    )
+    programs.add_argument(
+        "--recipes", type=float, default=FOLLOW_A_RECIPE, help="share of plans from a recipe"
     )
     readers = commands.add_parser("readers", help="mutated files, through each reader")
     readers.add_argument("--reader", action="append", help="only this one; repeatable")
@@ -65,8 +72,8 @@ def _arguments():
     return parser.parse_args()
 
 
-def _run(args, tally):
-    for name, outcome, saved in args.cases(args):
+def _run(args, tally, coverage):
+    for name, outcome, saved in args.cases(args, coverage):
         tally[outcome.kind] += 1
         if outcome.failed:
             print(f"{name}: {outcome.kind}", flush=True)
@@ -80,13 +87,16 @@ def _run(args, tally):
 
 
 def main():
-    args, tally = _arguments(), Counter()
+    args, tally, coverage = _arguments(), Counter(), Counter()
     gc.set_threshold(200_000)  # The compiler's caches are large, and every collection walks them.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        _run(args, tally)
+        _run(args, tally, coverage)
     for kind, cases in tally.most_common():
         print(f"{cases:7,} {kind}")
+    print(f"In {time.process_time():.0f} CPU s. Those that passed cover:")
+    for what, cases in sorted(coverage.items()):
+        print(f"{cases:7,} {what}")
     return any(differential.Outcome(kind).failed for kind in tally)
 
 

@@ -10,6 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 import parcomp
+from fuzz.deadline import Hang, deadline
+from fuzz.mechanisms import mechanisms
+from fuzz.opaque import OPAQUE, standing_in
 from fuzz.oracle import Oracle
 from fuzz.programs import random_array
 from parcomp.errors import ParcompError, ParcompWarning
@@ -17,12 +20,15 @@ from parcomp.ir.function import Function
 from parcomp.sharding.shards import cut, trimmed
 from parcomp.sharding.spec import BOOL, FLOATS, dtype_of
 
+CPU_SECONDS = 60
 PASSED = ("equal", "equal but for amplified rounding", "refused", "read")
 # All else that the generator asks for must be done.
 _FAIR_REFUSALS = (
     "micro-batches, as it",
     "has no gradient",
     "forward ops, and this model has",
+    "cannot follow the recipe's",
+    "does not divide the batch",
 )
 
 
@@ -78,6 +84,10 @@ def compare(reference, lowered, arrays, engine="simulator"):
     return Outcome(PASSED[oracle.consulted_noise])
 
 
+def _quietly():
+    return warnings.catch_warnings(action="ignore", category=ParcompWarning)
+
+
 def plan(case):
     options = dict(case.options)
     if options.pop("gradients", False):
@@ -86,8 +96,12 @@ def plan(case):
         wrt = tuple(x.name for x, spec in specs if spec.dtype in FLOATS and x.role != "buffer")
         if wrt and any(spec.dtype in FLOATS for spec in function.output_specs):
             options["objectives"] = (parcomp.Objective(loss=None, wrt=wrt, optimizer=None),)
-    with warnings.catch_warnings(action="ignore", category=ParcompWarning):
+    with _quietly():
         return parcomp.parallelize(case.module, **options)
+
+
+def _positive(array):
+    return np.where(array == 0, np.ones_like(array), abs(array))
 
 
 def inputs(function, seed):
@@ -95,9 +109,7 @@ def inputs(function, seed):
     drawn = (
         random_array(s, x.name, seed) for x, s in zip(function.arguments, function.input_specs)
     )
-    return [
-        np.asarray(abs(a)) if x.role == "state" else a for x, a in zip(function.arguments, drawn)
-    ]
+    return [_positive(a) if x.role == "state" else a for x, a in zip(function.arguments, drawn)]
 
 
 def _check_reports(program):
@@ -109,16 +121,26 @@ def _check_reports(program):
     assert verdict.ok or "every result is NaN" in verdict.message, verdict.message
 
 
-def check(case, engine="simulator"):
+def _outcome(case, engine, coverage):
+    program = plan(case)
+    arrays = inputs(Function(program.reference), case.seed)
+    outcome = compare(program.reference, program.lowered, arrays, engine)
+    if case.seed % 20 == 0 and not outcome.failed:
+        _check_reports(program)
+    if coverage is not None and not outcome.failed:
+        coverage.update(mechanisms(case, program))
+    return outcome
+
+
+def check(case, engine="simulator", coverage=None):
+    """`coverage` counts the mechanisms of the cases that ran and agreed with one device."""
+    if any(isinstance(op, OPAQUE) for op in case.module.walk()):
+        engine = "simulator"  # No other has the stand-ins.
     try:
-        program = plan(case)
-        arrays = inputs(Function(program.reference), case.seed)
-        outcome = compare(program.reference, program.lowered, arrays, engine)
-        if case.seed % 20 == 0 and not outcome.failed:
-            _check_reports(program)
-        return outcome
+        with standing_in(), _quietly(), deadline(CPU_SECONDS):
+            return _outcome(case, engine, coverage)
     except ParcompError as error:
         fair = any(words in error.message for words in _FAIR_REFUSALS)
         return Outcome("refused", error.message) if fair else crash(error)
-    except Exception as error:
+    except (Exception, Hang) as error:
         return crash(error)

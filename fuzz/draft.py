@@ -59,7 +59,7 @@ class Draft:
             x = x if spec_of(x).dtype in among else self.b.to(x, self.dtype(among))
         else:
             wanted = min(max(self.one(0, 1, 1, 2, 2, 2, 2, 3, 3, 4), ndim[0]), ndim[1])
-            x = self._argument(Spec(self.sizes(wanted), self.dtype(among)))
+            x = self.argument(Spec(self.sizes(wanted), self.dtype(among)))
         return x, spec_of(x).shape
 
     def operand(self, shape, like):
@@ -71,7 +71,7 @@ class Draft:
         as_large = [x for x in self.values if spec_of(x).size == spec.size > 1]
         if as_large and self.chance(0.3):
             return self.b.to(self.b.shaped(self.rng.choice(as_large), shape), spec.dtype)
-        return self.source(spec) if self.chance(0.15) else self._argument(spec)
+        return self.source(spec) if self.chance(0.15) else self.argument(spec)
 
     def source(self, spec):
         if spec.ndim and spec.dtype != BOOL and self.chance(0.4):
@@ -82,6 +82,10 @@ class Draft:
         value = self.rng.choices(numbers, k=spec.size) if listed else self.rng.choice(numbers)
         return self.b.full(spec.shape, value, spec.dtype)
 
-    def _argument(self, spec):
+    def buffer(self, spec):
+        """An input that no other op reads."""
+        return self.b.input(spec)
+
+    def argument(self, spec):
         self.values.append(self.b.input(spec))
         return self.values[-1]

@@ -5,13 +5,16 @@ result that misses the plain tolerance is judged against reruns of the single-de
 noise of the size of rounding. Only what that noise cannot explain is a fault.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
+from parcomp.dialects.control import IndexOp, ScanOp
 from parcomp.dialects.nn.elementwise import Elementwise
 from parcomp.dialects.nn.reductions import CumulativeOp
 from parcomp.engines.interpreter import evaluate, interpret
 from parcomp.engines.rounding import EPSILON, scale_of
-from parcomp.ir.function import Function
+from parcomp.ir.flattening import without_calls
 from parcomp.ir.template import expand, trace
 from parcomp.sharding.spec import FLOATS, dtype_of
 
@@ -31,7 +34,8 @@ class Oracle:
     """With `other_kernels`, even an elementwise op may round in another way than NumPy's."""
 
     def __init__(self, module, arrays, other_kernels=False):
-        self.function, self.arrays, self.other_kernels = Function(module), arrays, other_kernels
+        self.function, self.arrays = without_calls(module), arrays
+        self.other_kernels = other_kernels
         self.results = interpret(module, arrays)
         self._spreads = None
 
@@ -51,21 +55,58 @@ class Oracle:
         return gap > plain + 3 * self._spreads[index][window]
 
     def _noise_spreads(self):
-        def opened(b, *inputs):
-            values = dict(zip(self.function.inputs, inputs))
-            for op in self.function.ops:
-                made = expand(b, op.signature, [values[x] for x in op.inputs], ())
-                values.update(zip(op.results, op.signature.results_of(made)))
-            return [values[x] for x in self.function.outputs]
-
-        template, rng = trace(self.function.input_specs, opened), np.random.default_rng(0)
+        rerun = _Rerun(self.other_kernels)
         spreads = [0] * len(self.results)
         for _ in range(RERUNS):
-            start = [(array, 0) for array in self.arrays]
-            ends = template.replay(start, lambda _, s, xs: _noisy(s, xs, rng, self.other_kernels))
+            ends = rerun.body(self.function, [(array, 0) for array in self.arrays])
             gaps = (distance(end, result) for (end, _), result in zip(ends, self.results))
             spreads = list(map(np.maximum, spreads, gaps))
         return spreads
+
+
+@lru_cache(maxsize=1 << 10)
+def _opened(signature):
+    """An op as the steps that have no decomposition."""
+    return trace(
+        signature.operands, lambda b, *xs: signature.results_of(expand(b, signature, xs, ()))
+    )
+
+
+class _Rerun:
+    """Runs a body with noise. Each value is a pair, as `_noisy` gives it."""
+
+    def __init__(self, other_kernels):
+        self.rng, self.other_kernels = np.random.default_rng(0), other_kernels
+
+    def body(self, body, inputs, trip=0):
+        values = dict(zip(body.inputs, inputs))
+        for op in body.ops:
+            operands = [values[x] for x in op.inputs]
+            if isinstance(op, ScanOp):
+                results = self._loop(op, operands)
+            elif isinstance(op, IndexOp):
+                results = [(np.array(trip, np.int32), 0)]
+            else:
+                results = _opened(op.signature).replay(operands, self._step)
+            values.update(zip(op.results, results))
+        return [values[x] for x in body.outputs]
+
+    def _step(self, _, signature, operands):
+        if len(signature.specs) == 1:
+            return _noisy(signature, operands, self.rng, self.other_kernels)
+        # Only opaque ops have several results and no decomposition, and they sum nothing.
+        return tuple((result, 0) for result in evaluate(signature, [x for x, _ in operands]))
+
+    def _loop(self, loop, operands):
+        (carried, sliced, invariant), rows = loop.roles(operands), {}
+        for trip in loop.indices:
+            if loop.conditional and not carried[0][0]:
+                return carried
+            elements = [(stack[trip, ...], addends) for stack, addends in sliced]
+            yielded = self.body(loop.body, [*carried, *elements, *invariant], trip)
+            carried, rows[trip] = yielded[: loop.carries], yielded[loop.carries :]
+        columns = (zip(*column) for column in zip(*(rows[trip] for trip in sorted(rows))))
+        return [*carried, *((np.stack(arrays), max(addends)) for arrays, addends in columns)]
 
 
 def _noisy(found, operands, rng, other_kernels):

@@ -11,11 +11,16 @@ from xdsl.dialects.builtin import ModuleOp
 
 from fuzz.draft import MOST_ELEMENTS, Draft
 from fuzz.layouts import random_layout
+from fuzz.loops import open_loop, scan
+from fuzz.networks import Network, random_recipe
+from fuzz.opaque import opaque_op, standing_in
 from fuzz.recipes import RECIPES, WEIGHTS
+from parcomp.api.options import PRECISIONS
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.builder import KINDS
 from parcomp.ir.function import Argument, Function, Result, erase_unused
+from parcomp.ir.op import Op
 from parcomp.ir.parser import parse
 from parcomp.ir.printer import to_text
 from parcomp.ir.verifier import name_ops
@@ -23,8 +28,13 @@ from parcomp.pipeline.record import SCHEDULES, chunks_a_stage
 from parcomp.sharding.spec import BOOL, FLOATS, numpy_dtype
 
 DEVICES = (*range(1, 17), 2, 2, 3, 4, 4, 4, 6, 6, 8, 8, 12)
+LENGTHS = (1, 1, 2, 2, 3, 3, 4, 5, 6, 8)
 SEARCHED = 0.06
 STAGED = 0.3
+FOLLOW_A_RECIPE = 0.02
+SET_PRECISION = 0.15
+SCANS, OPEN_LOOPS, OPAQUE_OPS = 0.03, 0.025, 0.03
+"""The shares of a program's ops."""
 _HEADER = "// fuzz: "
 
 
@@ -42,7 +52,9 @@ class Case:
 
     @staticmethod
     def read(text, name="<case>"):
-        return Case(parse(text, name), **json.loads(text.partition("\n")[0].removeprefix(_HEADER)))
+        with standing_in():
+            module = parse(text, name)
+        return Case(module, **json.loads(text.partition("\n")[0].removeprefix(_HEADER)))
 
 
 def random_array(spec, name, seed):
@@ -78,6 +90,25 @@ def grow(draft, name=None):
     return result
 
 
+def _grow_any(draft, needs_gradient):
+    """As `grow`, but it may add a loop or an opaque op, all of whose results it then gives."""
+
+    def grow_body(body):
+        return next(reversed(_grow_any(body, needs_gradient)), None)
+
+    draw = draft.rng.random()
+    if draw < SCANS:
+        results = scan(draft, grow_body)
+    elif draw < SCANS + OPAQUE_OPS:
+        results = opaque_op(draft, needs_gradient)
+    elif draw < SCANS + OPAQUE_OPS + OPEN_LOOPS and not needs_gradient:
+        results = open_loop(draft, grow_body)
+    else:
+        return list(filter(None, [grow(draft)]))
+    draft.values += results
+    return list(results)
+
+
 def _outputs(draft, results, loss):
     outputs = [x for x in results if x.first_use is None or draft.chance(0.15)]
     if draft.chance(0.05):
@@ -92,24 +123,39 @@ def _outputs(draft, results, loss):
     return [total]
 
 
+def _task(rng):
+    draw = rng.random()
+    if draw < 0.35:
+        return {"gradients": True}
+    if draw < 0.45:
+        return {"train": True, "optimizer": rng.choice(["sgd", "momentum", "adam", "adamw"])}
+    return {}
+
+
 def _options(rng, searched):
     options = {"devices": rng.choice(DEVICES), "cost_model": rng.choice(["classic", "time"])}
     if rng.random() >= searched:
         options["random_plan"] = rng.randrange(1000)
     else:
         options["mode"] = rng.choice(["auto"] * 5 + ["semi-auto", "propagate", "data-parallel"])
-    task = rng.random()
-    if task < 0.35:
-        options["gradients"] = True
-    elif task < 0.45:
-        options |= {"train": True, "optimizer": rng.choice(["sgd", "momentum", "adam", "adamw"])}
-    return options
+    return options | _task(rng)
+
+
+def _choose_dtypes(rng, arguments, options):
+    if any(x.role == "parameter" for x in arguments) and rng.random() < SET_PRECISION:
+        options["precision"] = rng.choice(PRECISIONS)
+    if options.get("cost_model") != "classic" and rng.random() < 0.1:
+        options["f32_sums"] = True
+
+
+def _is_plain(op):
+    return isinstance(op, Op) and not op.has_body
 
 
 def _trade_time_for_memory(rng, b, arguments, options):
     """Any dim of any argument may be the batch: the result must be the same whichever it is."""
     if rng.random() < 0.3:
-        for op in b.block.ops:
+        for op in filter(_is_plain, b.block.walk()):
             op.set_attribute("recompute", rng.random() < 0.6 or None)
     if options.get("cost_model") == "classic":
         return
@@ -144,13 +190,49 @@ def _cut_into_stages(rng, b, options):
             op.set_attribute("chunk", n if n < chunks else rng.randrange(2 * stages))
 
 
-def random_case(seed, searched=SEARCHED):
-    """`searched` is the share of cases whose plan is searched for, not drawn."""
+def _grown(draft, length, options):
+    needs_gradient, results = "gradients" in options or "train" in options, []
+    while length:
+        made = _grow_any(draft, needs_gradient)
+        results += made
+        length -= bool(made)
+    return results
+
+
+def _case(draft, arguments, outputs, results, options, seed):
+    _choose_dtypes(Random(f"dtypes {seed}"), arguments, options)
+    module = Function.build(draft.b, arguments, outputs, results)
+    name_ops(Function(module))
+    return Case(module, options, seed)
+
+
+def recipe_case(seed):
+    """A network and up to two random ops, under the option `recipe`."""
     rng = Random(seed)
-    options, draft, results = _options(rng, searched), Draft(rng), []
-    length = rng.choice([1, 1, 2, 2, 3, 3, 4, 5, 6, 8])
-    while len(results) < length:
-        results += filter(None, [grow(draft)])
+    (recipe, devices), draft = random_recipe(rng), Draft(rng)
+    options = {"devices": devices, "recipe": str(recipe)}
+    if rng.random() < 0.6:
+        options |= {"train": True, "optimizer": rng.choice(["sgd", "sgd", "momentum", "adam"])}
+    network = Network(draft, recipe)
+    batch, last = network.build()
+    results = [last, *_grown(draft, rng.choice([0, 0, 1, 2]), options)]
+    outputs = _outputs(draft, results, "train" in options)
+    erase_unused(draft.b, outputs)
+    roles = dict.fromkeys(draft.values, "data") | dict.fromkeys(network.weights, "parameter")
+    roles[batch] = "batch"
+    arguments = [
+        Argument(f"x{i}", roles.get(x, "buffer")) for i, x in enumerate(draft.b.block.args)
+    ]
+    return _case(draft, arguments, outputs, None, options, seed)
+
+
+def random_case(seed, searched=SEARCHED, recipes=FOLLOW_A_RECIPE):
+    """`searched` and `recipes` are the shares of cases whose plan is made so, and not drawn."""
+    if Random(f"recipe {seed}").random() < recipes:
+        return recipe_case(seed)
+    rng = Random(seed)
+    options, draft = _options(rng, searched), Draft(rng)
+    results = _grown(draft, rng.choice(LENGTHS), options)
     outputs = _outputs(draft, results, "train" in options)
     erase_unused(draft.b, outputs)
 
@@ -169,6 +251,4 @@ def random_case(seed, searched=SEARCHED):
     results = [Result(pin=pin(x)) for x in outputs]
     _trade_time_for_memory(Random(f"memory {seed}"), draft.b, arguments, options)
     _cut_into_stages(Random(f"stages {seed}"), draft.b, options)
-    module = Function.build(draft.b, arguments, outputs, results)
-    name_ops(Function(module))
-    return Case(module, options, seed)
+    return _case(draft, arguments, outputs, results, options, seed)

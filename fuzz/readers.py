@@ -3,23 +3,29 @@
 import itertools
 import json
 import math
-import signal
+import os
 import tempfile
 import warnings
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 import numpy as np
 
 import parcomp
-from fuzz import samples
+from fuzz import checkpoints, samples
+from fuzz.deadline import Hang, deadline
 from fuzz.differential import Outcome, compare, crash, inputs
 from fuzz.mutations import mutated
+from fuzz.opaque import OPAQUE
+from parcomp.dialects.control import ScanOp
 from parcomp.engines import simulator
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import spec_of
+from parcomp.ir.flattening import without_calls
 from parcomp.ir.function import Function
 from parcomp.passes.lowering.verify_lowered import verify_lowered
 from parcomp.sharding.spec import numpy_dtype
@@ -29,31 +35,49 @@ from parcomp.solver.iopddl import read_problem
 CPU_SECONDS = 10
 LONGEST_LINE = 1000
 SAMPLES = 60
+MOST_TRIPS = 100
 
 
-def _is_small(function):
-    values = [*function.inputs, *(op.result for op in function.ops)]
+def _trips(function):
+    return math.prod(op.trips for op in function.module.walk() if isinstance(op, ScanOp))
+
+
+def _can_run(function):
+    """Only XLA runs an opaque op, and a damaged loop may have no end."""
+    ops = list(without_calls(function.module).walk())
+    if any(isinstance(op, OPAQUE) or (isinstance(op, ScanOp) and op.conditional) for op in ops):
+        return False
+    if _trips(function) > MOST_TRIPS:
+        return False
+    values = [*function.inputs, *(x for op in ops for x in op.results)]
     return all(math.prod(filter(None, spec_of(x).shape)) < 20_000 for x in values)
 
 
 def _planned(module, **options):
     program = parcomp.parallelize(module, **options)
     json.dumps(program.plan.to_json(), allow_nan=False)
-    if program.devices <= 16 and _is_small(reference := Function(program.reference)):
+    if program.devices <= 16 and _can_run(reference := Function(program.reference)):
         return compare(program.reference, program.lowered, inputs(reference, 2))
 
 
-def _model(path):
-    module = parcomp.load(path)
-    text, function = parcomp.to_text(module), Function(module)
+def _reads_back(module):
+    text = parcomp.to_text(module)
     try:
         assert parcomp.to_text(parcomp.parse(text)) == text, "the text does not read back"
     except ParcompError as error:
         raise AssertionError(f"the text does not read back: {error}") from None
+
+
+def _model(path):
+    module = parcomp.load(path)
+    _reads_back(module)
+    function = Function(module)
     if not function.is_local:
-        return _planned(module, random_plan=0, cost_model="classic")
+        # The classic model is quicker, but it unrolls every loop.
+        model = "classic" if _trips(function) <= MOST_TRIPS else "time"
+        return _planned(module, random_plan=0, cost_model=model)
     verify_lowered(function)
-    if function.devices <= 16 and _is_small(function):
+    if function.devices <= 16 and _can_run(function):
         pieces = (
             np.ones(spec.shape, numpy_dtype(spec.dtype)) for spec in map(spec_of, function.inputs)
         )
@@ -61,8 +85,8 @@ def _model(path):
 
 
 @cache
-def _network():
-    return parcomp.parse(samples.NETWORK)
+def _network(text=samples.NETWORK):
+    return parcomp.parse(text)
 
 
 def _instance(path):
@@ -87,36 +111,53 @@ def _instance(path):
         return Outcome("wrong value", f"the cost is {found}, not {best}")
 
 
+def _recipe(path):
+    """An option has no place of its own, so an error must at least name it."""
+    text, network = path.read_text(errors="replace"), _network(samples.NETWORK_WITH_BATCH)
+    try:
+        return _planned(network, recipe=text, devices=samples.RECIPE_DEVICES)
+    except ParcompError as error:
+        place = error.place or ("--recipe" if "recipe" in error.message else None)
+        raise ParcompError(error.message, place) from None
+
+
+def _config(path):
+    os.environ["HF_HUB_OFFLINE"] = "1"  # Whatever the config names, nothing is fetched.
+    _reads_back(parcomp.load(path, batch=2, seq=4))
+
+
+class Reader(NamedTuple):
+    sample: Callable[[int], str]
+    """Gives a clean file for each number."""
+    read: Callable[[Path], Outcome | None]
+    weight: int
+    """Its part of a run over all readers."""
+
+
 READERS = {
-    "ir": (samples.ir, _model),
-    "stablehlo": (samples.stablehlo, _model),
-    "plan": (samples.plan_file, lambda path: _planned(_network(), plan=path)),
-    "cluster": (samples.cluster, lambda path: _planned(_network(), cluster=path, random_plan=0)),
-    "instance": (samples.instance, _instance),
+    "ir": Reader(samples.ir, _model, 100),
+    "stablehlo": Reader(samples.stablehlo, _model, 100),
+    "plan": Reader(samples.plan_file, lambda path: _planned(_network(), plan=path), 60),
+    "cluster": Reader(
+        samples.cluster, lambda path: _planned(_network(), cluster=path, random_plan=0), 50
+    ),
+    "instance": Reader(samples.instance, _instance, 60),
+    "recipe": Reader(samples.recipe, _recipe, 40),
+    "manifest": Reader(checkpoints.manifest, checkpoints.read_manifest, 50),
+    "safetensors": Reader(checkpoints.header, checkpoints.read_header, 20),
+    "index": Reader(checkpoints.index, checkpoints.read_index, 19),
+    # One that is accepted takes PyTorch a second to export.
+    "config": Reader(samples.config, _config, 1),
 }
+
+
+def random_reader(names, seed):
+    return Random(f"reader {seed}").choices(names, [READERS[name].weight for name in names])[0]
 
 
 def random_file(name, seed):
     rng = Random(seed)
-    return mutated(rng, READERS[name][0](rng.randrange(SAMPLES)).encode())
-
-
-class Hang(BaseException):
-    """No `except Exception` in a reader can take it for a fault of the file."""
-
-
-@contextmanager
-def _deadline():
-    def interrupt(*_):
-        raise Hang
-
-    previous = signal.signal(signal.SIGVTALRM, interrupt)
-    signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)
+    return mutated(rng, READERS[name].sample(rng.randrange(SAMPLES)).encode())
 
 
 def check(name, data):
@@ -124,8 +165,8 @@ def check(name, data):
         path = Path(folder, name)
         path.write_bytes(data)
         try:
-            with _deadline():
-                outcome = READERS[name][1](path)
+            with deadline(CPU_SECONDS):
+                outcome = READERS[name].read(path)
             return outcome if outcome and outcome.failed else Outcome("read")
         except ParcompError as error:
             if max(map(len, str(error).split("\n"))) > LONGEST_LINE or not error.place:

@@ -299,7 +299,7 @@ def _norm_gradient(d, build):
 def _batch_norm(d, build):
     x, shape = d.pick(FLOATS, (2, 4))
     gamma, beta = d.operand(shape[1:2], x), d.operand(shape[1:2], x)
-    mean, variance = (d.b.input(spec_of(gamma)) for _ in range(2))
+    mean, variance = (d.buffer(spec_of(gamma)) for _ in range(2))
     return build(x, gamma, beta, mean, variance, training=d.chance(0.8), epsilon=0.1)
 
 
@@ -311,7 +311,7 @@ def _prelu(d, build):
 
 @recipe("dropout", 0.5)
 def _dropout(d, build):
-    key = d.b.input(Spec((), d.one("i32", "ui32", "i64")))
+    key = d.buffer(Spec((), d.one("i32", "ui32", "i64")))
     return build(d.pick(FLOATS)[0], key, rate=d.one(0.0, 0.25, 0.5), salt=d.one(0, 7))
 
 

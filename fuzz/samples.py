@@ -1,5 +1,6 @@
 """Clean files of each format, for the reader fuzzer to damage."""
 
+import itertools
 import json
 import re
 import tempfile
@@ -9,17 +10,43 @@ from random import Random
 
 import parcomp
 from fuzz.differential import plan
+from fuzz.networks import random_recipe
+from fuzz.opaque import KINDS_OF_TORCH
 from fuzz.programs import random_case
 from parcomp.cost.cluster import PRESETS, Cluster
 from parcomp.errors import ParcompError
 from parcomp.ir.function import Function
 from parcomp.ir.printer import to_text
 
+RECIPE_DEVICES = 4
+
+CALLS = """\
+func.func private @layer(%x: tensor<6x4xf32>, %w: tensor<4x4xf32>) -> tensor<6x4xf32> {
+  %fc = nn.matmul %x, %w : (tensor<6x4xf32>, tensor<4x4xf32>) -> tensor<6x4xf32>
+  func.return %fc : tensor<6x4xf32>
+}
+func.func @main(%x: tensor<6x4xf32>, %ws: tensor<3x4x4xf32>) -> tensor<6x4xf32> {
+  %layers = control.scan %x, %ws trips 3 carries 1 slices 1
+      : (tensor<6x4xf32>, tensor<3x4x4xf32>) -> tensor<6x4xf32> {
+  ^body(%h: tensor<6x4xf32>, %w: tensor<4x4xf32>):
+    %step = func.call @layer(%h, %w) : (tensor<6x4xf32>, tensor<4x4xf32>) -> tensor<6x4xf32>
+    control.yield %step : tensor<6x4xf32>
+  }
+  func.return %layers : tensor<6x4xf32>
+}
+"""
+
 
 @cache
 def ir(number):
     """A single-device or a lowered program, in custom or generic syntax."""
-    case = random_case(number, searched=0)
+    if number % 20 == 19:
+        return CALLS
+    cases = (random_case(seed, searched=0, recipes=0) for seed in itertools.count(number, 1000))
+    # No text can hold an operator of PyTorch.
+    case = next(
+        c for c in cases if not any(isinstance(op, KINDS_OF_TORCH) for op in c.module.walk())
+    )
     Function(case.module).set("dist.devices", case.options["devices"])
     try:
         module = plan(case).lowered if number % 4 == 0 else case.module
@@ -63,8 +90,18 @@ def _jax_programs():
             jnp.cumsum(jnp.where(mask, x, jnp.array([1.5, 2] * 3)), 1),
         )
 
+    def open_loop(w, x):
+        return lax.while_loop(lambda h: (h * h).sum() > 1, lambda h: h @ w / 9, x)
+
+    def branches(w, x):
+        y = lax.cond(x.sum() > 0, lambda: x @ w, lambda: -x)
+        return lax.switch(x.argmax(), [jnp.sin, jnp.abs, lambda y: y * 2], y)
+
+    def without_rules(w, x):
+        return lax.linalg.cholesky(w, symmetrize_input=False), jnp.fft.rfft(x).real
+
     shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((6, 6), (4, 6))]
-    for program in (step, images, lookups, loop, cuts, orders):
+    for program in (step, images, lookups, loop, cuts, orders, open_loop, branches, without_rules):
         yield jax.jit(program, donate_argnums=(0,) * (program is step)).lower(*shapes)
 
 
@@ -119,6 +156,41 @@ func.func @main(%x: tensor<12x8xf32>, %w: tensor<8x6xf32> {nn.role = "parameter"
 }
 """
 """The model that plans and clusters are tried on."""
+
+NETWORK_WITH_BATCH = """\
+func.func @main(
+    %x: tensor<8x4x6xf32> {nn.role = "batch"}, %w: tensor<6x8xf32> {nn.role = "parameter"}
+) -> tensor<8x4x8xf32> {
+  %y = nn.matmul %x, %w : (tensor<8x4x6xf32>, tensor<6x8xf32>) -> tensor<8x4x8xf32>
+  %z = nn.tanh %y : (tensor<8x4x8xf32>) -> tensor<8x4x8xf32>
+  %p = nn.softmax %z dim 2 : (tensor<8x4x8xf32>) -> tensor<8x4x8xf32>
+  %q = nn.add %p, %y : (tensor<8x4x8xf32>, tensor<8x4x8xf32>) -> tensor<8x4x8xf32>
+  func.return %q : tensor<8x4x8xf32>
+}
+"""
+"""The model that recipes are tried on."""
+
+
+@cache
+def recipe(number):
+    rng = Random(number)
+    while True:
+        drawn, devices = random_recipe(rng)
+        if devices == RECIPE_DEVICES and drawn.ep == 1:
+            return str(drawn)
+
+
+def config(number):
+    """That of a Hugging Face model."""
+    common = {"vocab_size": 32, "tie_word_embeddings": False, "bos_token_id": 1, "eos_token_id": 2}
+    if number % 2:
+        own = {"model_type": "gpt2", "n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 16}
+        own |= {"activation_function": "gelu_new", "attn_pdrop": 0.1}
+    else:
+        own = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "hidden_size": 8}
+        own |= {"intermediate_size": 12, "num_hidden_layers": 1, "rms_norm_eps": 1e-05}
+        own |= {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_theta": 10000.0}
+    return json.dumps(own | common, indent=2)
 
 
 @cache

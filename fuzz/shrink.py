@@ -6,10 +6,12 @@ from fuzz.programs import Case
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.builder import Builder
 from parcomp.ir.function import Argument, Function, Result
+from parcomp.ir.rewriting import copied
 from parcomp.sharding.layout import nests
 from parcomp.sharding.spec import FLOATS
 
 PLANS_TRIED = 6
+_DISPENSABLE = ("precision", "f32_sums", "micro_batches", "recompute")
 
 
 def _rebuilt(function, outputs, cut=None, unpinned=None):
@@ -20,14 +22,20 @@ def _rebuilt(function, outputs, cut=None, unpinned=None):
             needed.update(op.inputs)
     records = dict(zip(function.inputs, function.arguments))
     if cut:
-        records[cut] = Argument(f"{cut.op.label}_value", "parameter" if _is_float(cut) else "data")
+        name = f"{cut.op.label}_value{cut.index or ''}"
+        records[cut] = Argument(name, "parameter" if _is_float(cut) else "data")
     records = {x: replace(r, pin=None) if x is unpinned else r for x, r in records.items()}
     b = Builder()
     values = {x: b.input(spec_of(x)) for x in records if x in needed}
     arguments = [records[x] for x in values]
     for op in function.ops:
         if needed.intersection(op.results) - {cut}:
-            copy = b.emit_op(op.signature, [values[x] for x in op.inputs], op.attributes)
+            parts = op.signature, [values[x] for x in op.inputs], op.attributes
+            if op.has_body:
+                body = copied(op.body)
+                copy = b.emit_with_body(*parts, body.b, body.outputs)
+            else:
+                copy = b.emit_op(*parts)
             values = dict(zip(op.results, copy.results)) | values
     pins = {x: r for x, r in zip(function.outputs, function.results) if x is not unpinned}
     results = [pins.get(x, Result()) for x in outputs]
@@ -46,12 +54,14 @@ def _smaller(case):
         yield replace(case, options=plain)
         if options.get("train"):
             yield replace(case, options=plain | {"gradients": True})
-    for op in ops if not options.get("train") else ():
-        if outputs != (op.result,):
-            yield replace(case, module=_rebuilt(function, [op.result]))
-    for op in reversed(ops):
-        if outputs != (op.result,):
-            yield replace(case, module=_rebuilt(function, outputs, cut=op.result))
+    for key in filter(options.get, _DISPENSABLE):
+        yield replace(case, options={k: v for k, v in options.items() if k != key})
+    made = [x for op in ops if len(outputs) > 1 or outputs[0].owner is not op for x in op.results]
+    for x in made if not options.get("train") else ():
+        yield replace(case, module=_rebuilt(function, [x]))
+    for x in reversed(made):
+        if x.first_use is not None:
+            yield replace(case, module=_rebuilt(function, outputs, cut=x))
     records = zip((*function.inputs, *outputs), (*function.arguments, *function.results))
     pins = {x: record.pin for x, record in records if record.pin}
     for x in pins:
