@@ -61,7 +61,7 @@ class TimeSplit:
         self.ops = [op for op in graph.function.ops if self._is_computed(op)]
         for op in self.ops:
             if op.has_body:
-                self._complete_loop(graph.loop_of(op))
+                self._split_loop(graph.loop_of(op))
             elif self._adds_terms(graph.node_of(op.result)):
                 self._keep_pending(graph.node_of(op.result))
         self._reads = {op: list(self._reads_by(op)) for op in self.ops}
@@ -170,6 +170,16 @@ class TimeSplit:
             layout if slot in factor_slots else Layout(layout.dims, (self.axis,))
             for slot, layout in enumerate(self._unsplit(node))
         )
+
+    def _split_loop(self, loop: Loop) -> None:
+        """A `while` cannot be unrolled, so one that mixes the parts runs whole between loops."""
+        try:
+            self._complete_loop(loop)
+        except CoupledLoop:
+            if not loop.op.conditional:
+                raise
+            for node in range(loop.inputs.start, loop.results.stop):
+                self.layouts.pop(node, None)
 
     def _complete_loop(self, loop: Loop) -> None:
         """A loop of the program is split as a whole: the terms that it makes stay terms."""
