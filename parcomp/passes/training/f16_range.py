@@ -39,7 +39,7 @@ def beyond_f16(function: Function) -> set[Value]:
     """Exponentials, powers, constants such as a mask's -1e9 or an epsilon, and their multiples."""
     values: set[Value] = set()
     for op in function.ops:
-        if op.signature.spec.dtype not in FLOATS:
+        if op.has_body or op.signature.spec.dtype not in FLOATS:
             continue
         keeps_size = op.signature.rule.linear or isinstance(op, _KEEPING_SIZE)
         if _leaves_range(op) or (keeps_size and not values.isdisjoint(op.inputs)):

@@ -20,6 +20,7 @@ from parcomp.ir.attributes import Value, spec_of
 from parcomp.ir.builder import Builder
 from parcomp.ir.function import Function
 from parcomp.ir.op import Op, Signature, signature_of
+from parcomp.ir.rewriting import copied
 from parcomp.passes.base import Pass
 from parcomp.passes.control_flow import UnrollPass
 from parcomp.passes.training.f16_range import beyond_f16
@@ -71,13 +72,17 @@ def from_data(function: Function) -> set[Value]:
     return _from_role(function, "data", "batch")
 
 
+def _has_products(op: Op) -> bool:
+    return any(map(_has_products, op.body.ops)) if op.has_body else bool(op.signature.rule.flops)
+
+
 def _advancing_buffers(function: Function) -> set[Value]:
     """The values between a buffer and its next value, as in a moving average, products apart."""
     results = zip(function.outputs, function.results)
     buffers = {
         x: function.inputs[result.updates] for x, result in results if result.updates is not None
     }
-    ops = [op for op in function.ops if not op.signature.rule.flops]
+    ops = [op for op in function.ops if not _has_products(op)]
     before = set(buffers)
     for op in reversed(ops):
         if not before.isdisjoint(op.results):
@@ -89,7 +94,7 @@ def _before_products(function: Function) -> set[Value]:
     """The values that feed a product. The others make up the loss and the results."""
     values: set[Value] = set()
     for op in reversed(function.ops):
-        if op.signature.rule.flops or not values.isdisjoint(op.results):
+        if _has_products(op) or not values.isdisjoint(op.results):
             values.update(op.inputs)
     return values
 
@@ -199,6 +204,15 @@ class _Retyper:
         self.b.location = op.location
         self.names.update(dict.fromkeys(op.results, op.label))
         attrs = op.signature.attrs
+        if op.has_body:
+            # A `while` cannot be unrolled. Rounding could change its trips, so it keeps its dtypes.
+            operands = [self.as_dtype(x, spec_of(x).dtype) for x in op.inputs]
+            body = copied(op.body)
+            loop = self.b.emit_with_body(
+                op.signature, operands, op.attributes, body.b, body.outputs
+            )
+            self.values.update(zip(op.results, loop.results))
+            return
         if isinstance(op, ConstantOp | CustomOp) or getattr(op, "reads_bits", False):
             operands = [self.as_dtype(x, spec_of(x).dtype) for x in op.inputs]
         else:
