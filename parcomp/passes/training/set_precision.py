@@ -197,7 +197,10 @@ class _Retyper:
             # Its biases may have dtypes of their own.
             first = op.query_slot + 3
             extras = ("f32" if x in self.out_of_range else dtype for x in op.inputs[first:])
-            return [*[dtype] * first, *extras]
+            dtypes = [*[dtype] * first, *extras]
+            if op.log_sum_slot is not None:
+                dtypes[op.log_sum_slot] = "f32"
+            return dtypes
         return [dtype] * len(op.inputs)
 
     def add(self, op: Op) -> None:

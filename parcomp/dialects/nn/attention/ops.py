@@ -62,6 +62,7 @@ class Attention(TensorOp):
     """An op that computes scores. What it reads of the forward pass stands before the query."""
 
     query_slot: ClassVar[int] = 0
+    log_sum_slot: ClassVar[int | None] = None
 
     @classmethod
     def working_bytes(cls, operands: Sequence[Spec]) -> int:
@@ -96,6 +97,7 @@ class _FromLogSum(Attention, Fused):
     """A gradient op that replays the weights from the forward op's log-sum-exp."""
 
     query_slot = 3
+    log_sum_slot = 2
 
     @classmethod
     def localize(cls, b: Builder, site: Site, *operands: Value, **attrs: Any) -> Any:
