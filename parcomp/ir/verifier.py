@@ -172,9 +172,10 @@ def name_ops(function: Function) -> None:
     positions: Counter[str] = Counter()
     for op in ops:
         if op.inputs or op.has_body:
-            positions[op.name] += 1
+            kind = op.name.partition(".")[2]  # Two dialects may have an op of one name.
+            positions[kind] += 1
             if not op.label:
-                name = f"{op.name.partition('.')[2]}_{positions[op.name] - 1}"
+                name = f"{kind}_{positions[kind] - 1}"
                 while name in taken:
                     name += "_"
                 op.set_attribute("name", name)
