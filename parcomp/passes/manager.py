@@ -230,6 +230,8 @@ def _searched(manager: PassManager, source: Callable[[], ModuleOp]) -> Plan:
 
     def searching(call: PassCall | AutoParallel) -> PassCall | AutoParallel:
         recipe, options = call.options.recipe or inherited, call.options.replace(recipe=None)
+        if recipe:
+            options = options.replace(cost_model="time")  # The recipe alone may have chosen it.
         # Whoever runs a pipeline may get one.
         if recipe and recipe.stages > 1 and "stages" not in given(options) | stored:
             options = options.replace(stages=AUTO)

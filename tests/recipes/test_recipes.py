@@ -283,3 +283,9 @@ def test_the_gradients_of_a_deep_model_are_reduced_once_a_step():
     deep = Transformer(7, 1024, 8, 4096, 32000, 1024)
     plan = follow("pp=2,zero=1,micro_batch=1", deep, batch=8, cluster="v100:4x1").plan
     assert {c.runs for c in plan.collectives if c.kind != "send"} == {1}
+
+
+def test_a_recipe_for_a_device_count_alone_is_compared_with_a_search_by_time():
+    plan = parcomp.parallelize(LLAMA.build(16), devices=2, recipe="dp=2").plan
+    assert plan.searched.step_seconds <= plan.step_seconds
+    json.dumps(plan.to_json())
