@@ -148,3 +148,24 @@ def test_wrong_requests_are_refused_by_cause(tmp_path):
     }.items():
         with pytest.raises(ParcompError, match=message):
             attempt()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"layout": [[[2, 2]], [[2, 1]]]},
+        {"layout": [[[1 << 31, 1]], []]},
+        {"dtype": "i32"},
+        {"shape": [1 << 40, 4]},
+        {"shape": [0, 1 << 63], "layout": [[], []]},
+    ],
+)
+def test_a_manifest_that_contradicts_the_files_is_refused(tmp_path, damage):
+    layout = Layout(((Axis(2, 1),), (Axis(2, 2),)))
+    checkpoint.save(tmp_path, {"w": sharded(TABLE[:4, :4], layout, range(4))})
+    path = tmp_path / "checkpoint.json"
+    manifest = json.loads(path.read_text())
+    manifest["tensors"]["w"] |= damage
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(ParcompError, match="restore"):
+        Checkpoint(tmp_path).read("w")

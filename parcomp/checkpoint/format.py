@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ import msgspec
 import numpy as np
 
 from parcomp.errors import ParcompError
+from parcomp.ir.attributes import MAX_ELEMENTS, MAX_NDIM
 from parcomp.sharding.layout import Axis, Layout, fits
 from parcomp.sharding.spec import DTYPES, Spec, numpy_dtype
 from parcomp.support.extras import require
@@ -35,6 +37,8 @@ class StoredTensor(msgspec.Struct):
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise ValueError(f"the dtype {self.dtype!r} is unknown")
+        if len(self.shape) > MAX_NDIM or math.prod(filter(None, self.shape)) > MAX_ELEMENTS:
+            raise ValueError(f"a tensor may have {MAX_NDIM} dims and 2^56 elements")
         if len(self.dims) != len(self.shape) or not all(map(fits, self.shape, self.layout.dims)):
             raise ValueError(f"the layout {self.layout} cannot split {self.spec}")
 
@@ -60,6 +64,11 @@ class Manifest(Header):
 
 
 _Record = TypeVar("_Record", bound=Header)
+
+
+def description(spec: Spec, layout: Layout, first_rank: int) -> str:
+    """What a rank's file says of each tensor of which it has a shard."""
+    return f"{spec} as {layout}" + (f" from rank {first_rank}" if first_rank else "")
 
 
 def safetensors() -> Any:

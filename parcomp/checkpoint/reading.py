@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 from parcomp.checkpoint.format import (
     MANIFEST,
     Manifest,
+    description,
     rank_file,
     read_manifest,
     reading,
@@ -60,6 +62,7 @@ class Checkpoint:
         self._first_ranks: dict[str, int] = {}
         self._homes: dict[str, Path] = {}
         self._files: dict[Path, Any] = {}
+        self._descriptions: dict[Path, dict[str, str]] = {}
         self._number = 0
         if (self.path / MANIFEST).is_file():
             self._list_saved()
@@ -111,6 +114,31 @@ class Checkpoint:
             return self._homes[name]
         return rank_file(self.path, self._number, self._first_ranks[name] + owner)
 
+    def _described_in(self, path: Path) -> dict[str, str]:
+        """Empty for the files of early saves."""
+        if path not in self._descriptions:
+            with reading(path):
+                self._descriptions[path] = self._open(path).metadata() or {}
+        return self._descriptions[path]
+
+    def _file_that_describes(self, name: str) -> Path:
+        """Any will do, as a host may have only the files of its own ranks."""
+        first = self._file_of(name, 0)
+        if os.path.isfile(first) or not os.path.isdir(first.parent):
+            return first
+        for path in first.parent.glob("rank-*.safetensors"):
+            if name in (written := self._described_in(path)) or not written:
+                return path
+        return first
+
+    def _check_manifest(self, name: str) -> None:
+        """A damaged entry would put shards in wrong places, so a file must say the same."""
+        listed = description(self.specs[name], Layout(self._layouts[name]), self._first_ranks[name])
+        written = self._described_in(path := self._file_that_describes(name))
+        if written and written.get(name) != listed:
+            cause = f"{name} does not match {MANIFEST}, which lists {listed}"
+            raise ParcompError(f"{cause}; restore both", str(path))
+
     def check(self, name: str, spec: Spec | None = None) -> Spec:
         """Refuses a tensor that is missing or cannot become `spec`. Floats may change width."""
         place = str(self.path)
@@ -133,7 +161,11 @@ class Checkpoint:
         shape, dtype = self.check(name, spec)
         layout = layout or Layout.whole(len(shape))
         stored = self._layouts[name]
+        if name not in self._homes and all(shape):
+            self._check_manifest(name)
         shard = np.zeros(layout.local_shape(shape), numpy_dtype(dtype))
+        if not shard.size:
+            return shard
         for box in itertools.product(*map(_runs, shape, stored, layout.indices(shape, rank))):
             owner = sum(with_coordinate(0, axes, run[0]) for axes, run in zip(stored, box))
             path = self._file_of(name, owner)

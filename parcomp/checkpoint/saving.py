@@ -21,6 +21,7 @@ from parcomp.checkpoint.format import (
     MANIFEST,
     Header,
     StoredTensor,
+    description,
     rank_file,
     read_manifest,
     reading,
@@ -147,9 +148,9 @@ class PendingSave:
         self._manifest = self._manifest_text(tensors, metadata)
         stored_shapes = cache(_stored_shapes)
         for name, (spec, layout, _, first) in tensors.items():
-            description = f"{spec} as {layout}" + (f" from rank {first}" if first else "")
+            text = description(spec, layout, first)
             for rank in stored_shapes(spec.shape, layout):
-                self._contents.setdefault(first + rank, {})[name] = description
+                self._contents.setdefault(first + rank, {})[name] = text
         for rank in sorted(ranks & self._contents.keys()):
             held = {
                 n: text for n, text in self._contents[rank].items() if rank in tensors[n].pieces
@@ -189,9 +190,9 @@ class PendingSave:
         if path.is_file():
             with reading(path), safetensors().safe_open(path, framework="numpy") as file:
                 written = file.metadata() or {}
-        for name, description in written.items():
-            if wanted.get(name) != description:
-                cause = f"{path.name} has {name}, {description}, which rank 0 does not expect there"
+        for name, text in written.items():
+            if wanted.get(name) != text:
+                cause = f"{path.name} has {name}, {text}, which rank 0 does not expect there"
                 fix = "give all processes the same names, specs and layouts"
                 raise ParcompError(f"{cause}, so {_UNCHANGED}; {fix}", str(self.folder))
         for name in wanted:
