@@ -16,6 +16,7 @@ from fuzz.programs import FOLLOW_A_RECIPE, SEARCHED, Case, random_case
 from fuzz.shrink import shrink
 
 KEPT_OF_A_KIND = 10
+FULL_COLLECTION_EVERY = 4000
 MEMORY_CAP = 4 << 30
 
 
@@ -82,13 +83,15 @@ def _run(args, tally, coverage):
             if saved:
                 args.out.mkdir(parents=True, exist_ok=True)
                 (args.out / name).write_bytes(saved())
+        # A case's garbage is cheapest to find at once. A full collection walks all caches.
+        gc.collect(1 if tally.total() % FULL_COLLECTION_EVERY else 2)
         if tally.total() % 1000 == 0:
             print(f"{tally.total():,} cases, {time.process_time():.0f} CPU s", file=sys.stderr)
 
 
 def main():
     args, tally, coverage = _arguments(), Counter(), Counter()
-    gc.set_threshold(200_000)  # The compiler's caches are large, and every collection walks them.
+    gc.disable()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         _run(args, tally, coverage)

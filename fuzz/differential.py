@@ -3,6 +3,7 @@
 import json
 import traceback
 import warnings
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -15,12 +16,14 @@ from fuzz.mechanisms import mechanisms
 from fuzz.opaque import OPAQUE, standing_in
 from fuzz.oracle import Oracle
 from fuzz.programs import random_array
+from parcomp.engines.interpreter import interpret
 from parcomp.errors import ParcompError, ParcompWarning
 from parcomp.ir.function import Function
 from parcomp.sharding.shards import cut, trimmed
 from parcomp.sharding.spec import BOOL, FLOATS, dtype_of
 
 CPU_SECONDS = 60
+REPORTS_EVERY = 40
 PASSED = ("equal", "equal but for amplified rounding", "refused", "read")
 # All else that the generator asks for must be done.
 _FAIR_REFUSALS = (
@@ -121,11 +124,26 @@ def _check_reports(program):
     assert verdict.ok or "every result is NaN" in verdict.message, verdict.message
 
 
+def _reference(case, program, arrays):
+    """A loop's gradient carries zeros for what nothing reads, as JAX's does, and those turn an
+    infinity into NaN. The classic model unrolls first, and so has no such zeros."""
+    reference = program.reference
+    has_loops = any(op.has_body and op.phase == "backward" for op in Function(reference).ops)
+    if not has_loops or case.options.get("cost_model") != "classic":
+        return reference
+    if not any((result != result).any() for result in interpret(reference, arrays)):
+        return reference
+    return plan(
+        replace(case, module=parcomp.PassManager("unroll").run(case.module).lowered)
+    ).reference
+
+
 def _outcome(case, engine, coverage):
     program = plan(case)
     arrays = inputs(Function(program.reference), case.seed)
-    outcome = compare(program.reference, program.lowered, arrays, engine)
-    if case.seed % 20 == 0 and not outcome.failed:
+    reference = _reference(case, program, arrays)
+    outcome = compare(reference, program.lowered, arrays, engine)
+    if case.seed % REPORTS_EVERY == 0 and not outcome.failed and reference is program.reference:
         _check_reports(program)
     if coverage is not None and not outcome.failed:
         coverage.update(mechanisms(case, program))

@@ -39,7 +39,7 @@ class _Body(Draft):
         """Draws the ops, and gives their results."""
         for _ in range(self.one(1, 1, 2)):
             self.carry(self.outer.pick()[0])
-        results, length = [], self.one(1, 1, 2, 3)
+        results, length = [], self.one(1, 1, 1, 2, 3)
         while len(results) < length:
             results += filter(None, [grow(self)])
         return results

@@ -27,13 +27,14 @@ from parcomp.ir.verifier import name_ops
 from parcomp.pipeline.record import SCHEDULES, chunks_a_stage
 from parcomp.sharding.spec import BOOL, FLOATS, numpy_dtype
 
-DEVICES = (*range(1, 17), 2, 2, 3, 4, 4, 4, 6, 6, 8, 8, 12)
-LENGTHS = (1, 1, 2, 2, 3, 3, 4, 5, 6, 8)
+# Most cases are small: they cost a fraction of a large one, and most faults shrink to one op.
+DEVICES = (*range(1, 17), *[2] * 10, *[3] * 6, *[4] * 10, *[6] * 4, 8, 8, 12)
+LENGTHS = (*[1] * 8, *[2] * 6, *[3] * 3, 4, 5, 8)
 SEARCHED = 0.06
-STAGED = 0.3
+STAGED = 0.25
 FOLLOW_A_RECIPE = 0.02
 SET_PRECISION = 0.15
-SCANS, OPEN_LOOPS, OPAQUE_OPS = 0.03, 0.025, 0.03
+SCANS, OPEN_LOOPS, OPAQUE_OPS = 0.025, 0.025, 0.03
 """The shares of a program's ops."""
 _HEADER = "// fuzz: "
 
@@ -170,7 +171,7 @@ def _trade_time_for_memory(rng, b, arguments, options):
     if dims and rng.random() < 0.4:
         n, dim, size = rng.choice(dims)
         arguments[n] = replace(arguments[n], batch_dim=dim)
-        options["micro_batches"] = rng.randint(2, min(size, 5))
+        options["micro_batches"] = min(rng.choice([2, 2, 2, 3, 3, 4, 5]), size)
 
 
 def _cut_into_stages(rng, b, options):
@@ -178,16 +179,18 @@ def _cut_into_stages(rng, b, options):
     op may be in any chunk."""
     if options.get("cost_model") == "classic" or options["devices"] > 6 or rng.random() > STAGED:
         return
-    stages = rng.choice([2, 2, 3])
-    options |= {"stages": stages, "schedule": rng.choice(SCHEDULES)}
-    options["devices"] *= stages
-    ops, chunks = (
-        [op for op in b.block.ops if op.inputs],
-        stages * chunks_a_stage(options["schedule"]),
-    )
-    if len(ops) >= chunks and rng.random() < 0.5:
-        for n, op in enumerate(rng.sample(ops, rng.randint(chunks, len(ops)))):
-            op.set_attribute("chunk", n if n < chunks else rng.randrange(2 * stages))
+    stages, schedule = rng.choice([2, 2, 3]), rng.choice(SCHEDULES)
+    # A loop goes to the chunk of its body.
+    parts = ([x for x in op.walk() if _is_plain(x) and x.inputs] for op in b.block.ops)
+    ops, chunks = list(filter(None, parts)), stages * chunks_a_stage(schedule)
+    if len(ops) < chunks:
+        return
+    options |= {"stages": stages, "schedule": schedule, "devices": options["devices"] * stages}
+    if rng.random() < 0.5:
+        for n, part in enumerate(rng.sample(ops, rng.randint(chunks, len(ops)))):
+            chunk = n if n < chunks else rng.randrange(2 * stages)
+            for op in part:
+                op.set_attribute("chunk", chunk)
 
 
 def _grown(draft, length, options):

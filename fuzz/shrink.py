@@ -1,5 +1,6 @@
 """Makes a failing case as small as it can be while it fails in the same way."""
 
+import gc
 from dataclasses import replace
 
 from fuzz.programs import Case
@@ -87,3 +88,4 @@ def shrink(case: Case, check) -> Case:
         if smaller is None:
             return case
         case = smaller
+        gc.collect(1)  # A long run collects only between its cases.
