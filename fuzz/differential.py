@@ -15,8 +15,9 @@ from fuzz.deadline import Hang, deadline
 from fuzz.mechanisms import mechanisms
 from fuzz.opaque import OPAQUE, standing_in
 from fuzz.oracle import Oracle
-from fuzz.programs import random_array
+from fuzz.programs import random_array, unrolled
 from parcomp.engines.interpreter import interpret
+from parcomp.engines.rounding import evaluate_in_f64, to_f64
 from parcomp.errors import ParcompError, ParcompWarning
 from parcomp.ir.function import Function
 from parcomp.sharding.shards import cut, trimmed
@@ -124,6 +125,17 @@ def _check_reports(program):
     assert verdict.ok or "every result is NaN" in verdict.message, verdict.message
 
 
+def _compare_retyped(case):
+    """The reference has its precision from the same pass. But with every float widened to f64,
+    that pass must change nothing."""
+    retyped = parcomp.PassManager("set-precision", precision=case.options["precision"])
+    arrays = list(map(to_f64, inputs(Function(case.module), case.seed)))
+    modules = case.module, retyped.run(case.module).lowered
+    for i, pair in enumerate(zip(*(interpret(x, arrays, evaluate_in_f64) for x in modules))):
+        if not np.array_equal(*pair, equal_nan=True):
+            return Outcome("wrong value", f"set-precision changes result {i} even in f64")
+
+
 def _reference(case, program, arrays):
     """A loop's gradient carries zeros for what nothing reads, as JAX's does, and those turn an
     infinity into NaN. The classic model unrolls first, and so has no such zeros."""
@@ -133,13 +145,13 @@ def _reference(case, program, arrays):
         return reference
     if not any((result != result).any() for result in interpret(reference, arrays)):
         return reference
-    return plan(
-        replace(case, module=parcomp.PassManager("unroll").run(case.module).lowered)
-    ).reference
+    return plan(replace(case, module=unrolled(case.module))).reference
 
 
 def _outcome(case, engine, coverage):
     program = plan(case)
+    if "precision" in case.options and (outcome := _compare_retyped(case)):
+        return outcome
     arrays = inputs(Function(program.reference), case.seed)
     reference = _reference(case, program, arrays)
     outcome = compare(reference, program.lowered, arrays, engine)

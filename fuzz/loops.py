@@ -17,12 +17,14 @@ class _Body(Draft):
     def __init__(self, outer, trips):
         super().__init__(outer.rng)
         self.outer, self.trips, self.loop = outer, trips, LoopBuilder(self.b)
-        self.usual_dtype, self.empty_share = outer.usual_dtype, outer.empty_share
-        self.carries = []
+        self.empty_share, self.carries = outer.empty_share, []
 
     def carry(self, initial):
         self.carries.append(self.loop.carry(initial))
         self.values.append(self.carries[-1])
+
+    def dtype(self, *among):
+        return self.outer.dtype(*among)
 
     def buffer(self, spec):
         return self.loop.invariant(self.outer.buffer(spec))

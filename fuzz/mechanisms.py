@@ -9,32 +9,41 @@ from parcomp.ir.function import Function
 from parcomp.ir.memory_record import MICRO_BATCHES
 from parcomp.ir.op import Op
 
-_NARROW = {"bf16", "f16"}
+
+def _has(module, kinds=Op, where=lambda op: True):
+    return any(isinstance(op, kinds) and where(op) for op in module.walk())
+
+
+def _in_lowered(kinds=Op, where=lambda op: True):
+    return lambda _, program: _has(program.lowered, kinds, where)
+
+
+def _is_narrowed(case, program):
+    asked = case.options.get("precision", "f32") != "f32"
+    return asked and _has(
+        program.lowered, where=lambda op: op.signature.spec.dtype in ("bf16", "f16")
+    )
+
+
+MECHANISMS = {
+    "searched plan": lambda case, _: case.options.get("mode") == "auto",
+    "recipe": lambda case, _: "recipe" in case.options,
+    "backward pass": _in_lowered(where=lambda op: op.phase == "backward"),
+    "optimizer": _in_lowered(where=lambda op: op.phase == "update"),
+    "micro-batches": lambda _, program: Function(program.lowered).setting(MICRO_BATCHES, 1) > 1,
+    "recomputation": _in_lowered(where=lambda op: "$replay" in op.label),
+    "stages": lambda _, program: Function(program.lowered).stages > 1,
+    "attention": _in_lowered(Attention),
+    "experts": _in_lowered((Grouped, ExpertParallelOp)),
+    "experts on several devices": _in_lowered(ExpertParallelOp),
+    # The lowered program also has the loops over micro-batches.
+    "scan": lambda case, _: _has(case.module, ScanOp, lambda op: not op.conditional),
+    "while loop or conditional": _in_lowered(ScanOp, lambda op: op.conditional),
+    "opaque op": _in_lowered(OPAQUE),
+    "precision of 16 bits": _is_narrowed,
+}
+"""Each tells from a case and its program."""
 
 
 def mechanisms(case, program):
-    function, options = Function(program.lowered), case.options
-    ops = [op for op in program.lowered.walk() if isinstance(op, Op)]
-    loops = [op for op in case.module.walk() if isinstance(op, ScanOp)]
-
-    def has(kinds):
-        return any(isinstance(op, kinds) for op in ops)
-
-    dtypes = {spec.dtype for op in ops for spec in op.signature.specs}
-    used = {
-        "searched plan": options.get("mode") == "auto",
-        "recipe": "recipe" in options,
-        "backward pass": any(op.phase == "backward" for op in ops),
-        "optimizer": any(op.phase == "update" for op in ops),
-        "micro-batches": function.setting(MICRO_BATCHES, 1) > 1,
-        "recomputation": any(op.attribute("replays") for op in ops),
-        "stages": function.stages > 1,
-        "attention": has(Attention),
-        "experts": has((Grouped, ExpertParallelOp)),
-        "experts on several devices": has(ExpertParallelOp),
-        "scan": any(not loop.conditional for loop in loops),
-        "while loop or conditional": any(isinstance(op, ScanOp) and op.conditional for op in ops),
-        "opaque op": has(OPAQUE),
-        "precision of 16 bits": options.get("precision", "f32") != "f32" and dtypes & _NARROW,
-    }
-    return [name for name, holds in used.items() if holds]
+    return [name for name, is_used in MECHANISMS.items() if is_used(case, program)]

@@ -1,13 +1,14 @@
-"""Ten faults to plant in rules and collectives, which show that the differential fuzzer bites."""
+"""Faults to plant in rules, passes and collectives, which show that the program fuzzer bites."""
 
 import sys
 from contextlib import contextmanager
 from unittest import mock
 
-from parcomp.dialects import dist
+from parcomp.dialects import control, dist, xla
 from parcomp.dialects.nn import elementwise, indexing, reductions
-from parcomp.ir.op import LIVE_SIGNATURES
+from parcomp.ir.op import LIVE_SIGNATURES, signature_of
 from parcomp.passes.lowering import borders
+from parcomp.passes.training import set_precision
 from parcomp.sharding.layout import as_set
 
 
@@ -28,6 +29,21 @@ def _collective(kind, **changes):
         return original(xs, **attrs | {key: change(attrs[key]) for key, change in changes.items()})
 
     return _wrapped(kind, "collect", collect)
+
+
+def _as_scan(loop):
+    return {"trips": loop.trips, "reverse": loop.reverse, "conditional": False}
+
+
+def _as_one(retype, constant, *rest):
+    attrs = constant.kind.read(constant.attrs | {"value": 1})
+    return retype(signature_of(constant.kind, (), attrs), *rest)
+
+
+class _MaximumRule(xla.OpaqueRule):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.reduce = "max"
 
 
 FAULTS = {
@@ -57,6 +73,11 @@ FAULTS = {
     "all-reduce covers only one axis": _collective(dist.AllReduceOp, over=lambda axes: axes[:1]),
     "reduce-scatter always sums": _collective(dist.ReduceScatterOp, reduce=lambda _: "sum"),
     "permute shifts the wrong way": _collective(dist.PermuteOp, shift=lambda shift: -shift),
+    "a while loop runs its assumed trips": mock.patch.object(
+        control.ScanOp, "course", property(_as_scan)
+    ),
+    "an opaque op's sum is taken for a maximum": mock.patch.object(xla, "OpaqueRule", _MaximumRule),
+    "a precision loses its constants": _wrapped(set_precision, "_constant_in", _as_one),
 }
 
 

@@ -19,10 +19,12 @@ from parcomp.api.options import PRECISIONS
 from parcomp.errors import ParcompError
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.builder import KINDS
+from parcomp.ir.flattening import flatten
 from parcomp.ir.function import Argument, Function, Result, erase_unused
 from parcomp.ir.op import Op
 from parcomp.ir.parser import parse
 from parcomp.ir.printer import to_text
+from parcomp.ir.rewriting import cloned
 from parcomp.ir.verifier import name_ops
 from parcomp.pipeline.record import SCHEDULES, chunks_a_stage
 from parcomp.sharding.spec import BOOL, FLOATS, numpy_dtype
@@ -56,6 +58,12 @@ class Case:
         with standing_in():
             module = parse(text, name)
         return Case(module, **json.loads(text.partition("\n")[0].removeprefix(_HEADER)))
+
+
+def unrolled(module):
+    copy = cloned(module)
+    flatten(Function(copy), unrolls=lambda loop: True)
+    return copy
 
 
 def random_array(spec, name, seed):

@@ -3,7 +3,7 @@
 import gc
 from dataclasses import replace
 
-from fuzz.programs import Case
+from fuzz.programs import Case, unrolled
 from parcomp.ir.attributes import spec_of
 from parcomp.ir.builder import Builder
 from parcomp.ir.function import Argument, Function, Result
@@ -57,6 +57,8 @@ def _smaller(case):
             yield replace(case, options=plain | {"gradients": True})
     for key in filter(options.get, _DISPENSABLE):
         yield replace(case, options={k: v for k, v in options.items() if k != key})
+    if any(op.has_body and not op.conditional for op in function.ops):
+        yield replace(case, module=unrolled(case.module))
     made = [x for op in ops if len(outputs) > 1 or outputs[0].owner is not op for x in op.results]
     for x in made if not options.get("train") else ():
         yield replace(case, module=_rebuilt(function, [x]))

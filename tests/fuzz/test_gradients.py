@@ -7,6 +7,7 @@ import pytest
 
 import parcomp
 from fuzz.draft import Draft
+from fuzz.loops import scan
 from fuzz.programs import grow, random_array
 from parcomp.engines.interpreter import interpret
 from parcomp.ir.attributes import spec_of
@@ -25,12 +26,18 @@ class WideDraft(Draft):
         return "f64" if "f64" in among else among[0]
 
 
+def grow_smooth(draft):
+    return grow(draft, draft.rng.choice(OPS.split()))
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_partitioned_gradients_match_finite_differences(seed):
     draft, rng, results = WideDraft(Random(seed)), np.random.default_rng(seed), []
     draft.empty_share = 0
     while len(results) < 4:
-        results += filter(None, [grow(draft, draft.rng.choice(OPS.split()))])
+        results += filter(None, [grow_smooth(draft)])
+    if seed % 4 == 0:
+        results += scan(draft, grow_smooth)
     outputs = [x for x in results if spec_of(x).dtype == "f64"]
     specs = {f"x{i}": spec_of(x) for i, x in enumerate(draft.b.block.args)}
     module = parcomp.build(draft.b, list(map(parcomp.Argument, specs)), outputs)

@@ -1,10 +1,12 @@
 """The differential fuzzer at a size for every commit, and the proof that it finds faults."""
 
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from fuzz.differential import check
+from fuzz.mechanisms import MECHANISMS
 from fuzz.planted import FAULTS, planted
 from fuzz.programs import Case, random_case
 from fuzz.recipes import RECIPES
@@ -27,6 +29,15 @@ def test_random_programs_give_the_single_device_results(first):
     assert sum(outcome.kind == "equal" for outcome in outcomes.values()) >= 0.9 * BATCH
 
 
+def test_a_short_run_covers_every_mechanism():
+    coverage = Counter()
+    for seed in range(1000):
+        assert not check(random_case(seed, searched=0.3, recipes=0.2), coverage=coverage).failed
+        if coverage.keys() == set(MECHANISMS):
+            break
+    assert coverage.keys() == set(MECHANISMS)
+
+
 @pytest.mark.parametrize(
     "path", sorted(Path(__file__).parent.glob("found/*.mlir")), ids=lambda p: p.stem
 )
@@ -35,7 +46,7 @@ def test_what_a_long_run_found_stays_mended(path):
 
 
 def first_failure():
-    cases = (random_case(seed, searched=0) for seed in range(1000))
+    cases = (random_case(seed, searched=0, recipes=0) for seed in range(1000))
     return next((case for case in cases if check(case).failed), None)
 
 
