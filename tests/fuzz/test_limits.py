@@ -114,6 +114,14 @@ CASES = {
     ),
     "doubling calls": (PLAN, doubling_calls(40), "over 3,000,000 ops"),
     "endless loop": (PLAN, counted_loop(10**12), None),
+    "many batch dims": (
+        "import FILE -o OUT",
+        imported(
+            "%y = stablehlo.custom_call @lapack_spotrf_ffi(%x) {mhlo.frontend_attributes = "
+            f'{{num_batch_dims = "{1 << 40}"}}}} : ({SMALL}) -> {SMALL}'
+        ),
+        None,
+    ),
     "deep cluster": (CLUSTER, "a = " + DEEP[:100_000], "TOML"),
     "large cluster file": (CLUSTER, 2 << 20, "limit of 1 MiB"),
     "large cluster": (CLUSTER, samples.cluster(1).replace("size = 2", "size = 999"), "65,536"),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from parcomp.dialects.xla import Pattern
 from parcomp.importers.stablehlo.forms import Form
 from parcomp.importers.stablehlo.lowering import ELEMENTWISE
+from parcomp.ir.attributes import MAX_NDIM
 from parcomp.sharding.spec import Dims, Spec
 
 _ELEMENTWISE = frozenset(
@@ -58,7 +59,7 @@ def split_of(op: Form, operands: Sequence[Spec]) -> Split:
         return _product(op, *operands)
     if name == "stablehlo.custom_call":
         if batch := attrs.get("mhlo.frontend_attributes", {}).get("num_batch_dims"):
-            return _sharing(range(int(batch)), operands, results)
+            return _sharing(range(min(int(batch), MAX_NDIM)), operands, results)
         if "sdy.sharding_rule" in attrs:
             return _declared(attrs["sdy.sharding_rule"], operands, results)
     return whole(operands, results)
