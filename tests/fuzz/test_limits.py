@@ -122,6 +122,14 @@ CASES = {
         ),
         None,
     ),
+    "long splat list": (
+        PLAN,
+        imported(
+            f'%y = "stablehlo.reverse"(%x) {{dimensions = dense<0> : tensor<{1 << 32}xi64>}}'
+            f" : ({SMALL}) -> {SMALL}"
+        ),
+        "over 1,048,576 entries",
+    ),
     "deep cluster": (CLUSTER, "a = " + DEEP[:100_000], "TOML"),
     "large cluster file": (CLUSTER, 2 << 20, "limit of 1 MiB"),
     "large cluster": (CLUSTER, samples.cluster(1).replace("size = 2", "size = 999"), "65,536"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,12 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parcomp.importers.stablehlo.scanner import Dense, Scanner
+from parcomp.ir.op import require
 from parcomp.sharding.spec import DTYPES, Spec
 
 _RESULTS = re.compile(r"(?:%(?::\d{1,6})?\s*,?\s*)+=")
 _PUNCTUATION = re.compile(r"(?:[%,()\s]|= %)+")
 _CONV_DIMS = re.compile(r"\[[\w, ]*\]x\[[\w, ]*\]->\[[\w, ]*\]")
 _ALIASES = {"call": "func.call", "return": "func.return"}
+
+_LONGEST_LIST = 1 << 20
+"""A splat can stand for a list of any length."""
 
 
 class Form(NamedTuple):
@@ -43,6 +48,8 @@ class Form(NamedTuple):
         value = self.attrs.get(key, ())
         if not isinstance(value, Dense):
             return tuple(value)
+        short = math.prod(filter(None, value.spec.shape)) <= _LONGEST_LIST
+        require(short, f"its {key} has over {_LONGEST_LIST:,} entries; fix its type")
         items = np.broadcast_to(value.array(), value.spec.shape).tolist()
         return tuple(tuple(item) if isinstance(item, list) else item for item in items)
 
