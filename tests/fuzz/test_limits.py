@@ -130,6 +130,11 @@ CASES = {
         ),
         "over 1,048,576 entries",
     ),
+    "many layers": (
+        f"{PLAN} --batch 2 --seq 4",
+        samples.config(1).replace('"n_layer": 1', f'"n_layer": {1 << 40}'),
+        "limit of 10,000 layers",
+    ),
     "deep cluster": (CLUSTER, "a = " + DEEP[:100_000], "TOML"),
     "large cluster file": (CLUSTER, 2 << 20, "limit of 1 MiB"),
     "large cluster": (CLUSTER, samples.cluster(1).replace("size = 2", "size = 999"), "65,536"),

@@ -11,6 +11,7 @@ from parcomp.errors import ParcompError
 from parcomp.support.extras import require
 
 CONFIG_FILE = "config.json"
+MAX_LAYERS = 10_000
 
 _JSON_OBJECT = re.compile(r'\s*\{\s*["}]')
 # A name without an owner has no dot, so that a file with a mistyped suffix is not taken for one.
@@ -36,7 +37,20 @@ def parse_config(text: str, name: str) -> dict[str, Any]:
             f"give a model's {CONFIG_FILE}, parcomp IR, StableHLO text or a torch.export archive",
             name,
         )
+    _check_layers(fields, name)
     return fields
+
+
+def _check_layers(fields: dict[str, Any], name: str) -> None:
+    """transformers builds every layer before anything else could refuse so many."""
+    parts = [fields]
+    while parts:
+        for key, value in parts.pop().items():
+            if isinstance(value, dict):
+                parts.append(value)
+            elif key.endswith(("layer", "layers")) and type(value) is int and value > MAX_LAYERS:
+                message = f'"{key}" is over the limit of {MAX_LAYERS:,} layers; lower it'
+                raise ParcompError(message, name)
 
 
 def is_hub_name(path: str) -> bool:
