@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -121,8 +122,14 @@ def _recipe(path):
         raise ParcompError(error.message, place) from None
 
 
+def _config_sample(number):
+    """The frameworks are imported here, as that would take most of a case's time."""
+    os.environ["HF_HUB_OFFLINE"] = "1"  # Whatever a config names, nothing is fetched.
+    import_module("parcomp.importers.transformers.models")
+    return samples.config(number)
+
+
 def _config(path):
-    os.environ["HF_HUB_OFFLINE"] = "1"  # Whatever the config names, nothing is fetched.
     _reads_back(parcomp.load(path, batch=2, seq=4))
 
 
@@ -147,7 +154,7 @@ READERS = {
     "safetensors": Reader(checkpoints.header, checkpoints.read_header, 20),
     "index": Reader(checkpoints.index, checkpoints.read_index, 19),
     # One that is accepted takes PyTorch a second to export.
-    "config": Reader(samples.config, _config, 1),
+    "config": Reader(_config_sample, _config, 1),
 }
 
 
