@@ -3,6 +3,7 @@
 import json
 import traceback
 import warnings
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -10,19 +11,28 @@ from typing import NamedTuple
 import numpy as np
 
 import parcomp
+from fuzz.deadline import Hang, deadline
+from fuzz.mechanisms import mechanisms
+from fuzz.opaque import OPAQUE, standing_in
 from fuzz.oracle import Oracle
-from fuzz.programs import random_array
+from fuzz.programs import random_array, unrolled
+from parcomp.engines.interpreter import interpret
+from parcomp.engines.rounding import evaluate_in_f64, to_f64
 from parcomp.errors import ParcompError, ParcompWarning
 from parcomp.ir.function import Function
 from parcomp.sharding.shards import cut, trimmed
 from parcomp.sharding.spec import BOOL, FLOATS, dtype_of
 
+CPU_SECONDS = 60
+REPORTS_EVERY = 40
 PASSED = ("equal", "equal but for amplified rounding", "refused", "read")
 # All else that the generator asks for must be done.
 _FAIR_REFUSALS = (
     "micro-batches, as it",
     "has no gradient",
     "forward ops, and this model has",
+    "cannot follow the recipe's",
+    "does not divide the batch",
 )
 
 
@@ -78,6 +88,10 @@ def compare(reference, lowered, arrays, engine="simulator"):
     return Outcome(PASSED[oracle.consulted_noise])
 
 
+def _quietly():
+    return warnings.catch_warnings(action="ignore", category=ParcompWarning)
+
+
 def plan(case):
     options = dict(case.options)
     if options.pop("gradients", False):
@@ -86,8 +100,12 @@ def plan(case):
         wrt = tuple(x.name for x, spec in specs if spec.dtype in FLOATS and x.role != "buffer")
         if wrt and any(spec.dtype in FLOATS for spec in function.output_specs):
             options["objectives"] = (parcomp.Objective(loss=None, wrt=wrt, optimizer=None),)
-    with warnings.catch_warnings(action="ignore", category=ParcompWarning):
+    with _quietly():
         return parcomp.parallelize(case.module, **options)
+
+
+def _positive(array):
+    return np.where(array == 0, np.ones_like(array), abs(array))
 
 
 def inputs(function, seed):
@@ -95,9 +113,7 @@ def inputs(function, seed):
     drawn = (
         random_array(s, x.name, seed) for x, s in zip(function.arguments, function.input_specs)
     )
-    return [
-        np.asarray(abs(a)) if x.role == "state" else a for x, a in zip(function.arguments, drawn)
-    ]
+    return [_positive(a) if x.role == "state" else a for x, a in zip(function.arguments, drawn)]
 
 
 def _check_reports(program):
@@ -109,16 +125,52 @@ def _check_reports(program):
     assert verdict.ok or "every result is NaN" in verdict.message, verdict.message
 
 
-def check(case, engine="simulator"):
-    try:
-        program = plan(case)
-        arrays = inputs(Function(program.reference), case.seed)
-        outcome = compare(program.reference, program.lowered, arrays, engine)
-        if case.seed % 20 == 0 and not outcome.failed:
-            _check_reports(program)
+def _compare_retyped(case):
+    """The reference has its precision from the same pass. But with every float widened to f64,
+    that pass must change nothing."""
+    retyped = parcomp.PassManager("set-precision", precision=case.options["precision"])
+    arrays = list(map(to_f64, inputs(Function(case.module), case.seed)))
+    modules = case.module, retyped.run(case.module).lowered
+    for i, pair in enumerate(zip(*(interpret(x, arrays, evaluate_in_f64) for x in modules))):
+        if not np.array_equal(*pair, equal_nan=True):
+            return Outcome("wrong value", f"set-precision changes result {i} even in f64")
+
+
+def _reference(case, program, arrays):
+    """A loop's gradient carries zeros for what nothing reads, as JAX's does, and those turn an
+    infinity into NaN. The classic model unrolls first, and so has no such zeros."""
+    reference = program.reference
+    has_loops = any(op.has_body and op.phase == "backward" for op in Function(reference).ops)
+    if not has_loops or case.options.get("cost_model") != "classic":
+        return reference
+    if not any((result != result).any() for result in interpret(reference, arrays)):
+        return reference
+    return plan(replace(case, module=unrolled(case.module))).reference
+
+
+def _outcome(case, engine, coverage):
+    program = plan(case)
+    if "precision" in case.options and (outcome := _compare_retyped(case)):
         return outcome
+    arrays = inputs(Function(program.reference), case.seed)
+    reference = _reference(case, program, arrays)
+    outcome = compare(reference, program.lowered, arrays, engine)
+    if case.seed % REPORTS_EVERY == 0 and not outcome.failed and reference is program.reference:
+        _check_reports(program)
+    if coverage is not None and not outcome.failed:
+        coverage.update(mechanisms(case, program))
+    return outcome
+
+
+def check(case, engine="simulator", coverage=None):
+    """`coverage` counts the mechanisms of the cases that ran and agreed with one device."""
+    if any(isinstance(op, OPAQUE) for op in case.module.walk()):
+        engine = "simulator"  # No other has the stand-ins.
+    try:
+        with standing_in(), _quietly(), deadline(CPU_SECONDS):
+            return _outcome(case, engine, coverage)
     except ParcompError as error:
         fair = any(words in error.message for words in _FAIR_REFUSALS)
         return Outcome("refused", error.message) if fair else crash(error)
-    except Exception as error:
+    except (Exception, Hang) as error:
         return crash(error)

@@ -174,9 +174,10 @@ def name_ops(function: Function) -> None:
     positions: dict[str, Iterator[int]] = defaultdict(count)
     for op in ops:
         if op.inputs or op.has_body:
-            position = next(positions[op.name])
+            kind = op.name.partition(".")[2]  # Two dialects may have an op of one name.
+            position = next(positions[kind])
             if not op.label:
-                name = f"{op.name.partition('.')[2]}_{position}"
+                name = f"{kind}_{position}"
                 while name in taken:
                     name += "_"
                 op.set_attribute("name", name)

@@ -114,6 +114,27 @@ CASES = {
     ),
     "doubling calls": (PLAN, doubling_calls(40), "over 3,000,000 ops"),
     "endless loop": (PLAN, counted_loop(10**12), None),
+    "many batch dims": (
+        "import FILE -o OUT",
+        imported(
+            "%y = stablehlo.custom_call @lapack_spotrf_ffi(%x) {mhlo.frontend_attributes = "
+            f'{{num_batch_dims = "{1 << 40}"}}}} : ({SMALL}) -> {SMALL}'
+        ),
+        None,
+    ),
+    "long splat list": (
+        PLAN,
+        imported(
+            f'%y = "stablehlo.reverse"(%x) {{dimensions = dense<0> : tensor<{1 << 32}xi64>}}'
+            f" : ({SMALL}) -> {SMALL}"
+        ),
+        "over 1,048,576 entries",
+    ),
+    "many layers": (
+        f"{PLAN} --batch 2 --seq 4",
+        samples.config(1).replace('"n_layer": 1', f'"n_layer": {1 << 40}'),
+        "limit of 10,000 layers",
+    ),
     "deep cluster": (CLUSTER, "a = " + DEEP[:100_000], "TOML"),
     "large cluster file": (CLUSTER, 2 << 20, "limit of 1 MiB"),
     "large cluster": (CLUSTER, samples.cluster(1).replace("size = 2", "size = 999"), "65,536"),
