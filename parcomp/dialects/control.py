@@ -145,6 +145,9 @@ class ScanOp(Op):
         ):
             if list(map(spec_of, values)) != wanted:
                 raise self.error(f"its body must {verb} ({', '.join(map(str, wanted))}); fix it")
+        is_marked_alone = "chunk" in self.attributes and not self.body.having("chunk")
+        if is_marked_alone and any(op.inputs for op in self.body.walk()):
+            raise self.error("a loop goes to the chunk of its body; mark an op there instead")
 
 
 def element_of(stacked: Spec) -> Spec:

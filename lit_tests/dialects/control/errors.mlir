@@ -57,3 +57,14 @@ func.func private @layer(%h: tensor<4xf32>) -> tensor<4xf32> {
   %y = func.call @layer(%h) : (tensor<4xf32>) -> tensor<4xf32>
   func.return %y : tensor<4xf32>
 }
+
+// -----
+// CHECK: control.scan "sum": a loop goes to the chunk of its body
+func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %sum = control.scan %x trips 2 carries 1 chunk 1 : (tensor<4xf32>) -> tensor<4xf32> {
+  ^body(%h: tensor<4xf32>):
+    %next = nn.add %h, %h : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
+    control.yield %next : tensor<4xf32>
+  }
+  func.return %sum : tensor<4xf32>
+}
