@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,23 +80,23 @@ def residual_mlp(ops: int) -> ModuleOp:
     return parcomp.build(b, arguments, [x])
 
 
-def usage_of(script: str, arguments: list, repeats: int) -> Usage:
-    """The medians of what a script reports in its last line."""
+def medians(runs: Iterable[Usage]) -> Usage:
+    return Usage(*map(statistics.median, zip(*runs)))
+
+
+def usage_of(script: str, arguments: list) -> Usage:
+    """What a script reports in its last line."""
     command = [sys.executable, "-c", script, *map(str, arguments)]
-    lines = (subprocess.check_output(command).splitlines()[-1] for _ in range(repeats))
-    return Usage(*map(statistics.median, zip(*map(json.loads, lines))))
+    return Usage(*json.loads(subprocess.check_output(command).splitlines()[-1]))
+
+
+def one_process(module: str, arguments: list, args: argparse.Namespace) -> Usage:
+    command = [sys.executable, "-m", f"parcomp.cli.{module}", *arguments]
+    return usage_of(_LAUNCHER, [*command, "-o", args.scratch / "out"])
 
 
 def whole_process(module: str, arguments: list, args: argparse.Namespace) -> Usage:
-    command = [
-        sys.executable,
-        "-m",
-        f"parcomp.cli.{module}",
-        *arguments,
-        "-o",
-        args.scratch / "out",
-    ]
-    return usage_of(_LAUNCHER, command, args.repeats)
+    return medians(one_process(module, arguments, args) for _ in range(args.repeats))
 
 
 def solver_beside_highs(args: argparse.Namespace) -> Iterator[Row]:
@@ -187,13 +187,17 @@ def beside_xla(args: argparse.Namespace) -> Iterator[Row]:
     yield Row("| Model | Command | Wall s | CPU s | Peak MB | Over XLA: wall, CPU |")
     for name, cluster in CLUSTERS.items():
         path = args.models / name
-        xla = usage_of(_XLA_COMPILE, [path], args.repeats)
-        yield Row(f"| {path.stem} | XLA's compiler alone | {xla.wall:.2f} | {xla.cpu:.2f} | | |")
-        for label, module, flags, most in (
+        commands = (
             ("parcomp", "main", "import", 0.25 if name == "llama_7b.mlir" else None),
             ("parcomp-opt", "opt", f"--auto-parallel --cluster {cluster}", MOST_OVER_XLA[name]),
-        ):
-            run = whole_process(module, [*flags.split(), path], args)
+        )
+        rounds = []
+        for _ in range(args.repeats):  # In turns, as a machine's speed drifts.
+            ours = [one_process(x, [*flags.split(), path], args) for _, x, flags, _ in commands]
+            rounds.append([usage_of(_XLA_COMPILE, [path]), *ours])
+        xla, *runs = map(medians, zip(*rounds))
+        yield Row(f"| {path.stem} | XLA's compiler alone | {xla.wall:.2f} | {xla.cpu:.2f} | | |")
+        for (label, _, flags, most), run in zip(commands, runs):
             yield Row(
                 f"| {path.stem} | `{label} {flags}` | {run.wall:.2f} | {run.cpu:.2f} "
                 f"| {run.megabytes:.0f} | {run.wall / xla.wall:.2f}, {run.cpu / xla.cpu:.2f} |",
