@@ -5,22 +5,23 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from parcomp.analysis.graph import Graph
-from parcomp.api.plan import Plan
-from parcomp.api.verify import verify
-from parcomp.engines import simulator
-from parcomp.engines.comparison import Verdict
-from parcomp.engines.inputs import Inputs, complete, initial, seeded, shards_of
 from parcomp.engines.limits import check_devices
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir import weights
 from parcomp.ir.function import Function
 from parcomp.sharding.shards import assemble
+
+# What only reports on a program or runs it is imported on first use, for a quick start.
+if TYPE_CHECKING:
+    from parcomp.api.plan import Plan
+    from parcomp.engines.comparison import Verdict
+    from parcomp.engines.inputs import Inputs
 
 ENGINES = {"numpy": "simulator", "xla": "xla", "torch": "torch"}
 EMITTERS = {"stablehlo": "xla", "torch": "torch"}
@@ -65,6 +66,8 @@ class Program:
 
         An argument left out takes the model's own weights, or its initialiser under `seed`.
         """
+        from parcomp.engines.inputs import initial, shards_of
+
         function = self._function(engine)
         given = self._complete(arrays, partial(initial, seed=seed))
         shards = engine_module(engine).run(self.lowered, shards_of(function, given))
@@ -74,8 +77,11 @@ class Program:
 
     def verify(self, inputs: Inputs | None = None, engine: str = "numpy", seed: int = 0) -> Verdict:
         """Compares each device's results with the single-device ones; inputs default to random."""
+        from parcomp.api.verify import verify
+        from parcomp.engines.inputs import seeded
+
         self._function(engine)
-        simulator.check_size(Function(self.reference))
+        engine_module("numpy").check_size(Function(self.reference))
         given = self._complete(inputs or {}, seeded(self.reference, seed))
         return verify(self.lowered, self.reference, self._sharded, given, engine_module(engine).run)
 
@@ -88,8 +94,10 @@ class Program:
             check_devices(engine.lower(), self.devices)
             if function.setting("dist.rank") is not None:
                 raise ParcompError("this is one rank's program; leave out the rank to run it")
-            simulator.check_size(function)
+            engine_module("numpy").check_size(function)
         return function
 
     def _complete(self, arrays: Inputs, make: Any) -> list[np.ndarray]:
+        from parcomp.engines.inputs import complete
+
         return complete(Function(self.lowered), arrays, weights.attached(self.lowered), make)

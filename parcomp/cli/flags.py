@@ -11,7 +11,6 @@ from typing import Any
 from parcomp.api.options import FIELDS, Options
 from parcomp.api.program import ENGINES, Program
 from parcomp.cli.job import Job
-from parcomp.cli.refusal import Refusal
 from parcomp.cli.shell import ArgumentParser
 from parcomp.engines.limits import check_devices
 from parcomp.errors import ParcompError
@@ -118,4 +117,6 @@ def compiled(args: argparse.Namespace, keep_source: bool = False) -> Program:
         try:
             return job.compiled(keep_source)
         except OutOfMemory as error:
+            from parcomp.cli.refusal import Refusal
+
             raise Refusal(job, error, time.perf_counter() - start) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def script() -> NoReturn:
+    # This command multiplies no large matrices, and idle BLAS threads spin as NumPy starts.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     code = main()
     external = sys.modules.get("parcomp.passes.external")  # Ctrl-C may have stopped its import.
     if external and external.REGISTERED:

@@ -143,7 +143,8 @@ class StepTimer:
         joined = [np.concatenate(pair) for pair in zip(hops, (*within, weights[ops], 0 * ops))]
         collectives = _Collectives(*joined)
         collectives = _chosen(collectives, collectives.seconds > 0)
-        all_sent = sent @ weights + (runs * weights[value]) @ bytes_sent
+        # Not with `@`, which wakes the threads of BLAS, and they then spin beside the search.
+        all_sent = (sent * weights).sum() + (runs * weights[value] * bytes_sent).sum()
         return Load(work, weighted_work, collectives, all_sent)
 
     def _waits_for_host(self, weighted_work: np.ndarray) -> np.ndarray:

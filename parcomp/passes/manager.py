@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -13,7 +13,6 @@ from xdsl.passes import ModulePass
 from parcomp.analysis.graph import Graph
 from parcomp.api import plan_format
 from parcomp.api.options import AUTO, Options, given
-from parcomp.api.plan import Plan
 from parcomp.api.program import Program
 from parcomp.dialects.nn.base import Composite, Fused
 from parcomp.errors import ParcompError
@@ -42,6 +41,9 @@ from parcomp.passes.planning.rehearsal import Rehearsed, take_over, take_rehears
 from parcomp.passes.planning.strategies import FollowRecipePass, SearchStrategiesPass
 from parcomp.passes.settings import module_options
 from parcomp.support import progress
+
+if TYPE_CHECKING:
+    from parcomp.api.plan import Plan
 
 Observer = Callable[[str, ModuleOp], None]
 
@@ -171,6 +173,8 @@ class _Run:
     def plan(
         self, composites: Mapping[str, Signature], seconds: float, search: Callable[[], Plan]
     ) -> Plan:
+        from parcomp.api.plan import Plan  # Many runs never ask for it, and it is slow to import.
+
         if self.pricing is None:
             if self.placed is None:
                 raise ParcompError("no pass made a plan; add one such as search-strategies")

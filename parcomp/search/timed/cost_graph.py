@@ -223,7 +223,8 @@ class CostGraph:
             usages = shard_bytes * np.repeat(live, counts)
             self._charge_followers_to_leaders(usages, candidates, starts, live)
         table_numbers, table_sizes, tables = self._edge_tables(candidates)
-        table_seconds = tables @ (weights.compute, weights.overlappable, 1)
+        work, overlappable, other = tables.T
+        table_seconds = weights.compute * work + weights.overlappable * overlappable + other
         return Problem(
             node_start=starts,
             node_costs=_integers(seconds * _UNITS_PER_SECOND),
