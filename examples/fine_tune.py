@@ -47,11 +47,14 @@ def main():
         model = torch.nn.parallel.DistributedDataParallel(plain.to(device))
     else:
         model = parcomp.torch.auto_shard(plain, next(iter(training)))
+        if plan := parcomp.torch.plan_of(model):
+            peak, sent = plan.peak_memory >> 20, plan.bytes_sent >> 20
+            say(f"planned for {plan.devices} ranks; each holds {peak} MiB and sends {sent} MiB")
     optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate)
     checkpoint = args.output / "checkpoint"
     done = parcomp.torch.load(checkpoint, model, optimizer)["step"] if args.resume else 0
 
-    say(f"held-out loss {evaluate(model, held_out, device):.5f}")
+    say(f"before training, held-out loss {evaluate(model, held_out, device):.5f}")
     batches = itertools.islice(itertools.cycle(training), done * ACCUMULATION, None)
     for step in range(done, args.steps):
         with model.no_sync():
@@ -65,7 +68,7 @@ def main():
         optimizer.step()
         optimizer.zero_grad()
         say(f"step {step + 1} loss {loss.item():.5f} gradient norm {norm.item():.5f}")
-    say(f"held-out loss {evaluate(model, held_out, device):.5f}")
+    say(f"after training, held-out loss {evaluate(model, held_out, device):.5f}")
 
     prompt = tokenizer(args.prompt, return_tensors="pt").to(device)
     generated = plain.eval().generate(**prompt, max_new_tokens=20, do_sample=False)

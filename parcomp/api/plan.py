@@ -23,7 +23,7 @@ from parcomp.dialects.nn.base import Fused
 from parcomp.errors import ParcompError, suggest
 from parcomp.ir.function import Function
 from parcomp.ir.memory_record import MICRO_BATCHES, RECOMPUTE
-from parcomp.ir.op import Signature, place_of
+from parcomp.ir.op import Op, Signature, place_of
 from parcomp.passes.lowering.pipeline import Pipeline
 from parcomp.passes.planning.pricing import Pricing
 from parcomp.passes.training.decompose import expansion
@@ -71,6 +71,19 @@ _WHY = {
 }
 
 
+def _phase_of(collective: Op) -> str:
+    """A loop over micro-batches holds both passes, and the sums that it gives are gradients."""
+    value: Any = collective.inputs[0]
+    while isinstance(maker := value.owner, Op) and collective.phase == "forward":
+        if maker.has_body:
+            yielded = maker.body.outputs[value.index].owner
+            return yielded.phase if isinstance(yielded, Op) else maker.phase
+        if maker.label or len(maker.inputs) != 1:
+            break
+        value = maker.inputs[0]  # Lowering has put this op between them.
+    return collective.phase
+
+
 def collectives_of(lowered: Function) -> list[Collective]:
     found = []
     for op in lowered.walk():
@@ -80,11 +93,8 @@ def collectives_of(lowered: Function) -> list[Collective]:
                 f"{_WHY.get(op.kind, 'reshards')}: {op.attribute('reason', 'as the program says')}"
             )
             sizes = moved.elements * width, moved.group_size, moved.sent * width * op.runs
-            found.append(
-                Collective(
-                    op.kind, *sizes, moved.axes, op.phase, reason, place_of(op.location), op.runs
-                )
-            )
+            phase, place = _phase_of(op), place_of(op.location)
+            found.append(Collective(op.kind, *sizes, moved.axes, phase, reason, place, op.runs))
         elif isinstance(op, ExpertParallelOp):
             reason = f"takes stray rows to their experts: {op.label}"
             for moved, width, rounds in stray_traffic(op.signature):

@@ -18,6 +18,7 @@ from parcomp.analysis.graph import Graph
 from parcomp.analysis.tensor_kinds import GRADIENTS, OPTIMIZER_STATE, WEIGHTS, TensorKinds
 from parcomp.api.module_names import ModuleNames, folded, pattern_of
 from parcomp.api.options import Options, objectives_of
+from parcomp.dialects.nn.indexing import GatherOp
 from parcomp.ir.memory_record import FUSED_ATTENTION, LOSS_PARTS, MICRO_BATCHES, RECOMPUTE
 from parcomp.passes.lowering.pipeline import Pipeline
 from parcomp.passes.training.set_precision import PRECISION
@@ -135,10 +136,11 @@ def _kept_gradients(kinds: TensorKinds) -> list[tuple[int, Layout]]:
 
 
 def _gathering(kinds: TensorKinds) -> str | None:
-    """When products get larger pieces of the weights than those that a device stores."""
+    """When products and lookups get larger pieces of the weights than a device stores."""
     graph = kinds.graph
     when: dict[int, str] = {}
-    for node in products(graph):
+    lookups = (node for node in graph.computed if graph.signatures[node].kind is GatherOp)
+    for node in (*products(graph), *lookups):
         for operand, needed in zip(graph.operands[node], graph.layouts(node)):
             weight = kinds.weight_of.get(operand)
             if weight is None or count(graph.layout(weight).axes) <= count(needed.axes):
@@ -157,7 +159,7 @@ def _gathering(kinds: TensorKinds) -> str | None:
     (words, share), *others = (each for each in shares if each[1] >= _VISIBLE_SHARE)
     parts = [f"{share:.0%} of the weights gathered {words}"]
     parts += [f"{share:.0%} {words}" for words, share in others]
-    return listed(parts + ["the rest never"] * _leave_a_rest(shares))
+    return listed(parts + ["the rest used as stored"] * _leave_a_rest(shares))
 
 
 def _state(kinds: TensorKinds) -> Iterator[str]:

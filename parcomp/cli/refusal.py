@@ -31,7 +31,8 @@ class Advice(NamedTuple):
     """Whether a plan that fits was found with these flags. Otherwise an estimate says so."""
 
     def __str__(self) -> str:
-        return f"{self.flags}: {'planned, and it fits' if self.is_checked else 'by an estimate'}"
+        verdict = "planned, and it fits" if self.is_checked else "fits by a cautious estimate"
+        return f"{self.flags}: {verdict}"
 
 
 class Refusal(ParcompError):

@@ -86,6 +86,15 @@ class FoldedPipeline:
         scheduled = makespan(retimed(work, self._deal.orders[key]))
         return PipelineTime(float(scheduled + steady) / NANOSECONDS, record)
 
+    def bytes_between_stages(self, placements: Sequence[Placement]) -> int:
+        """What one device of each stage sends to other stages in a step, summed over the stages."""
+        sent, chunks = self._sent_bytes(self.model.priced(placements)), self._deal.chunks
+        ends, starts = [own[-1] for own in chunks[:-1]], [own[0] for own in chunks[1:]]
+        return sum(
+            loop.op.trips * int(forward[ends].sum() + backward[starts].sum())
+            for loop, (forward, backward, _) in zip(self._loops, sent[1::2])
+        )
+
     def _shortened(self, work: list[Work]) -> tuple[list[Work], float]:
         """The tasks with fewer trips, if they have very many, and the time of those left out."""
         stages, trips = self._deal.stages, self._loops[0].op.trips

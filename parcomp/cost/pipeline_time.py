@@ -80,8 +80,13 @@ class PipelineCostModel:
         seconds = timer.stretch_seconds(timer.load(plan))
         return np.bincount(timer.stretches.parts, seconds, len(self.tasks.tasks))
 
-    def _send_seconds(self, plan: PricedPlan) -> dict[Task, float]:
-        """For each task, the time of its slowest message to another stage."""
+    def bytes_between_stages(self, placements: Sequence[Placement]) -> int:
+        """What one device of each stage sends to other stages in a step, summed over the stages."""
+        messages = self._messages(self.model.priced(placements)).items()
+        return sum(writer.trips * sum(sizes.values()) for (writer, _), sizes in messages)
+
+    def _messages(self, plan: PricedPlan) -> dict[tuple[Task, int], dict[int, int]]:
+        """For each task and each stage that it sends to, the bytes of each value."""
         model, graph = self.model, self.graph
         sent: dict[tuple[Task, int], dict[int, int]] = {}
         for reader in self.tasks.tasks:
@@ -92,8 +97,13 @@ class PipelineCostModel:
                         layout = plan.layouts[model.group_of[node]][graph.slots[node]]
                         size = model.prices.shard_bytes(graph.spec(node), layout)
                         sent.setdefault((writer, reader.stage), {})[node] = size
+        return sent
+
+    def _send_seconds(self, plan: PricedPlan) -> dict[Task, float]:
+        """For each task, the time of its slowest message to another stage."""
+        model, graph = self.model, self.graph
         seconds: dict[Task, float] = {}
-        for (writer, stage), sizes in sent.items():
+        for (writer, stage), sizes in self._messages(plan).items():
             ranks = writer.stage * graph.devices, stage * graph.devices
             message = model.prices.send(*ranks, sum(sizes.values()))
             seconds[writer] = max(seconds.get(writer, 0), message)

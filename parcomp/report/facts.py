@@ -215,7 +215,7 @@ def figures(plan: Plan) -> dict[str, str]:
     wording = WORDING[plan.rows.cost_unit]
     collectives = counted(len(plan.collectives), "collective")
     if (runs := sum(collective.runs for collective in plan.collectives)) > len(plan.collectives):
-        collectives = f"{runs:,} runs of {collectives}"
+        collectives = f"{runs:,} collective calls"
     return {
         **({"recipe": plan.recipe} if plan.recipe else {}),
         **({"model": plan.rows.workload} if plan.rows.workload else {}),

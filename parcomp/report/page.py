@@ -178,7 +178,7 @@ def _timeline(plan: Plan) -> str:
 def _memory(plan: Plan) -> str:
     held_bytes, phase_starts = plan.rows.memory
     chart = memory_chart(held_bytes, phase_starts, plan.rows.memory_limit)
-    note = "What one device holds while each op of its program runs."
+    note = "What one device holds while each op runs. Every op has the same width."
     if plan.stages > 1:
         note = "What a device of the fullest stage holds, task by task."
     note += " A dashed line is the limit, if that is near."

@@ -105,7 +105,7 @@ def _baselines(plan: Plan) -> list[str]:
     if not rows:
         return []
     has_stages = any("stages" in baseline.mesh for baseline in plan.baselines.values())
-    note = ["A baseline also gets pipeline stages where they make it fit or run faster."]
+    note = ["Each row is an estimate for the best of its kind, with pipeline stages if they help."]
     return _table(header, rows, "step,vs plan,sent,memory") + note * has_stages
 
 

@@ -295,3 +295,12 @@ def test_a_recipe_for_a_device_count_alone_is_compared_with_a_search_by_time():
     plan = parcomp.parallelize(LLAMA.build(16), devices=2, recipe="dp=2").plan
     assert plan.searched.step_seconds <= plan.step_seconds
     json.dumps(plan.to_json())
+
+
+@pytest.mark.parametrize("layers", [2, 8], ids=["whole", "folded"])
+def test_a_baseline_counts_what_its_stages_send_each_other(layers):
+    """With one device in a stage, each activation at the cut goes there, and its gradient back."""
+    network = Perceptron((512,) * (layers + 1), "f32")
+    options = {"cluster": "h100:1x2", "stages": 2, "schedule": "1f1b", "micro_batches": 4}
+    plan = parcomp.parallelize(network.build(64), optimizer="sgd", **options).plan
+    assert plan.baselines["data-parallel"].bytes_sent == pytest.approx(64 * 512 * 4, rel=0.01)

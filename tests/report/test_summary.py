@@ -194,14 +194,20 @@ def test_shares_account_for_the_rest():
     pins = {f"net.{n}.fc.matmul": [[8, 1, 1], [1, 1]] for n in range(2)}
     pins |= {"net.0.fc.weight": [8, 1], "net.1.fc.weight": [1, 1]}
     summary = planned(layers(2), cost_model="time", pins=pins).summary
-    assert "50% of the weights gathered for each use (FSDP) and the rest never" in summary
+    assert "50% of the weights gathered for each use (FSDP) and the rest used as stored" in summary
 
 
 def test_traffic_counts_the_runs_of_collectives_in_loops():
     pins = {"net.0.fc.matmul": [[1, 1, 2], [2, 1]]}
     plan = planned(layers(1), devices=2, train=True, micro_batches=4, pins=pins)
     runs = sum(collective.runs for collective in plan.collectives)
-    assert f"in {runs} runs of {len(plan.collectives)} collective" in plan_text(plan)
+    assert runs > len(plan.collectives) and f"in {runs} collective calls" in plan_text(plan)
+
+
+def test_a_reduction_after_the_micro_batches_belongs_to_the_backward_pass():
+    plan = planned(layers(2), devices=2, train=True, micro_batches=2, mode="data-parallel")
+    gradients = [collective for collective in plan.collectives if "$update" in collective.reason]
+    assert [collective.phase for collective in gradients] == ["backward"] * 2
 
 
 def test_a_module_that_is_only_a_number_is_not_named():

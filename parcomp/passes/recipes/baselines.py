@@ -73,7 +73,9 @@ class Baselines:
         return pricing if pricing and pricing.outcome.cost < seconds else None
 
     def _cost(self, priced: PricedRecipe) -> RecipeCost:
-        cost = cost_of(priced.recipe, priced.plan, priced.seconds, priced.fits)
+        pipeline = priced.planner.pipeline
+        sent = pipeline.bytes_between_stages(priced.plan.placements) if pipeline else 0
+        cost = cost_of(priced.recipe, priced.plan, priced.seconds, priced.fits, sent)
         return cost._replace(layers_by_chunk=self._search.pricer.layers_by_chunk(priced.recipe))
 
     def table(

@@ -68,11 +68,13 @@ def expert_plans(descent: CoordinateDescent) -> Iterator[ExpertPlan]:
             yield ExpertPlan("megatron+fsdp", descent.with_recipe(plan, 0, recipes.fsdp))
 
 
-def cost_of(recipe: Recipe, plan: CandidatePlan, seconds: float, fits: bool) -> RecipeCost:
+def cost_of(
+    recipe: Recipe, plan: CandidatePlan, seconds: float, fits: bool, between_stages: int = 0
+) -> RecipeCost:
     mesh = "x".join(str(axis.size) for axis in plan.mesh) or "1"
     baseline = Baseline(
         step_seconds=seconds,
-        bytes_sent=plan.estimate.time.bytes_sent // recipe.stages,
+        bytes_sent=(plan.estimate.time.bytes_sent + between_stages) // recipe.stages,
         peak_memory=plan.peak_bytes,
         fits=fits,
         mesh=f"{recipe.stages} stages of {mesh}" if recipe.stages > 1 else mesh,
