@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import final
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -27,6 +28,7 @@ class Rewriter:
         inputs = self.b.block.args if inputs is None else inputs
         self.values: dict[int, Value] = dict(zip(map(id, body.inputs), inputs))
 
+    @final  # `copy` reads `values` without it.
     def operands(self, op: Op) -> list[Value]:
         return list(map(self.values.__getitem__, map(id, op.inputs)))
 

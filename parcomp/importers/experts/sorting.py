@@ -156,9 +156,6 @@ class Unsorter(Rewriter):
         erase_unused(self.b, self.outputs)
         self.moves = [op for op in self.moves if op.parent]
 
-    def operands(self, op: Op) -> list[Value]:
-        return [self._value(self._state(x)) for x in op.inputs]
-
     def _state(self, old: Value) -> _State:
         return self._permuted.get(id(old)) or self.values[id(old)]
 
@@ -187,6 +184,7 @@ class Unsorter(Rewriter):
         if result is None and any(isinstance(state, _Permuted) for state in states):
             result = self._by_order(op, states) or self._row_by_row(op, states)
         if result is None:
+            self.values.update(zip(map(id, op.inputs), map(self._value, states)))
             self.copy(op, self._inner)
         elif isinstance(result, _Permuted):
             self._permuted[id(op.result)] = result
