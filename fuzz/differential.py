@@ -33,6 +33,8 @@ _FAIR_REFUSALS = (
     "forward ops, and this model has",
     "cannot follow the recipe's",
     "does not divide the batch",
+    "cannot undo the gradient of fused attention",
+    "; use fewer stages or virtual stages",
 )
 
 
@@ -125,25 +127,32 @@ def _check_reports(program):
     assert verdict.ok or "every result is NaN" in verdict.message, verdict.message
 
 
+def _in_f64(signature, operands):
+    """BLAS sums in another order for other strides, and a cast changes those."""
+    return evaluate_in_f64(signature, [np.asarray(x, order="C") for x in operands])
+
+
 def _compare_retyped(case):
     """The reference has its precision from the same pass. But with every float widened to f64,
     that pass must change nothing."""
     retyped = parcomp.PassManager("set-precision", precision=case.options["precision"])
     arrays = list(map(to_f64, inputs(Function(case.module), case.seed)))
     modules = case.module, retyped.run(case.module).lowered
-    for i, pair in enumerate(zip(*(interpret(x, arrays, evaluate_in_f64) for x in modules))):
+    for i, pair in enumerate(zip(*(interpret(x, arrays, _in_f64) for x in modules))):
         if not np.array_equal(*pair, equal_nan=True):
             return Outcome("wrong value", f"set-precision changes result {i} even in f64")
 
 
 def _reference(case, program, arrays):
     """A loop's gradient carries zeros for what nothing reads, as JAX's does, and those turn an
-    infinity into NaN. The classic model unrolls first, and so has no such zeros."""
+    infinity into NaN. The classic model unrolls first, and so has no such zeros. It then also adds
+    the trips' gradients in another order, which 16 bits notice."""
     reference = program.reference
     has_loops = any(op.has_body and op.phase == "backward" for op in Function(reference).ops)
     if not has_loops or case.options.get("cost_model") != "classic":
         return reference
-    if not any((result != result).any() for result in interpret(reference, arrays)):
+    is_narrow = any(dtype_of(array) in ("f16", "bf16") for array in arrays)
+    if not is_narrow and not any((x != x).any() for x in interpret(reference, arrays)):
         return reference
     return plan(replace(case, module=unrolled(case.module))).reference
 

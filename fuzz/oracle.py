@@ -11,6 +11,7 @@ import numpy as np
 
 from parcomp.dialects.control import IndexOp, ScanOp
 from parcomp.dialects.nn.elementwise import Elementwise
+from parcomp.dialects.nn.experts import GroupedMatmulOp
 from parcomp.dialects.nn.reductions import CumulativeOp
 from parcomp.engines.interpreter import evaluate, interpret
 from parcomp.engines.rounding import EPSILON, scale_of
@@ -127,5 +128,8 @@ def _noisy(found, operands, rng, other_kernels):
     ):
         return result, 0
     wide = result.astype(np.float64)
-    room = 2 * EPSILON[found.spec.dtype] * (np.where(np.isfinite(wide), abs(wide), 0) + addends)
+    # Rows travel to their experts and back in their own dtype, whatever the product gives.
+    rounded_to = [found.spec, *found.operands[:1] * (found.kind is GroupedMatmulOp)]
+    epsilon = max(EPSILON[spec.dtype] for spec in rounded_to)
+    room = 2 * epsilon * (np.where(np.isfinite(wide), abs(wide), 0) + addends)
     return np.asarray(wide + room * rng.uniform(-1, 1, wide.shape)).astype(result.dtype), addends

@@ -119,7 +119,7 @@ def _grow_any(draft, needs_gradient):
 
 
 def _outputs(draft, results, loss):
-    outputs = [x for x in results if x.first_use is None or draft.chance(0.15)]
+    outputs = [x for x in results if x.first_use is None or draft.chance(0.15)] or results[-1:]
     if draft.chance(0.05):
         outputs.append(draft.rng.choice(draft.values))
     if not loss:

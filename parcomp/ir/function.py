@@ -279,6 +279,9 @@ class Function(Body):
 
 def _functions(module: ModuleOp) -> dict[str, FuncOp]:
     funcs: dict[str, FuncOp] = {}
+    if len(module.body.blocks) != 1:
+        message = "a module must hold one block; remove the ^labels outside its functions"
+        raise ParcompError(message, place_of(module.location))
     for op in module.ops:
         place = place_of(op.location)
         if not isinstance(op, FuncOp) or len(op.body.blocks) != 1:

@@ -6,6 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 
+import parcomp
 from parcomp.engines.interpreter import evaluate
 from parcomp.errors import ParcompError
 from parcomp.ir.builder import KINDS
@@ -73,3 +74,8 @@ def test_whatever_is_accepted_can_be_evaluated(rounds=30):
             assert [x.shape for x in results] == [spec.shape for spec in odd.specs]
             if odd.kind.decompose:
                 decomposition(odd)
+
+
+def test_a_module_of_two_blocks_is_refused():
+    with pytest.raises(ParcompError, match="a module must hold one block"):
+        parcomp.parse('"builtin.module"() ({\n^a:\n^b:\n}) : () -> ()')

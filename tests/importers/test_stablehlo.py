@@ -318,3 +318,24 @@ def test_importing_needs_no_jax():
         "from_stablehlo(sys.stdin.read())"
     )
     subprocess.run([sys.executable, "-c", script], input=program(LOOP), text=True, check=True)
+
+
+def test_a_region_may_not_reuse_a_name_that_it_sees():
+    """The body's `%n` would otherwise change the count that the condition reads."""
+    body = """
+    %n = stablehlo.constant dense<4> : I
+    %zero = stablehlo.constant dense<0> : I
+    %r:2 = stablehlo.while(%i = %zero, %h = %x) : I, M
+    cond {
+      %go = stablehlo.compare LT, %i, %n : (I, I) -> tensor<i1>
+      stablehlo.return %go : tensor<i1>
+    } do {
+      %one = stablehlo.constant dense<1> : I
+      %next = stablehlo.add %i, %one : I
+      %twice = stablehlo.add %h, %h : M
+      stablehlo.return %next, %twice : I, M
+    }
+    return %r#1 : M"""
+    np.testing.assert_array_equal(interpret(from_stablehlo(program(body)), [X])[0], 16 * X)
+    with pytest.raises(ParcompError, match=r":\d+:1: .* defines %n, which is defined around it"):
+        from_stablehlo(program(body.replace("%one", "%n")))

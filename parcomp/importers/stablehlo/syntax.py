@@ -34,6 +34,7 @@ _PRECISION = re.compile(r"HIGH(?<!\wHIGH)(?:EST)?(?=[,\]>])")
 _VISIBILITY = re.compile(r"public|private|nested")
 _REGION_WORD = re.compile(r"(?:cond|reducer)\b")
 _RETURNS = ("func.return", "stablehlo.return", "sdy.return")
+_ISOLATED = "sdy.manual_computation"
 _MOST_CONTINUED = 200
 
 
@@ -97,6 +98,20 @@ class Source:
         except MALFORMED:
             message = "cannot read this line; give the text as JAX prints it"
             raise ParcompError(message, f"{name}:{self._at}:1") from None
+        for function in self.functions.values():
+            self._check_names(function, [])
+
+    def _check_names(self, region: Region, outer: list[set[str]]) -> None:
+        """A function's regions share one table of values, so none may reuse a name that it sees."""
+        own = set(region.names)
+        for statement in region.statements:
+            if statement.regions and statement.form.name != _ISOLATED:
+                for inner in statement.regions:
+                    self._check_names(inner, [*outer, own])
+            own.update(statement.results)
+        if reused := [name for names in outer for name in names & own]:
+            message = f"this region defines {min(reused)}, which is defined around it; rename one"
+            raise ParcompError(message, f"{self.name}:{region.line}:1")
 
     def text_of(self, lines: range) -> list[str]:
         stripped = (_without_comment(self._lines[number].strip()) for number in lines)

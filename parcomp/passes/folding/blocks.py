@@ -18,6 +18,7 @@ from parcomp.ir.rewriting import cloned
 from parcomp.passes.folding.fold import MIDDLE, Fold, Trace
 from parcomp.pipeline import cuts
 from parcomp.pipeline.chunks import Chunks
+from parcomp.support.units import counted
 
 
 def _input_bytes(graph: Graph, node: int) -> int:
@@ -85,7 +86,8 @@ class Blocks:
     def _even_borders(self, chunks: int) -> list[int]:
         """Where the chunks after the first begin, if they are to take nearly equal times."""
         if chunks > len(self.sequence):
-            message = f"the step has {len(self.sequence)} blocks, too few for {chunks} chunks"
+            blocks = counted(len(self.sequence), "block")
+            message = f"the step has {blocks}, too few for {chunks} chunks"
             raise ParcompError(f"{message}; use fewer stages or virtual stages")
         return cuts.even_borders(self._seconds[self.sequence], chunks)
 
